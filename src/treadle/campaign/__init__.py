@@ -1,0 +1,1 @@
+"""Many runs: policy, ledger, retention and report."""

@@ -1,0 +1,1 @@
+"""Sources of rows, and the stream that mixes them."""

@@ -1,0 +1,1 @@
+"""Other trainers' files, translated into our own."""

@@ -1,0 +1,1 @@
+"""Where a run executes: this process, several local ones, or Slurm."""

@@ -1,0 +1,102 @@
+"""One process at a time in a folder, also across hosts."""
+
+import errno
+import fcntl
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from treadle.errors import FolderBusyError, InputError
+
+LOCK_NAME = ".lock"
+HEARTBEAT_SECONDS = 2.0
+SILENCE_SECONDS = 75.0  # Longer than NFS caches a file's attributes.
+_POLL_SECONDS = 0.2
+
+
+@contextmanager
+def folder_lock(folder: Path, *, wait: bool = False) -> Iterator[None]:
+    """Hold `folder`, creating it if need be. The lock ends with its process.
+
+    The kernel's lock decides wherever the file system has one. Some cluster file systems keep
+    such locks per host or not at all, so the holder also names itself in the file and keeps
+    touching it, and others take over only from a holder that has fallen silent.
+    """
+    path = folder / LOCK_NAME
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    except OSError as error:
+        raise InputError(f"Cannot write in {folder}: {error.strerror}.") from error
+    with ExitStack() as cleanup:
+        cleanup.callback(os.close, descriptor)
+        while not _acquire(descriptor, path):
+            if not wait:
+                host, _, process = _holder(path).partition(" ")
+                raise FolderBusyError(
+                    f"{folder} is in use by process {process or '?'} on {host or '?'}. "
+                    "Wait for it to end, or choose another folder."
+                )
+            time.sleep(_POLL_SECONDS)
+        os.ftruncate(descriptor, 0)
+        os.pwrite(descriptor, f"{socket.gethostname()} {os.getpid()}".encode(), 0)
+        os.fsync(descriptor)
+        cleanup.callback(os.ftruncate, descriptor, 0)
+        released = threading.Event()
+        cleanup.callback(released.set)
+        threading.Thread(target=_beat, args=(path, released), daemon=True).start()
+        yield
+
+
+def is_locked(folder: Path) -> bool:
+    """Whether a process seems to hold `folder`. It neither waits nor disturbs the holder."""
+    path = folder / LOCK_NAME
+    host, _, process = _holder(path).partition(" ")
+    if not process.isdigit() or time.time() - path.stat().st_mtime > SILENCE_SECONDS:
+        return False
+    return host != socket.gethostname() or _is_alive(int(process))
+
+
+def _acquire(descriptor: int, path: Path) -> bool:
+    kernel_decides = True
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            return False
+        kernel_decides = False
+    if kernel_decides and _holder(path).partition(" ")[0] == socket.gethostname():
+        return True
+    last_beat = path.stat().st_mtime_ns
+    while is_locked(path.parent):
+        if path.stat().st_mtime_ns != last_beat:
+            if kernel_decides:
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
+            return False
+        time.sleep(_POLL_SECONDS)
+    return True
+
+
+def _holder(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def _is_alive(process: int) -> bool:
+    try:
+        os.kill(process, 0)
+    except OSError as error:
+        return error.errno != errno.ESRCH
+    return True
+
+
+def _beat(path: Path, released: threading.Event) -> None:
+    while not released.wait(HEARTBEAT_SECONDS):
+        with suppress(OSError):
+            os.utime(path)

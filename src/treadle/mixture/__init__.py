@@ -1,0 +1,1 @@
+"""Data-mixture search: proposes mixtures and runs them as a campaign."""

@@ -1,0 +1,15 @@
+"""The one way in which values reach a model's parameters."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+Region = tuple[slice, ...]
+"""A box within a tensor: one slice, with a start and a stop, for each leading dimension."""
+
+
+class Weights(Protocol):
+    """Tensors under the names of `Shape.tensors()`, with RoPE pairing halves."""
+
+    def read(self, name: str, region: Region = ()) -> Tensor:
+        """A part of one tensor, by default all of it, on the CPU and in its stored type."""

@@ -1,0 +1,1 @@
+"""Spreading a model, or its workers, over processes."""

@@ -1,0 +1,1 @@
+"""Low-precision and low-rank transforms of a model."""

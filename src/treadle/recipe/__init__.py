@@ -1,0 +1,1 @@
+"""The recipe's schema. Nothing here imports torch."""

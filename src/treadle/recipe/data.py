@@ -1,0 +1,98 @@
+"""The `data` section."""
+
+import os
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from treadle.recipe.fields import Count, CountOrZero, LocalPath, NonNegative, Section
+
+
+class SourceSpec(Section):
+    """Text, token files, or questions and chats. A bare path stands for `{path: ...}`."""
+
+    path: LocalPath | list[LocalPath] | None = None
+    """Files, folders or globs."""
+    hub: str | None = None
+    """A Hugging Face dataset, instead of `path`."""
+    weight: NonNegative | None = None
+    """The source's part of the mixture, relative to the others. Default: its size."""
+    kind: Literal["auto", "text", "tokens", "examples"] = "auto"
+    """What the files hold; `examples` are questions and chats. `auto` looks."""
+    field: str | None = None
+    """The JSON key or column that holds the text. Default: `text`, else `content`."""
+    dtype: Literal["uint16", "uint32"] | None = None
+    """The type of the ids in token files without a header. Default: what the vocabulary needs."""
+    config: str | None = None
+    """The hub dataset's configuration, or `all` to combine them."""
+    split: str | None = None
+    """The hub dataset's split. Default: `train`."""
+    revision: str | None = None
+    """The hub dataset's branch, tag or commit. The saved recipe records the commit."""
+    limit: Count | None = None
+    """Use at most this many documents or examples."""
+    question: str | None = None
+    """The column of questions, where its name is not a usual one."""
+    answer: str | None = None
+    """The column of answers."""
+    context: str | None = None
+    """The column of text that goes before the question."""
+    system: str | None = None
+    """The column of system messages."""
+    loss_on: Literal["answers", "all"] = "answers"
+    """For examples: train on the answers and their end-of-turn token, or on every token."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str | list | os.PathLike) else value
+
+    @model_validator(mode="after")
+    def _one_place(self) -> Self:
+        if bool(self.path) == bool(self.hub):
+            raise ValueError("give either path or hub")
+        if self.path and (self.config or self.split or self.revision):
+            raise ValueError("config, split and revision apply only to a hub dataset")
+        return self
+
+    @property
+    def paths(self) -> list[str]:
+        return [self.path] if isinstance(self.path, str) else list(self.path or [])
+
+
+class Data(Section):
+    """What the model reads."""
+
+    sources: dict[str, SourceSpec] = Field(min_length=1)
+    """The sources, by name."""
+    seq_len: Count = 1024
+    """Tokens in a row; for examples, the most that one may have."""
+    validation: SourceSpec | None = None
+    """Held-out data, with the keys of a source. Default: a small part of each source."""
+    validation_fraction: float | None = Field(None, ge=0, lt=1)
+    """The part of each source that is held out when there is no `validation`; 0 for none."""
+    test: SourceSpec | None = None
+    """Data that is scored once, with the final model."""
+    weights_count: Literal["tokens", "documents"] = "tokens"
+    """Whether a weight is a share of the tokens or of the documents."""
+    document_masking: bool = False
+    """Attend only within each document. Examples never see each other, whatever this says."""
+    bos: bool = False
+    """Put the tokenizer's BOS before each raw document."""
+    eos: bool = True
+    """Put the tokenizer's EOS after each raw document."""
+    eos_id: CountOrZero | None = None
+    """The id that ends a document, where it is not the tokenizer's EOS."""
+    cache_dir: LocalPath | None = None
+    """Where raw files are kept once tokenized. Default: $TREADLE_CACHE, else ~/.cache/treadle."""
+
+    @model_validator(mode="after")
+    def _usable_weights(self) -> Self:
+        unweighted = [name for name, source in self.sources.items() if source.weight is None]
+        if unweighted and len(unweighted) < len(self.sources):
+            raise ValueError(f"give every source a weight, or none; '{unweighted[0]}' has none")
+        if not unweighted and not any(source.weight for source in self.sources.values()):
+            raise ValueError("every source has weight 0; at least one must be positive")
+        if self.validation is not None and self.validation_fraction is not None:
+            raise ValueError("give validation or validation_fraction, not both")
+        return self

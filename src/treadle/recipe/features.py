@@ -1,0 +1,124 @@
+"""The sections that transform the model or spread it over devices."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from treadle.recipe.fields import (
+    Auto,
+    Count,
+    CountOrZero,
+    NonNegative,
+    Positive,
+    Seconds,
+    Section,
+    Share,
+)
+
+
+def _regular_expression(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"not a regular expression: {error}") from error
+    return pattern
+
+
+LayerPattern = Annotated[str, Field(max_length=1000), AfterValidator(_regular_expression)]
+
+
+class Parallel(Section):
+    """The layout over devices: replicate x shard x tensor. It never changes the result."""
+
+    replicate: Count | Auto = "auto"
+    """Groups that each hold the whole model."""
+    shard: Count | Auto = "auto"
+    """Devices over which FSDP2 splits weights, gradients and moments."""
+    tensor: Count = 1
+    """Devices that split each matrix, the sequence between blocks, the vocabulary and the loss."""
+    reshard_after_forward: bool = True
+    """Free a block's gathered weights between its forward and backward pass."""
+    cpu_offload: bool = False
+    """Keep weights, gradients and moments in host memory, and update them there."""
+    timeout: Seconds = 600.0
+    """End the job, naming the rank, when one makes no progress for this long."""
+
+
+class Float8Operand(Section):
+    """How one operand of the products is cast. Default: as `recipe` has it."""
+
+    granularity: Literal["tensorwise", "axiswise"] | None = None
+    """One scale for the tensor, or one for each row or column."""
+    dtype: Literal["e4m3", "e5m2"] | None = None
+    """The float8 type."""
+
+
+class Float8(Section):
+    """Matrix products in float8, through torchao. Without float8 hardware they are emulated."""
+
+    recipe: Literal["tensorwise", "rowwise", "rowwise_with_gw_hp"] = "rowwise"
+    """torchao's recipe."""
+    input: Float8Operand | None = None
+    weight: Float8Operand | None = None
+    grad_output: Float8Operand | None = None
+    power_of_two_scales: bool | None = None
+    """Round scales down to powers of two. Default: as `recipe` has it."""
+    filter: LayerPattern = r"layers\."
+    """A regular expression, searched in the names of the blocks' linear layers."""
+    until: Share = 1.0
+    """The part of the run after which products go back to `train.precision`."""
+
+
+class Quantize(Section):
+    """Few-level weights in the blocks' matrices, with straight-through gradients."""
+
+    levels: int = Field(17, ge=3, le=255)
+    """An odd number of values for each scale."""
+    step_factor: Positive | None = None
+    """The distance between levels, over the mean magnitude of the weights. Default: 1 for three
+    levels, 0.4 for 17, and near the least squared error on Gaussian weights for others."""
+    scales: Literal["matrix", "row"] | Count = "matrix"
+    """One scale for each matrix, for each row, or for each of n bands of rows."""
+    fused: bool = False
+    """Treat Q, K and V as one stacked matrix, and up and gate as another."""
+    start_step: CountOrZero = 0
+    """Updates made with float weights before quantization starts."""
+
+    @model_validator(mode="after")
+    def _odd(self) -> Self:
+        if self.levels % 2 == 0:
+            raise ValueError(f"levels must be odd, so that zero is one of them, not {self.levels}")
+        return self
+
+
+class AdaptiveConsensus(Section):
+    """Mix less as the rate falls."""
+
+    start_fraction: Share = 0.5
+    """The part of the run that mixes in full."""
+    power: NonNegative = 1.0
+    """Afterwards the strength is (rate / largest later rate) to this power."""
+
+
+class Gossip(Section):
+    """Workers that keep weights of their own and average them with a peer at each step."""
+
+    workers: Count = 8
+    """How many. They are packed evenly onto the processes."""
+    topology: Literal["complete", "one_peer_ring", "one_peer_exponential"] = "one_peer_exponential"
+    """Who averages with whom."""
+    scheme: Literal["awc", "atc"] = "awc"
+    """Mix before the update (adapt while combining), or after it (adapt, then combine)."""
+    adaptive_consensus: AdaptiveConsensus | None = None
+
+
+class Lora(Section):
+    """Train low-rank additions to frozen weights. `model/` and exports hold them merged."""
+
+    rank: Count = 16
+    """The rank of each addition."""
+    alpha: Positive | None = None
+    """Additions are scaled by `alpha` / `rank`. Default: twice the rank."""
+    filter: LayerPattern = r"layers\."
+    """A regular expression, searched in the names of the blocks' linear layers."""

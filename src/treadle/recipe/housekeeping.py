@@ -1,0 +1,119 @@
+"""The sections that never change the weights: `checkpoint`, `eval` and `logging`."""
+
+from typing import Any, Literal
+
+from pydantic import model_validator
+
+from treadle.recipe.fields import Count, CountOrZero, LocalPath, Positive, Seconds, Section
+
+
+class Checkpoint(Section):
+    """When to save, and what to keep. A `wsd` run also keeps its last step before the decay."""
+
+    every: Count = 500
+    """Save every n steps. A run also saves when it stops or ends."""
+    keep: Count = 2
+    """How many of the newest to keep."""
+    keep_best: CountOrZero = 0
+    """Also save at validations that rank among the n best so far, and keep those."""
+    keep_every: Count | None = None
+    """Also save every n-th step, and keep it for good."""
+    keep_at: list[Count] = []
+    """Also save these steps, and keep them for good."""
+
+
+class Task(Section):
+    """A benchmark. `NAME` or `NAME=FILE` stands for `{name: NAME, path: FILE}`."""
+
+    name: str
+    """A task that `treadle eval` knows."""
+    path: LocalPath | None = None
+    """A local file to read. Default: the task's hub dataset."""
+    shots: CountOrZero | None = None
+    """Solved examples before each question. Default: the task's own."""
+    limit: Count | None = None
+    """Score at most this many examples."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        name, _, path = value.partition("=")
+        return {"name": name, "path": type(value)(path) if path else None}
+
+
+class Eval(Section):
+    """Validation and benchmarks during the run."""
+
+    every: Count = 100
+    """Validate every n steps."""
+    max_rows: Count = 256
+    """The most rows of a periodic validation. The final one uses all."""
+    tasks: list[Task] = []
+    """Benchmarks to score on the way and at the end."""
+    tasks_every: Count | None = None
+    """Score the benchmarks every n steps. Default: `every`."""
+    separate: bool = False
+    """Score them in a process, or Slurm job, of their own, which training does not wait for."""
+
+
+class Wandb(Section):
+    """Send the metrics to Weights & Biases."""
+
+    project: str = "treadle"
+    """The project's name."""
+    entity: str | None = None
+    """The team or user."""
+    name: str | None = None
+    """Default: the name of the run's folder."""
+    group: str | None = None
+    """A name under which runs are shown together."""
+    mode: Literal["online", "offline"] | None = None
+    """Default: $WANDB_MODE, else online."""
+
+
+class Profile(Section):
+    """Record a `torch.profiler` trace into `profile/`."""
+
+    wait: CountOrZero = 10
+    """Steps before each recording."""
+    warmup: CountOrZero = 1
+    """Steps that are traced and thrown away."""
+    active: Count = 3
+    """Steps that are recorded."""
+    repeat: Count = 1
+    """How many recordings."""
+    memory: bool = False
+    """Record allocations."""
+    shapes: bool = False
+    """Record the shapes of operands."""
+    stack: bool = False
+    """Record Python stacks."""
+    flops: bool = False
+    """Estimate the operations of matrix products."""
+
+
+class Logging(Section):
+    """What a run tells about itself."""
+
+    every: Count = 10
+    """Write a line of metrics every n steps."""
+    tensorboard: bool = False
+    """Also write TensorBoard events into `tensorboard/`."""
+    wandb: Wandb | None = None
+    profile: Profile | None = None
+    probe_every: Count | None = None
+    """Record each layer's weight, activation and gradient statistics every n steps."""
+    peak_tflops: Positive | None = None
+    """One device's peak rate, for the FLOP utilisation. Default: known for common GPUs."""
+    slow_step: Seconds | None = None
+    """Warn when a step takes longer. Default: several times the usual step."""
+    slow_data: Seconds = 10.0
+    """Warn when a step waits longer than this for its rows."""
+    gc_every: Count | None = 1000
+    """Collect Python's garbage every n steps, on all ranks at once; null leaves it to Python."""
+    samples: CountOrZero = 3
+    """How many samples of the final model the report shows."""
+    report: bool = True
+    """Write `report.html`."""

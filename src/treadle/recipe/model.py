@@ -1,0 +1,188 @@
+"""The `model` section, and the complete shape that it resolves to."""
+
+import math
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from treadle.recipe.fields import Count, PathOrHubId, Positive, Section
+
+
+class RopeScaling(Section):
+    """Llama 3's stretching of the slow rotary frequencies."""
+
+    factor: Positive = 8.0
+    """How much slower the slowest frequencies turn."""
+    low_freq_factor: Positive = 1.0
+    """Wavelengths above `original_context` / this are stretched in full."""
+    high_freq_factor: Positive = 4.0
+    """Wavelengths below `original_context` / this are left alone."""
+    original_context: Count = 8192
+    """The context length before stretching."""
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.high_freq_factor <= self.low_freq_factor:
+            raise ValueError("high_freq_factor must exceed low_freq_factor")
+        return self
+
+
+class Init(Section):
+    """How weights start when there is no `from`."""
+
+    name: Literal["gpt2", "lingua", "mitchell"] = "gpt2"
+    """`gpt2`: normal, with output projections divided by sqrt(2 layers). `lingua` and `mitchell`
+    (OLMo's): truncated normals that scale with the width and shrink with depth."""
+    std: Positive | None = None
+    """The base deviation. Default: 0.02 for `gpt2`, otherwise 1/sqrt(fan-in)."""
+    depth: Literal["current", "global", "width", "none"] = "current"
+    """For `lingua`: output projections shrink by the layer's own depth, by the model's depth, by
+    width / 4096, or not at all."""
+
+    @model_validator(mode="after")
+    def _depth_is_linguas(self) -> Self:
+        if self.depth != "current" and self.name != "lingua":
+            raise ValueError("depth applies only to name: lingua")
+        return self
+
+
+class Carry(Section):
+    """What to take over, besides the weights, when `from` is a treadle run or checkpoint."""
+
+    optimizer: bool = False
+    """The optimizer's moments."""
+    data: bool = False
+    """The position in each source."""
+    step: bool = False
+    """The step, and with it the place in this recipe's schedule."""
+
+
+class Shape(Section):
+    """Everything that decides what a model computes from its weights."""
+
+    width: Count
+    layers: Count
+    heads: Count
+    kv_heads: Count
+    head_dim: Count
+    ffn: Count
+    vocab_size: Count
+    tie_embeddings: bool = True
+    qkv_bias: bool = False
+    qk_norm: bool = False
+    norm_eps: Positive = 1e-5
+    rope_theta: Positive = 10_000.0
+    rope_scaling: RopeScaling | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.heads % self.kv_heads:
+            raise ValueError(f"kv_heads ({self.kv_heads}) must divide heads ({self.heads})")
+        if self.head_dim % 2:
+            raise ValueError(f"head_dim ({self.head_dim}) must be even, for rotary positions")
+        return self
+
+    def block_tensors(self) -> dict[str, tuple[int, ...]]:
+        """The sizes of one block's parameters."""
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        sizes: dict[str, tuple[int, ...]] = {}
+        for name, rows in (("q", queries), ("k", keys), ("v", keys)):
+            sizes[f"self_attn.{name}_proj.weight"] = (rows, self.width)
+            if self.qkv_bias:
+                sizes[f"self_attn.{name}_proj.bias"] = (rows,)
+        sizes["self_attn.o_proj.weight"] = (self.width, queries)
+        if self.qk_norm:
+            sizes["self_attn.q_norm.weight"] = sizes["self_attn.k_norm.weight"] = (self.head_dim,)
+        sizes["mlp.gate_proj.weight"] = sizes["mlp.up_proj.weight"] = (self.ffn, self.width)
+        sizes["mlp.down_proj.weight"] = (self.width, self.ffn)
+        sizes["input_layernorm.weight"] = sizes["post_attention_layernorm.weight"] = (self.width,)
+        return sizes
+
+    def tensors(self) -> dict[str, tuple[int, ...]]:
+        """Every parameter's size, under Hugging Face's names. A tied head has no entry."""
+        table = (self.vocab_size, self.width)
+        sizes: dict[str, tuple[int, ...]] = {"model.embed_tokens.weight": table}
+        for layer in range(self.layers):
+            sizes |= {f"model.layers.{layer}.{n}": size for n, size in self.block_tensors().items()}
+        sizes["model.norm.weight"] = (self.width,)
+        if not self.tie_embeddings:
+            sizes["lm_head.weight"] = table
+        return sizes
+
+    @property
+    def block_parameters(self) -> int:
+        return sum(math.prod(size) for size in self.block_tensors().values())
+
+    @property
+    def parameters(self) -> int:
+        tables = (1 if self.tie_embeddings else 2) * self.vocab_size * self.width
+        return tables + self.layers * self.block_parameters + self.width
+
+    def flops_per_token(self, seq_len: int) -> int:
+        """Forward and backward, with attention counted over the whole square as PaLM does."""
+        multiplied = self.layers * self.block_parameters + self.vocab_size * self.width
+        return 6 * multiplied + 12 * self.layers * self.heads * self.head_dim * seq_len
+
+
+class Model(Section):
+    """A shape, or `from` to start from weights. With both, the sizes must agree."""
+
+    from_: PathOrHubId | None = Field(None, alias="from")
+    """A hub id, a Hugging Face or Meta folder, or a treadle run or checkpoint."""
+    revision: str | None = None
+    """The hub branch, tag or commit of `from`. The saved recipe records the commit."""
+    carry: Carry = Field(default_factory=Carry)
+    width: Count | None = None
+    """The size of the residual stream."""
+    layers: Count | None = Field(None, le=4096)
+    """The number of blocks."""
+    heads: Count | None = None
+    """Query heads. Default: one for each 64 of `width`."""
+    kv_heads: Count | None = None
+    """Key and value heads. Default: `heads`."""
+    head_dim: Count | None = None
+    """Default: `width` / `heads`."""
+    ffn: Count | None = None
+    """The hidden size of the SwiGLU. Default: 8/3 of `width`, rounded up to a multiple of 128."""
+    vocab_size: Count | None = None
+    """Rows of the embedding; may exceed the tokenizer's. Default: the tokenizer's size, rounded
+    up to a multiple of 64."""
+    tie_embeddings: bool | None = None
+    """Use the embedding as the head. Default: true."""
+    qkv_bias: bool | None = None
+    """Biases on the query, key and value projections, as in Qwen2. Default: false."""
+    qk_norm: bool | None = None
+    """RMSNorm on each query and key head, as in Qwen3. Default: false."""
+    norm_eps: Positive | None = None
+    """Default: 1e-5."""
+    rope_theta: Positive | None = None
+    """Default: 10000. It may differ from that of `from`."""
+    rope_scaling: RopeScaling | Literal["none"] | None = None
+    """`none` switches off the scaling that `from` has."""
+    init: Init = Field(default_factory=Init)
+
+    @model_validator(mode="after")
+    def _shape_or_weights(self) -> Self:
+        if self.from_ is None:
+            if self.width is None or self.layers is None:
+                raise ValueError("give width and layers, or `from: MODEL` to start from weights")
+            if self.revision is not None or self.carry != Carry():
+                raise ValueError("revision and carry apply only together with `from`")
+            self.shape(vocab_size=1)
+        return self
+
+    def stated(self) -> dict[str, Any]:
+        """The keys of `Shape` that this section gives."""
+        given = {key: getattr(self, key) for key in Shape.model_fields}
+        return {k: None if v == "none" else v for k, v in given.items() if v is not None}
+
+    def shape(self, vocab_size: int | None = None) -> Shape:
+        """The stated shape with its defaults. `vocab_size` stands in where none is stated."""
+        stated = {"vocab_size": vocab_size} | self.stated()
+        width = stated["width"]
+        heads = stated.get("heads", max(1, width // 64))
+        if "head_dim" not in stated and width % heads:
+            raise ValueError(f"heads ({heads}) must divide width ({width}), or give head_dim")
+        ffn = 128 * math.ceil(8 * width / 3 / 128)
+        defaults = {"heads": heads, "kv_heads": heads, "head_dim": width // heads, "ffn": ffn}
+        return Shape(**defaults | stated)

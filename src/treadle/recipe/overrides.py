@@ -1,0 +1,80 @@
+"""Dotted keys: `train.steps=100`."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+from treadle.errors import RecipeError
+from treadle.recipe.fields import OverrideText
+from treadle.recipe.training import LENGTH_KEYS
+from treadle.recipe.yaml_files import parse_yaml
+
+Overrides = Sequence[str] | Mapping[str, Any]
+
+# Setting one key of a group replaces whichever of them the file has.
+_ALTERNATIVES = (
+    LENGTH_KEYS,
+    ("warmup_steps", "warmup_fraction"),
+    ("validation", "validation_fraction"),
+    ("path", "hub"),
+    ("path", "config"),
+    ("path", "split"),
+    ("path", "revision"),
+)
+
+
+def parse_overrides(overrides: Overrides) -> dict[str, Any]:
+    """`KEY=VALUE` texts as a mapping. Values are YAML."""
+    if isinstance(overrides, Mapping):
+        return dict(overrides)
+    parsed = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not key.strip():
+            raise RecipeError(f"'{override}' is not an override. Write KEY=VALUE: train.steps=100.")
+        # Anything but a list, a mapping or one plain word is text, such as `*.txt` or `a #1.txt`.
+        is_yaml = text.startswith(("[", "{", '"', "'")) or re.fullmatch(r"[\w.+-]*", text)
+        parsed[key.strip()] = parse_yaml(text, f"the override of {key}") if is_yaml else text
+    return parsed
+
+
+def apply_overrides(values: Mapping[str, Any], overrides: Overrides) -> dict[str, Any]:
+    result = _plain_copy(values)
+    for key, value in parse_overrides(overrides).items():
+        *parents, last = key.split(".")
+        section = result
+        for parent in parents:
+            inner = section.get(parent)
+            if inner is None or inner == "none":
+                section[parent] = {}
+            elif not isinstance(inner, dict):
+                if parents[0] != "data" or not isinstance(inner, str | list):
+                    raise RecipeError(f"Cannot set {key}: {parent} is a value, not a section.")
+                section[parent] = {"path": inner}
+            section = section[parent]
+        if value is not None and parents != ["data", "sources"]:
+            for group in _ALTERNATIVES:
+                for alternative in group if last in group else ():
+                    section.pop(alternative, None)
+        section[last] = _plain_copy(value, text=OverrideText)
+    return cast("dict[str, Any]", result)
+
+
+def _plain_copy(value: Any, text: type[str] | None = None) -> Any:
+    """A deep copy in which YAML's aliases no longer share anything."""
+    if isinstance(value, Mapping):
+        return {key: _plain_copy(item, text) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain_copy(item, text) for item in value]
+    return text(value) if text and isinstance(value, str) else value
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested sections as dotted keys."""
+    flat = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping) and value:
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat

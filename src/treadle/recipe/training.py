@@ -1,0 +1,154 @@
+"""The sections that decide each update: `train`, `optimizer` and `schedule`."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from treadle.recipe.fields import (
+    Auto,
+    Count,
+    CountOrZero,
+    NonNegative,
+    Positive,
+    Seconds,
+    Section,
+    Share,
+)
+
+LENGTH_KEYS = ("steps", "tokens", "tokens_per_parameter", "epochs")
+Beta = Annotated[float, Field(ge=0, lt=1)]
+ParameterKind = Literal["matrices", "embedding", "head", "norms", "biases"]
+
+
+class Train(Section):
+    """The length of the run and the work of one step."""
+
+    steps: Count | None = None
+    """The length in updates. Give one of the four lengths. Default: 20 tokens per parameter, or
+    one epoch for a run that starts from a model."""
+    tokens: Count | None = None
+    """The length in tokens, rounded to the nearest step."""
+    tokens_per_parameter: Positive | None = None
+    """The length in tokens per parameter, rounded to the nearest step."""
+    epochs: Positive | None = None
+    """The length in passes over all the sources' rows, rounded up to a whole step."""
+    batch_size: Count = 32
+    """Sequences, or examples, in one update, over all devices."""
+    micro_batch_size: Count | Auto = "auto"
+    """Sequences that one device handles at once. It changes only rounding and float8 scales."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """The type of the matrix products; `auto` is bf16 where the hardware has it. Weights,
+    gradients and moments stay in fp32."""
+    compile: bool | Auto = "auto"
+    """Compile the blocks and the loss; `auto` does when the run is long enough to repay it."""
+    device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
+    """`auto` takes the first of these that the machine has."""
+    recompute_every: CountOrZero = 0
+    """Recompute the activations of every n-th block in the backward pass: 1 is all, 0 none."""
+    activation_memory_budget: Share | None = None
+    """The part of the activations that the compiler may keep; it recomputes the others."""
+    tf32: bool = False
+    """Allow TF32 for fp32 products on CUDA."""
+    reduced_precision_reduction: bool = True
+    """Allow bf16 partial sums inside bf16 products on CUDA."""
+    z_loss: NonNegative = 0.0
+    """The weight of the squared log-partition penalty. The logged loss leaves it out."""
+    max_bad_steps: Count = 10
+    """An update with a non-finite loss or gradient is skipped. This many in a row end the run
+    as `diverged`."""
+    time_limit: Seconds | None = None
+    """Save and stop, with exit code 75, this long after the command starts: `45m`, `4h`."""
+    final_model: Literal["last", "best"] = "last"
+    """Whether `model/` holds the last weights or those with the lowest validation loss."""
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        given = [key for key in LENGTH_KEYS if getattr(self, key) is not None]
+        if len(given) > 1:
+            raise ValueError(f"give one length, not {' and '.join(given)}")
+        if self.activation_memory_budget is not None and self.compile is False:
+            raise ValueError("activation_memory_budget needs compile")
+        return self
+
+
+class Optimizer(Section):
+    """How gradients become updates."""
+
+    name: Literal["auto", "adamw", "muon"] = "auto"
+    """`muon` orthogonalises the updates of the blocks' matrices, scaled to AdamW's size, and leaves
+    the rest to AdamW. `auto` is `muon` from scratch and `adamw` from a model."""
+    lr: NonNegative | None = None
+    """The peak rate. Default: 0.1 / sqrt(width) from scratch, 5e-5 from a model, 3e-4 with LoRA."""
+    beta1: Beta = 0.9
+    """AdamW's decay of the first moment."""
+    beta2: Beta = 0.95
+    """AdamW's decay of the second moment."""
+    eps: Positive = 1e-8
+    """AdamW's guard against division by zero."""
+    momentum: Beta = 0.95
+    """Muon's Nesterov momentum."""
+    weight_decay: NonNegative = 0.1
+    """Decoupled decay, multiplied by the rate."""
+    decayed: list[ParameterKind] = ["matrices", "embedding", "head"]
+    """Which parameters decay. A tied head counts as the embedding."""
+    weight_decay_until: Share = 1.0
+    """The part of the run after which nothing decays."""
+    clip: Positive | None = 1.0
+    """The largest norm of the whole gradient; null for no clipping."""
+
+
+class Schedule(Section):
+    """The rate of each update, as a part of `optimizer.lr`."""
+
+    name: Literal["wsd", "cosine", "linear", "inverse_sqrt", "constant"] = "wsd"
+    """What follows the warm-up. `wsd` holds the peak, then decays."""
+    warmup_steps: CountOrZero | None = None
+    """The length of the linear warm-up. Default: a tenth of the run, and at most 100 steps."""
+    warmup_fraction: Share | None = None
+    """The warm-up as a part of the run, not rounded."""
+    warmup_from: Share = 0.0
+    """The part of the peak at which the warm-up starts."""
+    min_ratio: Share = 0.0
+    """The part of the peak at which the decay ends."""
+    decay_fraction: Share = 0.2
+    """For `wsd`: the last part of the run, over which the rate decays."""
+    decay_shape: Literal["sqrt", "linear", "cosine", "inverse"] = "sqrt"
+    """For `wsd`, with p from 0 to 1: 1 - sqrt(p), 1 - p, a half cosine, or a rate whose inverse
+    is linear in p."""
+    cosine_power: Positive = 1.0
+    """For `cosine`: progress is raised to this power."""
+    cosine_cycle: Positive = 1.0
+    """For `cosine`: the part of the run after the warm-up that one half wave takes."""
+    exponent: Positive = 0.5
+    """For `inverse_sqrt`: the rate is (warm-up / t) to this power."""
+    steps: Count | None = None
+    """The schedule's length, where it is not the run's."""
+    counts_from: Literal[0, 1] = 1
+    """The t of the first update: 1 as in OLMo, or 0 as in transformers, Megatron and lingua."""
+    drop_at: Share | None = None
+    """The part of the run after which the rate is multiplied by `drop_to`."""
+    drop_to: Share = 1.0
+    """See `drop_at`."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.warmup_steps is not None and self.warmup_fraction is not None:
+            raise ValueError("give warmup_steps or warmup_fraction, not both")
+        if (self.drop_at is None) != (self.drop_to == 1):
+            raise ValueError("drop_at and drop_to go together")
+        if self.decay_shape == "inverse" and self.min_ratio == 0:
+            raise ValueError("decay_shape: inverse needs a min_ratio above 0")
+        for key, users in _SCHEDULE_KEYS.items():
+            if self.name not in users and getattr(self, key) != Schedule.model_fields[key].default:
+                raise ValueError(f"{key} applies to {', '.join(users)}, not to {self.name}")
+        return self
+
+
+_SCHEDULE_KEYS = {
+    "decay_fraction": ("wsd",),
+    "decay_shape": ("wsd",),
+    "cosine_power": ("cosine",),
+    "cosine_cycle": ("cosine",),
+    "exponent": ("inverse_sqrt",),
+    "min_ratio": ("wsd", "cosine", "linear", "inverse_sqrt"),
+}

@@ -1,0 +1,101 @@
+"""The files of a run."""
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal
+
+from treadle.files import read_manifest, write_json
+
+RESULT_FORMAT = 1
+Status = Literal["finished", "stopped", "diverged", "failed"]
+
+
+@dataclass(frozen=True)
+class Result:
+    """How a run ended: the content of `result.json`."""
+
+    status: Status
+    steps: int
+    """Updates made."""
+    tokens: int
+    val_loss: float | None = None
+    """Of the final model, over all the validation data."""
+    val_bits_per_byte: float | None = None
+    val_losses: dict[str, float] = field(default_factory=dict)
+    """By validation source."""
+    test_loss: float | None = None
+    model_step: int | None = None
+    """The step whose weights `model/` holds."""
+    reason: str | None = None
+    """Why the run did not finish."""
+    train_seconds: float = 0.0
+    """Time spent in steps, over all attempts."""
+    identity: dict[str, str] = field(default_factory=dict)
+    """Hashes of the `recipe` and the `data`."""
+    versions: dict[str, str] = field(default_factory=dict)
+    hardware: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def recipe(self) -> Path:
+        return self.path / "recipe.yaml"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def result(self) -> Path:
+        return self.path / "result.json"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def samples(self) -> Path:
+        return self.path / "samples.json"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step}"
+
+    def scores(self, step: int) -> Path:
+        return self.path / "evals" / f"step-{step}.json"
+
+    def checkpoint_steps(self) -> list[int]:
+        """The steps that have a complete checkpoint, oldest first."""
+        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.checkpoints.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def read_result(self) -> Result | None:
+        """None while a process trains here, or if the last one was killed."""
+        if not self.result.exists():
+            return None
+        stored = read_manifest(self.result, RESULT_FORMAT)
+        return Result(**{f.name: stored[f.name] for f in fields(Result) if f.name in stored})
+
+    def write_result(self, result: Result) -> None:
+        write_json(self.result, {"format_version": RESULT_FORMAT, **asdict(result)})
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """The lines of `metrics.jsonl`, less any that a crash cut short."""
+        records = []
+        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else ():
+            with suppress(ValueError):
+                records.append(json.loads(line))
+        return [record for record in records if isinstance(record, dict) and "step" in record]

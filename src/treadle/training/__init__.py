@@ -1,0 +1,1 @@
+"""Assembles a run: loop, worker, hooks and checkpoints."""
