@@ -1,0 +1,126 @@
+"""The search file."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from treadle.recipe.data import SourceSpec
+from treadle.recipe.fields import Count, LocalPath, NonNegative, Positive, Section
+from treadle.recipe.housekeeping import Task
+from treadle.recipe.validation import validate
+from treadle.recipe.yaml_files import read_yaml
+
+PredictorName = Literal["gp", "lightgbm", "ridge"]
+FEWEST_RUNS = 5
+"""A predictor is fitted to no fewer."""
+
+
+def _text_keys(value: Any) -> Any:
+    """YAML reads the name in `1: 0.3` as a number."""
+    return {str(key): item for key, item in value.items()} if isinstance(value, dict) else value
+
+
+class Target(Section):
+    """What the mixture should be good at: held-out text, or a benchmark. A bare path is text.
+
+    Half of a target steers the search. The other half is read only for the verdict.
+    """
+
+    text: SourceSpec | None = None
+    """Held-out text, with the keys of a source. Its score is the loss."""
+    task: Task | None = None
+    """A benchmark, as in `eval.tasks`."""
+    metric: str | None = None
+    """The benchmark's metric. Default: `acc_norm`, `acc`, `exact_match` or `loss`, the first that
+    it reports."""
+    weight: Positive = 1.0
+    """The target's part of the objective, relative to the others."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_path(cls, value: Any) -> Any:
+        return {"text": value} if isinstance(value, str | list | os.PathLike) else value
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if (self.text is None) == (self.task is None):
+            raise ValueError("give either text or task")
+        if self.text and self.metric:
+            raise ValueError("metric applies only to a task")
+        if self.text and self.text.weight is not None:
+            raise ValueError("put weight beside text, not inside it")
+        return self
+
+
+class Candidate(Section):
+    """A mixture to try."""
+
+    name: str = Field(pattern=r"^\w[\w.-]*$", max_length=64)
+    """Names the proxy's run."""
+    weights: Annotated[dict[str, NonNegative], BeforeValidator(_text_keys)]
+    """Relative shares of the tokens, by source. A source that is left out has none."""
+
+    @model_validator(mode="after")
+    def _not_empty(self) -> Self:
+        if not any(self.weights.values()):
+            raise ValueError("at least one weight must be positive")
+        return self
+
+
+class Confirm(Section):
+    """The runs that compare the chosen mixture with the uniform and the natural one."""
+
+    seeds: list[Annotated[int, Field(ge=0, lt=2**63)]] = Field([1, 2, 3], min_length=2)
+    """Each mixture is trained once with each."""
+    overrides: dict[str, Any] = {}
+    """Dotted keys that change the proxy's recipe for these runs, such as `model.width`."""
+
+    @model_validator(mode="after")
+    def _distinct(self) -> Self:
+        if len(set(self.seeds)) < len(self.seeds):
+            raise ValueError("seeds must differ")
+        return self
+
+
+class Search(Section):
+    """A search over the weights of a recipe's `data.sources`."""
+
+    recipe: LocalPath | dict[str, Any]
+    """The proxy's recipe: a file, or its keys. Its sources are the pool."""
+    targets: Annotated[dict[str, Target], BeforeValidator(_text_keys)] = Field(min_length=1)
+    """What the proxies are scored on, by name."""
+    budget: Count
+    """The tokens of the final run that the mixture is for."""
+    max_epochs: Positive | None = 4.0
+    """The most passes over any source within `budget`; null for no cap."""
+    rounds: list[Annotated[Count, Field(le=10_000)]] = Field([64, 32, 16], min_length=1)
+    """Proxies in each round. One round is RegMix, and several are CLIMB."""
+    candidates: list[Candidate] | LocalPath | None = None
+    """The first round, instead of sampled mixtures and whatever size `rounds` gives it: a list,
+    or a table with a column of names and then a column for each source."""
+    predictor: PredictorName = "gp"
+    """A Gaussian process, LightGBM or ridge regression, fitted to each target."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Decides which mixtures are drawn. The proxies train with the recipe's seed."""
+    confirm: Confirm = Field(default_factory=Confirm)
+
+    @model_validator(mode="after")
+    def _enough_to_fit(self) -> Self:
+        if self.candidates is None and self.rounds[0] < FEWEST_RUNS:
+            raise ValueError(f"rounds: the first needs at least {FEWEST_RUNS} proxies")
+        return self
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        file = Path(path)
+        return cls.from_dict(read_yaml(file), folder=file.parent, origin=str(file))
+
+    @classmethod
+    def from_dict(
+        cls, values: Mapping[str, Any], *, folder: Path | None = None, origin: str = "search"
+    ) -> Self:
+        """Check nested values. Paths are relative to `folder`; errors start with `origin`."""
+        return validate(cls, values, folder=folder, origin=origin)
