@@ -122,3 +122,7 @@ class Lora(Section):
     """Additions are scaled by `alpha` / `rank`. Default: twice the rank."""
     filter: LayerPattern = r"layers\."
     """A regular expression, searched in the names of the blocks' linear layers."""
+
+    @property
+    def scale(self) -> float:
+        return 2.0 if self.alpha is None else self.alpha / self.rank

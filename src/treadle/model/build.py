@@ -1,0 +1,57 @@
+"""Choosing a device and a precision, and making a model for inference."""
+
+import torch
+
+from treadle.errors import InputError
+from treadle.model.decoder import Decoder
+from treadle.model.weights import Weights
+from treadle.recipe.model import Shape
+
+
+def pick_device(name: str = "auto") -> torch.device:
+    available = {
+        "cuda": torch.cuda.is_available(),
+        "mps": torch.backends.mps.is_available(),
+        "cpu": True,
+    }
+    if name == "auto":
+        return torch.device(next(kind for kind, present in available.items() if present))
+    if not available.get(name.partition(":")[0]):
+        present = ", ".join(kind for kind, present in available.items() if present)
+        raise InputError(
+            f"PyTorch finds no '{name}' device here. Choose auto, or one of: {present}."
+        )
+    return torch.device(name)
+
+
+def pick_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:
+    """`auto` is bf16 only where the hardware computes in it; emulating it is slower than fp32."""
+    if precision not in ("auto", "fp32", "bf16"):
+        raise InputError(f"The precision must be auto, fp32 or bf16, not '{precision}'.")
+    bf16 = _has_bf16(device) if precision == "auto" else precision == "bf16"
+    return torch.bfloat16 if bf16 else torch.float32
+
+
+def _has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    if device.type == "cpu":
+        return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+    return False
+
+
+def build_model(
+    shape: Shape,
+    weights: Weights,
+    device: torch.device | str = "cpu",
+    dtype: torch.dtype = torch.float32,
+) -> Decoder:
+    """A frozen model whose matrices are stored, and multiplied, in `dtype`."""
+    with torch.device("meta"):
+        model = Decoder(shape, dtype)
+    tensors = {
+        name: weights.read(name).to(device, dtype if len(size) > 1 else torch.float32, copy=True)
+        for name, size in shape.tensors().items()
+    }
+    model.load_state_dict(tensors, assign=True)
+    return model.requires_grad_(False).eval()

@@ -1,0 +1,81 @@
+"""Filling in the defaults that depend on the model, the tokenizer and the data."""
+
+import math
+from fractions import Fraction
+from typing import Any
+
+from treadle.data.corpus import prepared_tokenizer
+from treadle.errors import RecipeError
+from treadle.model.stored import StoredModel, find_model
+from treadle.recipe.model import Shape
+from treadle.recipe.schema import Recipe
+from treadle.recipe.training import LENGTH_KEYS
+from treadle.text.tokenizer import load_tokenizer
+
+_FREE_OF_WEIGHTS = ("rope_theta", "rope_scaling", "norm_eps")
+_LONGEST_DEFAULT_WARMUP = 100
+
+
+def resolve(recipe: Recipe) -> Recipe:
+    """Settle the shape, the tokenizer and the optimizer. It reads neither weights nor data."""
+    model = recipe.model
+    stored = find_model(model.from_, model.revision) if model.from_ else None
+    tokenizer = recipe.tokenizer or (stored.tokenizer if stored else prepared_tokenizer(recipe))
+    if tokenizer is None and stored:
+        raise RecipeError(f"model.from: {model.from_} has no tokenizer. Name one with `tokenizer`.")
+    tokenizer = tokenizer or "bytes"
+    if stored:
+        shape = _shape_from(recipe, stored)
+    else:
+        shape = model.shape(
+            model.vocab_size or 64 * math.ceil(load_tokenizer(tokenizer).vocab_size / 64)
+        )
+    changes = {"tokenizer": tokenizer, "model.revision": stored and stored.revision}
+    return with_shape(recipe, shape).with_overrides(changes)
+
+
+def with_shape(recipe: Recipe, shape: Shape) -> Recipe:
+    """Write out the shape, and the defaults that follow from it."""
+    from_model = recipe.model.from_ is not None
+    changes: dict[str, Any] = {f"model.{key}": v for key, v in shape.model_dump().items()}
+    changes["model.rope_scaling"] = changes["model.rope_scaling"] or "none"
+    if recipe.optimizer.name == "auto":
+        changes["optimizer.name"] = "adamw" if from_model else "muon"
+    if recipe.optimizer.lr is None:
+        from_scratch = float(f"{0.1 / math.sqrt(shape.width):.2g}")
+        changes["optimizer.lr"] = 3e-4 if recipe.lora else 5e-5 if from_model else from_scratch
+    if all(getattr(recipe.train, key) is None for key in LENGTH_KEYS):
+        changes |= {"train.epochs": 1} if from_model else {"train.tokens_per_parameter": 20}
+    return recipe.with_overrides(changes)
+
+
+def _shape_from(recipe: Recipe, stored: StoredModel) -> Shape:
+    actual = {key: getattr(stored.shape, key) for key in Shape.model_fields}
+    for key, stated in recipe.model.stated().items():
+        if key not in _FREE_OF_WEIGHTS and stated != actual[key]:
+            raise RecipeError(
+                f"model.{key} is {stated}, but {recipe.model.from_} has {actual[key]}. "
+                "Leave the key out to take the model's."
+            )
+    return Shape(**actual | recipe.model.stated())
+
+
+def count_steps(recipe: Recipe, rows: int | None = None) -> int | None:
+    """A resolved recipe's length in updates. A length in epochs needs the sources' `rows`."""
+    train = recipe.train
+    if train.steps is not None:
+        return train.steps
+    if train.epochs is not None:
+        return rows and math.ceil(Fraction(str(train.epochs)) * rows / train.batch_size)
+    per_parameter = Fraction(str(train.tokens_per_parameter or 0))
+    tokens = train.tokens or per_parameter * recipe.model.shape().parameters
+    steps = Fraction(tokens) / (train.batch_size * recipe.data.seq_len)
+    return max(1, math.floor(steps + Fraction(1, 2)))
+
+
+def with_warmup(recipe: Recipe, steps: int) -> Recipe:
+    """Write out the default warm-up of a run of `steps`."""
+    if recipe.schedule.warmup_steps is not None or recipe.schedule.warmup_fraction is not None:
+        return recipe
+    warmup = min(_LONGEST_DEFAULT_WARMUP, steps // 10)
+    return recipe.with_overrides({"schedule.warmup_steps": warmup})
