@@ -1,0 +1,78 @@
+"""The cells of an xlsx file, as the spreadsheet shows them."""
+
+import datetime
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator
+from decimal import ROUND_HALF_UP, Context, Decimal
+from pathlib import Path
+from typing import Any
+
+from treadle.errors import InputError
+from treadle.extras import require
+
+MAX_UNPACKED_BYTES = 1 << 30
+_NUMBER_FORMAT = re.compile(
+    r"(?P<grouped>#,##)?(?P<whole>0+)(?:\.(?P<decimals>0+))?(?P<percent>%)?"
+)
+
+
+def read_sheets(path: Path) -> dict[str, list[list[str]]]:
+    """The rows of each visible sheet, from row 1 on."""
+    require("openpyxl", extra="xlsx", purpose=f"Reading {path.name}")
+    import openpyxl
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(entry.file_size for entry in archive.infolist()) > MAX_UNPACKED_BYTES:
+                raise InputError(
+                    f"{path} unpacks to more than the limit of {MAX_UNPACKED_BYTES >> 20} MiB. "
+                    "Save it as CSV."
+                )
+        with path.open("rb") as file, warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # About styles and extensions that are not read.
+            workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            visible = (sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible")
+            return {sheet.title: list(_rows(sheet)) for sheet in visible}
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except Exception as error:  # A damaged workbook fails with any parser's error.
+        raise InputError(
+            f"{path} is not a readable xlsx workbook ({error}). "
+            "Save it again as xlsx or CSV, without a password."
+        ) from error
+
+
+def _rows(sheet: Any) -> Iterator[list[str]]:
+    sheet.reset_dimensions()  # Some programs state a wrong size, which would hide rows.
+    for row in sheet.iter_rows():
+        yield [_shown(cell.value, cell.number_format or "") for cell in row]
+
+
+def _shown(value: Any, number_format: str) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return value.date().isoformat()
+    if isinstance(value, int | float):
+        return _shown_number(Decimal(f"{value:.15g}"), number_format)
+    # Excel stores the carriage return of a pasted line break as an escape.
+    return str(value).replace("_x000D_", "").replace("\r\n", "\n")
+
+
+def _shown_number(number: Decimal, number_format: str) -> str:
+    """7 in the format 000 is 007, and 0.5 in 0% is 50%. Other formats give the plain number."""
+    parts = _NUMBER_FORMAT.fullmatch(number_format)
+    if parts is None:
+        return f"{number:f}"
+    places, percent = len(parts["decimals"] or ""), parts["percent"] or ""
+    scaled = abs(number) * (100 if percent else 1)
+    rounded = scaled.quantize(Decimal(1).scaleb(-places), ROUND_HALF_UP, Context(prec=999))
+    whole, point, decimals = format(rounded, ",f" if parts["grouped"] else "f").partition(".")
+    sign = "-" if number < 0 else ""
+    return f"{sign}{whole.zfill(len(parts['whole']))}{point}{decimals}{percent}"
