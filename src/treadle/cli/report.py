@@ -1,0 +1,30 @@
+"""`treadle report`."""
+
+from pathlib import Path
+
+from treadle.cli.output import JsonFlag, show
+from treadle.errors import InputError
+from treadle.reports.run import write_run_report
+from treadle.reports.tables import text_table
+from treadle.run_folder import RunFolder
+
+
+def report(*runs: Path, out: Path | None = None, as_json: JsonFlag = False) -> None:
+    """Write one self-contained HTML page about one run, or several side by side.
+
+    Parameters
+    ----------
+    runs
+        Run folders, finished or not.
+    out
+        The page. Default: the run's own report.html, or comparison.html for several runs.
+    """
+    if out is None:
+        out = RunFolder(runs[0]).report if len(runs) == 1 else Path("comparison.html")
+    if out.is_dir() or out.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--out must name an HTML file, such as report.html, not {out}.")
+    summaries = write_run_report(runs, out)
+    columns = ["status", "steps", "tokens", "val_loss"]
+    rows = ([name, *(summary[key] for key in columns)] for name, summary in summaries.items())
+    text = f"{text_table(['run', *columns], rows)}\nWrote {out}"
+    show({"report": out, "runs": summaries}, text, as_json=as_json)

@@ -1,0 +1,133 @@
+"""The plots of a run's report. Each is left out when no run has its metric."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from treadle.files import read_manifest
+from treadle.reports.page import Html, grid
+from treadle.reports.plots import Series, line_plot
+from treadle.reports.run_data import RunData
+from treadle.reports.scores import SCORE_PREFIX
+
+PROBE_FORMAT = 1
+PROBE_FOLDER = "probe"
+Style = Literal["line", "joined"]
+
+
+class Curves:
+    """Plots of one run by step, or of several by tokens, which compares unequal batches fairly."""
+
+    def __init__(self, runs: Sequence[RunData]) -> None:
+        self._runs = runs
+        by_tokens = len(runs) > 1 and all("tokens" in r for run in runs for r in run.records)
+        self._x = "tokens" if by_tokens else "step"
+
+    def training(self) -> Html:
+        return grid(
+            *self._losses(),
+            self._by_source("Validation loss by source", "val_loss/", "joined", least=2),
+            self._metric("Validation bits per byte", "val_bits_per_byte", "joined"),
+            self._metric("Learning rate", "lr", from_zero=True),
+            self._metric("Gradient norm", "grad_norm", log=True),
+            self._metric("Tokens per second", "tokens_per_second", from_zero=True),
+            self._metric("Model FLOP utilisation", "mfu", from_zero=True),
+            self._metric("Skipped steps", "skipped_steps", from_zero=True),
+        )
+
+    def benchmarks(self) -> Html:
+        """The scores that were taken more than once."""
+        return grid(
+            *(
+                self._metric(name.replace("/", ": "), SCORE_PREFIX + name, "joined")
+                for name in score_names(self._runs)
+                if any(len(run.having(SCORE_PREFIX + name)) > 1 for run in self._runs)
+            )
+        )
+
+    def data(self) -> Html:
+        return grid(
+            self._by_source("Delivered share", "share/", "line", least=2),
+            self._by_source("Epochs", "epochs/", "line", least=2),
+        )
+
+    def low_bit(self) -> Html:
+        return grid(
+            self._metric("Levels in use", "levels_used", from_zero=True),
+            self._metric("Entropy of the levels", "level_entropy", from_zero=True),
+            self._metric("Share of weights clipped", "clipped_share", from_zero=True),
+        )
+
+    def gossip(self) -> Html:
+        return grid(
+            self._metric("Distance between workers", "worker_distance", from_zero=True),
+            self._metric("Bytes sent", "bytes_sent", from_zero=True),
+        )
+
+    def _losses(self) -> list[Html]:
+        if len(self._runs) > 1:
+            validation = self._metric("Validation loss", "val_loss", "joined")
+            return [self._metric("Training loss", "loss"), validation]
+        series = [
+            self._series(self._runs[0], "loss", "training", "line"),
+            self._series(self._runs[0], "val_loss", "validation", "joined"),
+        ]
+        return [line_plot("Loss", series, x_label=self._x, y_label="nats per token")]
+
+    def _metric(
+        self,
+        title: str,
+        key: str,
+        style: Style = "line",
+        *,
+        log: bool = False,
+        from_zero: bool = False,
+    ) -> Html:
+        named = len(self._runs) > 1
+        series = [self._series(run, key, run.name if named else "", style) for run in self._runs]
+        highest = max((y for one in series for y in one.y if y is not None), default=0)
+        if from_zero and highest <= 0:
+            return Html()
+        limits = (0, 1.05 * highest) if from_zero else (None, None)
+        return line_plot(title, series, x_label=self._x, log_y=log, y_limits=limits)
+
+    def _by_source(self, title: str, prefix: str, style: Style, least: int) -> Html:
+        names = dict.fromkeys(name for run in self._runs for name in run.names_under(prefix))
+        if len(names) < least:
+            return Html()
+        if len(self._runs) > 1:
+            plots = (self._metric(f"{title}: {name}", prefix + name, style) for name in names)
+            return Html("".join(plots))
+        series = [self._series(self._runs[0], prefix + name, name, style) for name in names]
+        return line_plot(title, series, x_label=self._x)
+
+    def _series(self, run: RunData, key: str, label: str, style: Style) -> Series:
+        records = run.having(key)
+        errors = [record.get(f"{key}_stderr") for record in records]
+        x, y = [record[self._x] for record in records], [record[key] for record in records]
+        return Series(label, x, y, style, errors if any(errors) else None)
+
+
+def score_names(runs: Sequence[RunData]) -> list[str]:
+    """Such as `hellaswag/acc`; counts and standard errors are not scores of their own."""
+    names = dict.fromkeys(name for run in runs for name in run.names_under(SCORE_PREFIX))
+    return [name for name in names if not name.endswith(("/count", "_stderr"))]
+
+
+def probe_plots(run: RunData) -> Html:
+    """The newest probe: for each kind of module, its spread from the first block to the last."""
+    files = (run.folder.path / PROBE_FOLDER).glob("step-*.json")
+    newest = max(files, key=lambda path: (len(path.name), path.name), default=None)
+    if newest is None:
+        return Html()
+    probe = read_manifest(newest, PROBE_FORMAT)
+    plots = []
+    for tensor in ("weight", "gradient", "output", "output_gradient"):
+        spreads: dict[str, dict[int, float]] = {}
+        for name, tensors in probe["modules"].items():
+            parts = name.split(".")
+            if name.startswith("model.layers.") and name.endswith("_proj") and tensor in tensors:
+                spreads.setdefault(parts[-1], {})[int(parts[2])] = tensors[tensor]["std"]
+        series = [Series(k, list(v), list(v.values()), "joined") for k, v in spreads.items()]
+        title = f"Standard deviation of each {tensor.replace('_', ' ')} at step {probe['step']}"
+        plots.append(line_plot(title, series, x_label="block", log_y=True))
+    return grid(*plots)

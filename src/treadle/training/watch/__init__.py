@@ -1,0 +1,1 @@
+"""Watching a run: progress, trackers, warnings, the profiler and the probe."""
