@@ -1,0 +1,76 @@
+"""The flags of every command that can go to Slurm, and what such a command prints."""
+
+from dataclasses import asdict, dataclass, fields
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from treadle.cli.output import show
+from treadle.errors import InputError
+from treadle.launch.slurm.job import Job
+from treadle.launch.slurm.options import SlurmOptions
+from treadle.launch.slurm.script import render_script
+from treadle.launch.slurm.submission import submit
+
+
+@Parameter(name="*", group="Slurm", negative="")
+@dataclass(frozen=True, kw_only=True)
+class SlurmFlags:
+    slurm: bool = False
+    """Submit to Slurm instead of running here."""
+    partition: str | None = None
+    """The partition."""
+    account: str | None = None
+    """The account to charge."""
+    nodes: int | None = None
+    """Nodes for each job. Default: 1."""
+    gpus: int | None = None
+    """GPUs on each node."""
+    cpus: int | None = None
+    """CPU cores for each process."""
+    time: str | None = None
+    """The time limit of one attempt: 4h, 90m or 3:30:00."""
+    grace: int | None = None
+    """Save this many seconds before the limit. Default: 300, or a quarter of a short limit."""
+    sbatch: Annotated[
+        tuple[str, ...], Parameter(allow_leading_hyphen=True, show_default=False)
+    ] = ()
+    """Any other option of sbatch, as in --sbatch=--mem=64G. May be repeated."""
+    dry_run: bool = False
+    """Check everything and print the sbatch script, but submit nothing."""
+
+    def options(self, nproc: int | None = None) -> SlurmOptions | None:
+        """None without `--slurm`, in which case the other flags are refused."""
+        if not self.slurm:
+            for flag in fields(self):
+                if getattr(self, flag.name) != flag.default:
+                    raise InputError(f"--{flag.name.replace('_', '-')} needs --slurm.")
+            return None
+        return SlurmOptions(
+            partition=self.partition,
+            account=self.account,
+            nodes=1 if self.nodes is None else self.nodes,
+            gpus=self.gpus,
+            nproc=nproc,
+            cpus=self.cpus,
+            time=self.time,
+            grace=self.grace,
+            extra=self.sbatch,
+        )
+
+
+NO_SLURM = SlurmFlags()
+
+
+def submit_and_show(job: Job, *, dry_run: bool, as_json: bool) -> None:
+    if dry_run:
+        script = render_script(job)
+        show({"script": script}, script.rstrip(), as_json=as_json)
+        return
+    sent = submit(job)
+    headline = (
+        f"Submitted job {sent.job_id}."
+        if sent.is_new
+        else f"Job {sent.job_id} is already {sent.state.lower()}; nothing was submitted."
+    )
+    show(asdict(sent), f"{headline}\nScript: {sent.script}\nLog: {sent.log}", as_json=as_json)

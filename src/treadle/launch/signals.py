@@ -1,0 +1,19 @@
+"""The signals that ask a run to save and stop."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT)
+
+
+@contextmanager
+def handling(handler: Callable[[int], None]) -> Iterator[None]:
+    """Send those signals to `handler`. Python allows that only in the main thread."""
+    with ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():
+            for number in STOP_SIGNALS:
+                earlier = signal.signal(number, lambda received, _: handler(received))
+                restore.callback(signal.signal, number, earlier)
+        yield

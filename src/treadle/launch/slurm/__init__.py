@@ -1,0 +1,1 @@
+"""Jobs on a Slurm cluster, through `sbatch` scripts that a user can read."""

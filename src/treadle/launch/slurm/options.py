@@ -1,0 +1,126 @@
+"""What a job asks of the cluster."""
+
+import math
+import re
+from dataclasses import dataclass, replace
+from typing import Self
+
+from treadle.errors import InputError
+
+DEFAULT_GRACE_SECONDS = 300
+_MAX_GRACE_SECONDS = 65535  # Slurm keeps it in 16 bits.
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_OWN_OPTIONS = {
+    "partition": "use --partition",
+    "account": "use --account",
+    "nodes": "use --nodes",
+    "gpus-per-node": "use --gpus",
+    "time": "use --time",
+    "cpus-per-task": "use --cpus",
+    "ntasks": "use --nodes with --gpus or --nproc",
+    "ntasks-per-node": "use --nproc",
+    "signal": "use --grace",
+    "job-name": "treadle finds a folder's job by the name that it gave it",
+    "clusters": "treadle looks for its jobs on this cluster; log in to the other one",
+    "no-requeue": "the job continues by requeueing itself",
+    "output": "the log goes into the job's folder",
+    "array": "treadle makes its own arrays",
+    "wrap": "treadle writes the script",
+}
+_ABOUT_WHOLE_JOB = ("--nodelist", "--exclusive", "--dependency", "--begin", "--gres=gpu", "--mail-")
+
+
+@dataclass(frozen=True)
+class SlurmOptions:
+    """None leaves a choice to the cluster."""
+
+    partition: str | None = None
+    account: str | None = None
+    nodes: int = 1
+    gpus: int | None = None
+    """On each node."""
+    nproc: int | None = None
+    """Processes on each node. Default: one for each GPU."""
+    cpus: int | None = None
+    """For each process."""
+    time: str | None = None
+    """The limit of one attempt: `4h`, or any form that sbatch takes."""
+    grace: int | None = None
+    """How many seconds before the limit a run starts to save."""
+    extra: tuple[str, ...] = ()
+    """Further options of sbatch, each as `--name=value` or `--name`."""
+
+    def __post_init__(self) -> None:
+        for name in ("nodes", "gpus", "nproc", "cpus", "grace"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise InputError(f"--{name} must be at least 1, not {value}.")
+        for option in self.extra:
+            _check_extra(option)
+        if self.gpus and self.nproc and self.nproc > self.gpus:
+            raise InputError(f"--nproc {self.nproc} needs as many GPUs, and --gpus is {self.gpus}.")
+        if self.grace_seconds >= min(self.time_seconds or math.inf, _MAX_GRACE_SECONDS):
+            raise InputError(
+                f"--grace {self.grace} leaves no time to train. It must be shorter than --time, "
+                f"and under {_MAX_GRACE_SECONDS} seconds."
+            )
+
+    @property
+    def processes_per_node(self) -> int:
+        return self.nproc or self.gpus or 1
+
+    @property
+    def processes(self) -> int:
+        return self.nodes * self.processes_per_node
+
+    @property
+    def time_seconds(self) -> int | None:
+        return None if self.time is None else parse_time(self.time)
+
+    @property
+    def grace_seconds(self) -> int:
+        limit = self.time_seconds or math.inf
+        return self.grace or int(min(DEFAULT_GRACE_SECONDS, limit / 4))
+
+    def for_one_process(self) -> Self:
+        """The same queue and account for a side job on one device."""
+        extra = tuple(option for option in self.extra if not option.startswith(_ABOUT_WHOLE_JOB))
+        has_gpus = self.gpus or any(option.startswith("--gres=gpu") for option in self.extra)
+        return replace(self, nodes=1, nproc=None, gpus=1 if has_gpus else None, extra=extra)
+
+    def sbatch_arguments(self) -> list[str]:
+        seconds = self.time_seconds
+        values = {
+            "partition": self.partition,
+            "account": self.account,
+            "nodes": self.nodes,
+            "ntasks-per-node": self.processes_per_node,
+            "gpus-per-node": self.gpus,
+            "cpus-per-task": self.cpus,
+            "time": seconds and f"{seconds // 3600}:{seconds // 60 % 60:02}:00",
+        }
+        return [f"--{name}={value}" for name, value in values.items() if value] + list(self.extra)
+
+
+def parse_time(text: str) -> int:
+    """A time limit in seconds, rounded up to whole minutes as Slurm does."""
+    seconds = 0.0
+    if match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([smhd])", text):
+        seconds = float(match[1]) * _UNITS[match[2]]
+    elif match := re.fullmatch(r"(?:(\d{1,9})-)?(\d{1,9}(?::\d{1,9}){0,2})", text):
+        parts = [int(part) for part in match[2].split(":")]
+        units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+        seconds = int(match[1] or 0) * 86400 + sum(map(int.__mul__, parts, units))
+    if not seconds:
+        raise InputError(f"--time '{text}' is not a limit. Write 90m, 4h, 3:30:00 or 2-00:00:00.")
+    return math.ceil(seconds / 60) * 60
+
+
+def _check_extra(option: str) -> None:
+    match = re.fullmatch(r"--([a-z][\w-]*)(=.*)?", option)
+    if match is None:
+        raise InputError(
+            f"--sbatch {option!r} is not one long option of sbatch. Write --sbatch=--qos=high, "
+            "and repeat the flag for each option."
+        )
+    if match[1] in _OWN_OPTIONS:
+        raise InputError(f"--sbatch cannot set --{match[1]}: {_OWN_OPTIONS[match[1]]}.")

@@ -1,0 +1,71 @@
+"""Submitting jobs exactly once, finding them again and cancelling them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from treadle.errors import InputError
+from treadle.files import write_text
+from treadle.launch.slurm.client import QueuedJob, SlurmError, call, cancel_jobs, queued_jobs
+from treadle.launch.slurm.frozen_code import freeze_code
+from treadle.launch.slurm.job import Job, job_name
+from treadle.launch.slurm.script import log_path, render_script, sbatch_arguments
+from treadle.locks import folder_lock
+
+_CONTROLLER_TROUBLE = ("Unable to contact", "timed out", "no answer", "Zero Bytes")
+
+
+@dataclass(frozen=True)
+class Submission:
+    job_id: str
+    is_new: bool
+    """False if the job was in the queue already."""
+    state: str
+    script: Path
+    log: Path
+
+
+def submit(job: Job) -> Submission:
+    """Queue `job`, unless the queue holds its folder's job; that one is then left as it is."""
+    arguments = sbatch_arguments(job)
+    script = job.folder / "job.sbatch"
+    job = replace(job, code=job.code or freeze_code(job.folder))
+    with folder_lock(job.folder, wait=True):
+        if queued := poll([job.folder]).get(job.folder):
+            _require_same_work(job, queued)
+            return Submission(queued.id, False, queued.state, script, log_path(job, queued.id))
+        for name, text in job.files.items():
+            write_text(job.folder / name, text)
+        job.save()
+        write_text(script, render_script(job))
+        try:
+            # The options go on the command line too, where they beat any SBATCH_* variable.
+            answer = call("sbatch", "--parsable", *arguments, str(script))
+        except SlurmError as error:
+            if any(words in str(error) for words in _CONTROLLER_TROUBLE):
+                raise
+            raise InputError(f"Slurm refused {script}. Check the options.\n{error}") from error
+    job_id = answer.split()[-1].partition(";")[0]
+    return Submission(job_id, True, "PENDING", script, log_path(job, job_id))
+
+
+def poll(folders: Iterable[Path]) -> dict[Path, QueuedJob]:
+    """The jobs of these job folders that have not ended. It is one query, however many they are."""
+    by_name = {job_name(folder): folder for folder in folders}
+    return {by_name[name]: queued for name, queued in queued_jobs(by_name).items()}
+
+
+def cancel(folders: Iterable[Path]) -> list[str]:
+    """Cancel these job folders' jobs, and return their ids. Runs save first, and stay stopped."""
+    ids = [queued.id for queued in poll(folders).values()]
+    cancel_jobs(ids)
+    return ids
+
+
+def _require_same_work(job: Job, queued: QueuedJob) -> None:
+    earlier = Job.load(job.folder)
+    if any(getattr(earlier, key) != getattr(job, key) for key in ("arguments", "files", "shards")):
+        raise InputError(
+            f"Job {queued.id} is {queued.state.lower()} for {job.folder.parent} with another "
+            f"recipe or other arguments. Choose another folder, or first run: scancel {queued.id}"
+        )

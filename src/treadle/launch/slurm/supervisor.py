@@ -1,0 +1,120 @@
+"""What a job's script runs: it starts `srun`, passes signals on and decides about requeueing."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from treadle.console import note, warn
+from treadle.errors import EXIT_BAD_INPUT, EXIT_FAILED
+from treadle.files import read_manifest, write_json
+from treadle.launch.signals import handling
+from treadle.launch.slurm.client import SlurmError, call, describe
+from treadle.launch.slurm.job import JOB_FORMAT, JOB_VARIABLE, Job
+from treadle.run_folder import RunFolder
+
+MAX_FRUITLESS_ATTEMPTS = 3
+_POLL_SECONDS = 0.1
+_RETRY_SECONDS = (1, 5, 20, 60)
+
+
+class Attempt:
+    """One start of a job. Slurm keeps the job's id when it requeues it."""
+
+    def __init__(self, job: Job, job_id: str) -> None:
+        self.job = job
+        self.job_id = job_id
+        self.run = RunFolder(job.run) if job.run else None
+        self.first_step = self._saved_step()
+        self.earlier_result = self._result_stamp()
+
+    def is_final(self, code: int) -> bool:
+        """Whether the command ended in a way that another attempt would only repeat."""
+        has_result = self.run and self._result_stamp() != self.earlier_result
+        result = self.run.read_result() if self.run and has_result else None
+        if result is None or result.status == "failed":
+            return code in (0, EXIT_BAD_INPUT)
+        reached_stop = self.job.stop_at is not None and result.steps >= self.job.stop_at
+        return result.status != "stopped" or reached_stop
+
+    def requeue(self) -> None:
+        """Go back into the queue, unless the job was cancelled or keeps getting nowhere."""
+        state = describe("job", self.job_id)
+        preempted = state.get("PreemptTime", "None") != "None"
+        if state["JobState"] != "RUNNING" and state["Reason"] != "TimeLimit" and not preempted:
+            note("Slurm has cancelled or requeued the job.")
+        elif preempted or self._count_fruitless() < MAX_FRUITLESS_ATTEMPTS:
+            note(f"Requeueing job {self.job_id}.")
+            call("scontrol", "requeue", self.job_id)
+        else:
+            note(
+                f"Giving up: {MAX_FRUITLESS_ATTEMPTS} attempts in a row made no progress. "
+                "Mend the cause above, or allow more --time; the same command then continues."
+            )
+
+    def _count_fruitless(self) -> int:
+        path = self.job.folder / f"{self.job_id}.attempts.json"
+        attempts = read_manifest(path, JOB_FORMAT)["first_steps"] if path.exists() else {}
+        attempts[os.environ.get("SLURM_RESTART_COUNT", "0")] = self.first_step
+        write_json(path, {"format_version": JOB_FORMAT, "first_steps": attempts})
+        return list(attempts.values()).count(self._saved_step())
+
+    def _saved_step(self) -> int:
+        return max(self.run.checkpoint_steps(), default=0) if self.run else 0
+
+    def _result_stamp(self) -> int | None:
+        if self.run is None or not self.run.result.exists():
+            return None
+        return self.run.result.stat().st_mtime_ns
+
+
+def supervise(attempt: Attempt, command: Sequence[str]) -> int:
+    received: list[int] = []
+    is_decided = False
+    with handling(received.append):
+        step = subprocess.Popen(command)
+        while step.poll() is None:
+            if received:
+                number = received.pop()
+                step.send_signal(signal.SIGUSR1)  # srun passes this on; at SIGTERM it would kill.
+                if number == signal.SIGTERM and not is_decided and _is_ending(attempt.job_id):
+                    # SIGKILL follows, perhaps before the save ends and we could ask.
+                    _requeue_patiently(attempt)
+                    is_decided = True
+            time.sleep(_POLL_SECONDS)
+        if not is_decided and not attempt.is_final(step.returncode):
+            _requeue_patiently(attempt)
+    return step.returncode if step.returncode >= 0 else EXIT_FAILED
+
+
+def _is_ending(job_id: str) -> bool:
+    try:
+        return describe("job", job_id)["JobState"] != "RUNNING"
+    except SlurmError:
+        return False
+
+
+def _requeue_patiently(attempt: Attempt) -> None:
+    """A busy controller drops requests now and then, and this one must arrive."""
+    for pause in (*_RETRY_SECONDS, 0):
+        try:
+            return attempt.requeue()
+        except SlurmError as error:
+            warn(f"the job was not requeued: {error}")
+            time.sleep(pause)
+    return None
+
+
+def _own_id() -> str:
+    # One task of an array has the array's plain id, which would name all of them.
+    if "SLURM_ARRAY_TASK_ID" in os.environ:
+        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    return os.environ["SLURM_JOB_ID"]
+
+
+if __name__ == "__main__":
+    this_job = Job.load(Path(os.environ[JOB_VARIABLE]))
+    sys.exit(supervise(Attempt(this_job, _own_id()), sys.argv[1:]))
