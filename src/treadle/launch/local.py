@@ -1,0 +1,65 @@
+"""Training on the machine where the command runs."""
+
+import os
+from pathlib import Path
+
+from treadle.errors import InputError
+from treadle.launch.processes import train_in_processes
+from treadle.launch.rank import train_as_rank
+from treadle.launch.signals import handling
+from treadle.launch.slurm.ranks import rank_variables
+from treadle.launch.slurm.training import side_job_spawner
+from treadle.recipe.schema import Recipe
+from treadle.run_folder import Result
+
+
+def train_here(
+    recipe: Recipe,
+    out: Path,
+    *,
+    nproc: int | None = None,
+    stop_at: int | None = None,
+    continue_from: Path | None = None,
+) -> Result:
+    """Train in this process, in `nproc` new ones, or as one rank of a torchrun or srun."""
+    if nproc is not None and nproc < 1:
+        raise InputError(f"--nproc must be at least 1, not {nproc}.")
+    os.environ.update(rank_variables(os.environ))
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        if nproc not in (None, 1):
+            raise InputError(
+                "This command is already one of several processes of torchrun or srun. "
+                "Leave out --nproc, and have that launcher start one process for each device."
+            )
+        return train_as_rank(recipe, out, stop_at=stop_at, continue_from=continue_from)
+
+    with handling(_interrupt):  # Until the run is under way there is nothing to save.
+        if nproc in (None, 1):
+            from treadle.training.run import train
+
+            spawn = side_job_spawner()
+            return train(recipe, out, stop_at=stop_at, continue_from=continue_from, spawn=spawn)
+        resolved, result = check_run(recipe, out, nproc, continue_from)
+        return result or train_in_processes(
+            resolved, out, nproc, stop_at=stop_at, continue_from=continue_from
+        )
+
+
+def check_run(
+    recipe: Recipe, out: Path, devices: int, continue_from: Path | None
+) -> tuple[Recipe, Result | None]:
+    """Check, download and tokenize once, before any device waits on it.
+
+    Returns the resolved recipe, and the run's result if nothing is left to do.
+    """
+    from treadle.training.plan import plan
+    from treadle.training.preflight import preflight
+    from treadle.training.resume import check_folder
+
+    prepared = preflight(recipe)
+    plan(prepared.recipe, devices=devices)
+    return prepared.recipe, check_folder(prepared, out, continue_from)
+
+
+def _interrupt(_number: int) -> None:
+    raise KeyboardInterrupt
