@@ -1,0 +1,159 @@
+"""Finding a model by name. Nothing here imports torch or downloads weights until asked to."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from treadle.errors import InputError
+from treadle.hub import is_hub_id, snapshot
+from treadle.model import hugging_face_config, meta
+from treadle.model.checkpoint_files import is_checkpoint, open_checkpoint
+from treadle.model.hugging_face_config import CONFIG, GENERATION_CONFIG
+from treadle.model.hugging_face_weights import HuggingFaceFiles
+from treadle.model.stored_description import Description, Place, WeightFiles
+from treadle.run_folder import RunFolder
+from treadle.text.tokenizer import Tokenizer, load_tokenizer
+
+if TYPE_CHECKING:
+    from treadle.model.weights import Weights
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredModel(Description):
+    name: str
+    files: WeightFiles
+    tokenizer: str | None
+    """A name for `load_tokenizer`, to be passed together with `revision`."""
+    revision: str | None = None
+    """The commit of a hub model."""
+    checkpoint: Path | None = None
+    """The treadle checkpoint that was named, or the newest of the run that was."""
+
+    def fetch(self) -> list[Path]:
+        """The weights' files, downloaded if need be."""
+        return self.files.fetch()
+
+    def weights(self) -> "Weights":
+        """The tensors, each checked to be there and of the right size."""
+        return self.files.open()
+
+    def load_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise InputError(
+                f"{self.name} has no tokenizer. Put its tokenizer.json or tokenizer.model into "
+                "the folder."
+            )
+        tokenizer = load_tokenizer(self.tokenizer, self.revision)
+        if tokenizer.vocab_size > self.shape.vocab_size:
+            raise InputError(
+                f"The tokenizer of {self.name} has {tokenizer.vocab_size} tokens, and the model "
+                f"only {self.shape.vocab_size}. Put the model's own tokenizer into the folder."
+            )
+        return tokenizer
+
+    def check_length(self, tokens: int, setting: str) -> None:
+        """Refuse sequences on which we would compute something else than the model's makers."""
+        if self.sliding_window and tokens > self.sliding_window:
+            raise InputError(
+                f"{self.name} has a sliding_window of {self.sliding_window} tokens, which treadle "
+                f"does not implement, and {setting} comes to {tokens}. Up to the window's length "
+                "the results are the same, so stay within it."
+            )
+
+
+def find_model(name: str | Path, revision: str | None = None) -> StoredModel:
+    """A run folder, a checkpoint, a Hugging Face or Meta folder, or a hub id."""
+    name = str(name)
+    if is_hub_id(name):
+        folder = snapshot(name, [CONFIG, GENERATION_CONFIG, meta.PARAMS], revision)
+        return _published(name, Place(folder, hub_id=name))
+    path = Path(name).expanduser().absolute()
+    if not name or not path.is_dir():
+        raise InputError(_not_a_folder(name, path))
+    if revision is not None:
+        raise InputError(f"{name} is a local folder, and a revision applies only to a hub id.")
+    run = RunFolder(path)
+    if is_checkpoint(path):
+        return _from_checkpoint(name, path)
+    if not (path / CONFIG).exists() and (run.recipe.exists() or run.result.exists()):
+        return _from_run(name, run)
+    return _published(name, Place(path))
+
+
+def _not_a_folder(name: str, path: Path) -> str:
+    if path.is_file():
+        return f"{name} is a file. Name a model's folder, which holds its settings and weights."
+    if steps := RunFolder(path.parent.parent).checkpoint_steps():
+        return f"There is no {name}. The run has checkpoints at steps {', '.join(map(str, steps))}."
+    return (
+        f"There is no model at '{name}'. Name a run folder, a checkpoint, a Hugging Face or Meta "
+        "folder, or a hub id such as HuggingFaceTB/SmolLM2-135M."
+    )
+
+
+def _published(name: str, place: Place, checkpoint: Path | None = None) -> StoredModel:
+    files: WeightFiles
+    if (place.folder / CONFIG).exists():
+        model = hugging_face_config.describe(place)
+        files = HuggingFaceFiles(place, model.shape)
+        has_tokenizer = any((place.folder / file).exists() for file in _TOKENIZER_FILES)
+        tokenizer = str(place) if place.hub_id or has_tokenizer else None
+    elif (place.folder / meta.PARAMS).exists():
+        model = meta.describe(place)
+        files = meta.MetaFiles(place, model.shape)
+        found = meta.find_tokenizer(place)
+        tokenizer = place.hub_id or (str(found) if found else None)
+    else:
+        raise InputError(
+            f"{name} is not a model: it has no {CONFIG} or {meta.PARAMS}, and is neither a treadle "
+            "run nor a complete checkpoint. Name the folder that holds one of these."
+        )
+    return StoredModel(
+        **vars(model),
+        name=name,
+        files=files,
+        tokenizer=tokenizer,
+        revision=place.revision,
+        checkpoint=checkpoint,
+    )
+
+
+def _from_run(name: str, run: RunFolder) -> StoredModel:
+    """The final model, unless the run has gone on since that was written."""
+    steps = run.checkpoint_steps()
+    newest = run.checkpoint(steps[-1]) if steps else None
+    result = run.read_result()
+    finished = result is not None and result.status == "finished"
+    if run.model.is_dir() and (finished or newest is None):
+        return _published(name, Place(run.model), newest)
+    if newest is None:
+        raise InputError(f"The run {name} has saved no weights yet. Train it up to a checkpoint.")
+    return _from_checkpoint(name, newest)
+
+
+@dataclass(frozen=True)
+class _CheckpointFiles:
+    path: Path
+
+    def fetch(self) -> list[Path]:
+        return sorted(self.path.glob("*.safetensors"))
+
+    def open(self) -> "Weights":
+        checkpoint = open_checkpoint(self.path)
+        checkpoint.verify()
+        return checkpoint.model_weights()
+
+
+def _from_checkpoint(name: str, path: Path) -> StoredModel:
+    checkpoint = open_checkpoint(path)
+    return StoredModel(
+        shape=checkpoint.shape,
+        context=checkpoint.recipe.data.seq_len,
+        levels=checkpoint.levels,
+        name=name,
+        files=_CheckpointFiles(path),
+        tokenizer=str(path / "tokenizer"),
+        checkpoint=path,
+    )
