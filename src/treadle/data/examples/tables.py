@@ -75,6 +75,15 @@ def cell_text(value: Any) -> str:
     return str(value)
 
 
+def trim(text: str) -> str:
+    """Text without the space around it. Several lines of code keep their first indentation."""
+    stripped = text.strip()
+    if "\n" not in stripped:
+        return stripped
+    indentation = text[: len(text) - len(text.lstrip())].rpartition("\n")[2]
+    return indentation + stripped if indentation.startswith(("  ", "\t")) else stripped
+
+
 def table_suffix(path: Path) -> str:
     """The extension that tells the format: `.jsonl` for `a.JSONL.gz`."""
     suffix = path.suffix.lower()
@@ -121,7 +130,7 @@ def _parquet_records(path: Path) -> Iterator[Record]:
 
 def _workbook_records(path: Path, is_header: HeaderTest | None) -> Iterator[Record]:
     sheets = {
-        name: [[cell.strip() for cell in row] for row in rows]
+        name: [[trim(cell) for cell in row] for row in rows]
         for name, rows in read_sheets(path).items()
         if any(map(any, rows))
     }
@@ -161,7 +170,7 @@ def _split(path: Path, delimiter: str, *, quoted: bool, strict: bool = True) -> 
         )
         try:
             for number, row in enumerate(reader, 1):  # noqa: B007
-                yield [cell.strip() for cell in row]
+                yield [trim(cell) for cell in row]
         except csv.Error as error:
             raise InputError(
                 f"{path}, row {number + 1}: a cell opens a quote and does not close it at its end "
