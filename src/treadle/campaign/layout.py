@@ -1,0 +1,188 @@
+"""From a campaign file to the recipe of each run. It needs neither torch nor the data."""
+
+import json
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from treadle.campaign.definition import BranchEvery, Campaign, Retention, plain_number
+from treadle.campaign.space import Cell, Point, Space, combinations, describe_settings
+from treadle.errors import RecipeError
+from treadle.files import json_sha256
+from treadle.optim.schedule import Timeline
+from treadle.recipe.overrides import apply_overrides
+from treadle.recipe.schema import HARDWARE_KEYS, HOUSEKEEPING_KEYS, Recipe, is_under
+from treadle.recipe.training import LENGTH_KEYS
+from treadle.training.plan import plan
+from treadle.training.resolve import count_steps, resolve, with_warmup
+
+_PER_RUN_KEYS = ("seed", *(f"train.{key}" for key in LENGTH_KEYS))
+_DECAY_FROM_THE_START = ("cosine", "linear")
+
+Length = tuple[str, float]
+"""A unit and a value."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    campaign: Campaign
+    space: Space
+    recipes: list[Recipe]
+    """By setting, resolved."""
+    warmup_length: Length
+    """The length whose default warm-up all horizons share."""
+
+    def recipe(self, point: Point) -> Recipe:
+        recipe = self.recipes[point.setting]
+        branch = self.space.cell(point).branch_step
+        return recipe.with_overrides(
+            {
+                "seed": point.seed,
+                f"train.{self.space.unit}": self.space.horizons[point.horizon],
+                "checkpoint.keep_at": sorted({*recipe.checkpoint.keep_at, branch} - {0}),
+            }
+        )
+
+    @property
+    def retention(self) -> Retention:
+        """A recipe that asks to keep checkpoints for good gets them."""
+        sections = (recipe.checkpoint for recipe in self.recipes)
+        asks = any(kept.keep_at or kept.keep_every or kept.keep_best for kept in sections)
+        return "all" if asks else self.campaign.retention
+
+    def notes(self) -> list[str]:
+        """Where the campaign does something other than its user may expect."""
+        notes = []
+        if len(self.space.horizons) > 1:
+            for recipe, cells in zip(self.recipes, self.space.cells, strict=True):
+                if obstacle := _obstacle(recipe):
+                    notes.append(
+                        f"{obstacle}, so a continued run would not equal a fresh one. "
+                        "Each horizon trains from scratch."
+                    )
+                elif not all(cell.branch_step for cell in cells[:-1]):
+                    notes.append("A horizon ends before the first branch point; none continues it.")
+        if self.retention != self.campaign.retention:
+            notes.append("The recipe keeps checkpoints for good, so the campaign deletes none.")
+        return list(dict.fromkeys(notes))
+
+
+def lay_out(campaign: Campaign, file: Path, warmup_length: Length | None = None) -> Layout:
+    """`file` is where the campaign came from: paths in the grid are relative to it."""
+    base = campaign.base_recipe()
+    settings = combinations(campaign.grid)
+    recipes = [resolve(_with_settings(base, setting, file)) for setting in settings]
+    if campaign.horizons:
+        unit, horizons = campaign.horizons.unit, campaign.horizons.values
+    else:
+        lengths = recipes[0].train.model_dump(include=set(LENGTH_KEYS), exclude_none=True)
+        [(unit, value)] = lengths.items()
+        horizons = [plain_number(value)]
+    warmup_length = warmup_length or (unit, horizons[0])
+    recipes = [_pin_warmup(recipe, warmup_length) for recipe in recipes]
+    cells = [
+        _cells(recipe, setting, [(unit, h) for h in horizons], campaign.branch_every)
+        for recipe, setting in zip(recipes, settings, strict=True)
+    ]
+    space = Space(campaign.grid, campaign.seeds or [base.seed], unit, horizons, cells)
+    _check_distinct(space, file)
+    return Layout(campaign, space, recipes, warmup_length)
+
+
+def shared_identity(recipe: Recipe) -> dict[str, Any]:
+    """What decides a run's result, apart from its seed and its length."""
+    return {key: value for key, value in recipe.identity().items() if key not in _PER_RUN_KEYS}
+
+
+def _with_settings(base: Recipe, settings: dict[str, Any], file: Path) -> Recipe:
+    values = base.to_dict()
+    # The campaign's report stands in for hundreds of these, unless the recipe asks for them.
+    for key, off in (("report", False), ("samples", 0)):
+        if key not in base.logging.model_fields_set:
+            values["logging"][key] = off
+    # Through JSON, so that a path counts as the file's and not as the command line's.
+    values = json.loads(json.dumps(apply_overrides(values, settings)))
+    origin = f"{file}: with {describe_settings(settings)}"
+    return Recipe.from_dict(values, folder=file.parent, origin=origin)
+
+
+def _steps(recipe: Recipe, length: Length) -> int:
+    unit, value = length
+    recipe = recipe.with_overrides({f"train.{unit}": value})
+    if (steps := count_steps(recipe)) is not None:
+        return steps
+    from treadle.training.preflight import preflight  # Only the data can tell an epoch's length.
+
+    return preflight(recipe).steps
+
+
+def _pin_warmup(recipe: Recipe, length: Length) -> Recipe:
+    return recipe if _obstacle(recipe) else with_warmup(recipe, _steps(recipe, length))
+
+
+def _obstacle(recipe: Recipe) -> str | None:
+    """Why the early steps of a run depend on its length."""
+    if recipe.schedule.name in _DECAY_FROM_THE_START and recipe.schedule.steps is None:
+        return f"A {recipe.schedule.name} schedule depends on the run's length"
+    if recipe.schedule.warmup_fraction and recipe.schedule.steps is None:
+        return "schedule.warmup_fraction makes the warm-up depend on the run's length"
+    if recipe.gossip and recipe.gossip.adaptive_consensus:
+        return "gossip.adaptive_consensus starts at a part of the run's length"
+    if recipe.train.final_model == "best":
+        return "train.final_model: best chooses among all of a run's steps"
+    return None
+
+
+def _cells(
+    recipe: Recipe, settings: dict[str, Any], lengths: list[Length], every: BranchEvery | None
+) -> list[Cell]:
+    # The grid may also vary keys that a run's identity leaves out, such as the micro-batch.
+    others = {k: v for k, v in settings.items() if is_under(k, HARDWARE_KEYS + HOUSEKEEPING_KEYS)}
+    identity = json_sha256(shared_identity(recipe) | others)
+    checkpoint_gib, model_gib = stored_gib(recipe)
+    cells = []
+    for steps in (_steps(recipe, length) for length in lengths):
+        shared = 0
+        if not _obstacle(recipe):
+            shared = Timeline(recipe, steps).last_step_independent_of_length()
+        cells.append(
+            Cell(
+                identity=json_sha256([identity, steps]),
+                steps=steps,
+                tokens_per_step=recipe.train.batch_size * recipe.data.seq_len,
+                shared_steps=shared,
+                branch_step=_last_branch(recipe, shared, every) if every else shared,
+                checkpoint_gib=checkpoint_gib,
+                model_gib=model_gib,
+            )
+        )
+    return cells
+
+
+def stored_gib(recipe: Recipe) -> tuple[float, float]:
+    """The size of one checkpoint, and that of `model/`."""
+    planned = plan(recipe.with_overrides({"train.steps": 1_000_000}))
+    return planned.checkpoint_gib, 4 * planned.parameters / 2**30
+
+
+def _last_branch(recipe: Recipe, limit: int, every: BranchEvery) -> int:
+    """The last multiple of `every`, rounded to the nearest step, that is at most `limit`."""
+    per_parameter = Fraction(str(every.tokens_per_parameter or 0))
+    tokens = Fraction(every.tokens or per_parameter * recipe.model.shape().parameters)
+    period = Fraction(every.steps or tokens / (recipe.train.batch_size * recipe.data.seq_len))
+    half = Fraction(1, 2)
+    multiple = math.ceil((limit + half) / period) - 1
+    return math.floor(multiple * period + half)
+
+
+def _check_distinct(space: Space, file: Path) -> None:
+    seen: dict[str, Point] = {}
+    for point in (point for point in space.points() if point.seed == space.seeds[0]):
+        first = seen.setdefault(space.cell(point).identity, point)
+        if first != point:
+            raise RecipeError(
+                f"{file}: ({space.describe(first)}) and ({space.describe(point)}) are the same "
+                f"run of {space.cell(point).steps} steps. Remove one of them."
+            )

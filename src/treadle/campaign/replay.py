@@ -1,0 +1,101 @@
+"""Running a policy against a table of recorded results."""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from treadle.campaign.policies import Policy
+from treadle.campaign.progress import Progress
+from treadle.campaign.simulation import simulate
+from treadle.campaign.space import Point, Space
+from treadle.data.examples.tables import Record, cell_text, find_column, read_table
+from treadle.errors import InputError
+from treadle.recipe.fields import parse_count
+
+_DIVERGED = ("nan", "inf", "infinity", "diverged")
+
+
+def replay(space: Space, policy: Policy, table: Path) -> Progress:
+    recorded = read_losses(space, table)
+
+    def look_up(point: Point) -> float:
+        if point not in recorded:
+            raise InputError(
+                f"{table} has no result for {space.describe(point)}, which the policy "
+                f"{policy.name} asks for. Add the row, or choose a policy that asks for less."
+            )
+        return recorded[point]
+
+    return simulate(space, policy, look_up)
+
+
+def read_losses(space: Space, path: Path) -> dict[Point, float]:
+    """The table's rows that lie in the space."""
+    names = [*space.grid, "seed", "horizon", "val_loss"]
+    table = read_table(path, lambda row: all(find_column(row, name) for name in names))
+    columns = [column for name in names if (column := table.column(name))]
+    if len(columns) < len(names):
+        missing = next(name for name in names if not table.column(name))
+        raise InputError(f"{path} has no column '{missing}'. It needs {', '.join(names)}.")
+    *axes, loss_column = columns
+    points = {
+        _spellings([*space.settings[p.setting].values(), p.seed, space.horizons[p.horizon]]): p
+        for p in space.points()
+    }
+    losses: dict[Point, float] = {}
+    for record in table.records:
+        point = points.get(_spellings([record.values.get(axis) for axis in axes]))
+        if point is not None and (loss := _loss(record, loss_column)) is not None:
+            if losses.setdefault(point, loss) != loss:
+                raise InputError(
+                    f"{record.place}: {space.describe(point)} has another loss in an earlier row. "
+                    "Keep one; if they differ in a further column, add its key to the grid."
+                )
+    return losses
+
+
+def _number(value: Any) -> float | None:
+    text = cell_text(value).strip()
+    if re.fullmatch(r"-?(0,\d+|\d+,(\d{1,2}|\d{4,})|\d,\d+[eE][-+]?\d+)", text):
+        text = text.replace(",", ".")  # A comma that cannot be separating thousands.
+    for parse in (int, float, parse_count):
+        with suppress(ValueError):
+            return parse(text)  # type: ignore[no-any-return]
+    return None
+
+
+def _spellings(values: Sequence[Any]) -> tuple[float | str, ...]:
+    """The same for a grid's values and for a table's cells that mean them."""
+    return tuple(map(_spelling, values))
+
+
+def _spelling(value: Any) -> float | str:
+    if (number := _number(value)) is not None:
+        # Spreadsheets keep 15 digits.
+        return float(f"{number:.12g}") if isinstance(number, float) else number
+    text = cell_text(value).strip()
+    if text.lower() in ("true", "false", "null", "none", ""):
+        return text.lower() if text.lower() in ("true", "false") else "null"
+    with suppress(ValueError, RecursionError):
+        return json.dumps(json.loads(text), sort_keys=True)
+    return text
+
+
+def _loss(record: Record, column: str) -> float | None:
+    """None for a blank cell."""
+    value = record.values.get(column)
+    text = "" if value is None else str(value).strip()
+    if text.lower() in _DIVERGED:
+        return math.inf
+    if not text:
+        return None
+    loss = _number(text.replace(",", "."))  # No loss runs into the thousands.
+    if loss is None or not 0 <= loss < math.inf:
+        raise InputError(
+            f"{record.place}: val_loss is '{text[:40]}'. Write a number, `diverged`, or nothing."
+        )
+    return loss
