@@ -1,5 +1,6 @@
 """Submitting jobs exactly once, finding them again and cancelling them."""
 
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from treadle.launch.slurm.script import log_path, render_script, sbatch_argument
 from treadle.locks import folder_lock
 
 _CONTROLLER_TROUBLE = ("Unable to contact", "timed out", "no answer", "Zero Bytes")
+_COMPLETING_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ def submit(job: Job) -> Submission:
     script = job.folder / "job.sbatch"
     job = replace(job, code=job.code or freeze_code(job.folder))
     with folder_lock(job.folder, wait=True):
-        if queued := poll([job.folder]).get(job.folder):
+        if queued := _settled_job(job.folder):
             _require_same_work(job, queued)
             return Submission(queued.id, False, queued.state, script, log_path(job, queued.id))
         for name, text in job.files.items():
@@ -60,6 +62,16 @@ def cancel(folders: Iterable[Path]) -> list[str]:
     ids = [queued.id for queued in poll(folders).values()]
     cancel_jobs(ids)
     return ids
+
+
+def _settled_job(folder: Path) -> QueuedJob | None:
+    """Wait out a job that is being ended: only then does it show whether it comes back."""
+    for _ in range(_COMPLETING_SECONDS):
+        queued = poll([folder]).get(folder)
+        if queued is None or queued.state != "COMPLETING":
+            return queued
+        time.sleep(1)
+    raise SlurmError(f"The last job of {folder.parent} is still completing. Try again later.")
 
 
 def _require_same_work(job: Job, queued: QueuedJob) -> None:
