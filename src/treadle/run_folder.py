@@ -26,6 +26,8 @@ class Result:
     val_bits_per_byte: float | None = None
     val_losses: dict[str, float] = field(default_factory=dict)
     """By validation source."""
+    initial_val_loss: float | None = None
+    """Of `model.from` before any update, on the rows of the periodic validation."""
     test_loss: float | None = None
     model_step: int | None = None
     """The step whose weights `model/` holds."""
@@ -58,6 +60,10 @@ class RunFolder:
     @property
     def model(self) -> Path:
         return self.path / "model"
+
+    @property
+    def tokenizer(self) -> Path:
+        return self.path / "tokenizer"
 
     @property
     def samples(self) -> Path:

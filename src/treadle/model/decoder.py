@@ -150,5 +150,4 @@ class Decoder(nn.Module):
         return F.linear(hidden, self._head().to(hidden.dtype)).float()
 
     def _head(self) -> Tensor:
-        layer = self.lm_head or self.model.embed_tokens
-        return layer.read(layer.weight)
+        return (self.lm_head or self.model.embed_tokens).weight

@@ -14,10 +14,6 @@ Multiply = Callable[[Tensor, Tensor], Tensor]
 """(x, weight) -> x @ weight.T"""
 
 
-def _unchanged(parameter: Tensor) -> Tensor:
-    return parameter
-
-
 def _per_worker(operation: Callable[[Tensor, Tensor], Tensor], x: Tensor, vector: Tensor) -> Tensor:
     if vector.dim() == 1:
         return operation(x, vector)
@@ -29,8 +25,6 @@ class Layer(nn.Module):
     def __init__(self, *size: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(size))
-        # Tensor parallelism replaces this, to compute with the local part of each parameter.
-        self.read: Callable[[Tensor], Tensor] = _unchanged
 
 
 class Linear(Layer):
@@ -42,7 +36,7 @@ class Linear(Layer):
         self.multiply: Multiply = F.linear
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.read(self.weight).to(x.dtype)
+        weight = self.weight.to(x.dtype)
         if weight.dim() == 2:
             y = self.multiply(x, weight)
         else:
@@ -50,7 +44,7 @@ class Linear(Layer):
             y = y.view(*x.shape[:-1], -1)
         if self.bias is None:
             return y
-        return _per_worker(torch.add, y, self.read(self.bias).to(x.dtype))
+        return _per_worker(torch.add, y, self.bias.to(x.dtype))
 
 
 class RMSNorm(Layer):
@@ -61,7 +55,7 @@ class RMSNorm(Layer):
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        gain = self.read(self.weight).float()
+        gain = self.weight.float()
         if gain.dim() == 1:
             return F.rms_norm(x.float(), gain.shape, gain, self.eps)
         return _per_worker(torch.mul, F.rms_norm(x.float(), x.shape[-1:], eps=self.eps), gain)
@@ -69,7 +63,7 @@ class RMSNorm(Layer):
 
 class Embedding(Layer):
     def forward(self, tokens: Tensor) -> Tensor:
-        table = self.read(self.weight)
+        table: Tensor = self.weight
         if table.dim() == 3:
             workers, vocab_size, _ = table.shape
             offsets = torch.arange(workers, device=tokens.device)[:, None] * vocab_size

@@ -1,23 +1,12 @@
 """Everything that changes with the step. Nothing here imports torch."""
 
 import math
-from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 
 from treadle.errors import RecipeError
+from treadle.model.steps import Controls
 from treadle.recipe.schema import Recipe
-
-
-@dataclass(frozen=True)
-class Controls:
-    """The settings of one update."""
-
-    lr: float
-    weight_decay: float
-    float8: bool
-    consensus: float
-    """The strength of gossip's mixing, from 0 to 1."""
 
 
 def _part(fraction: float, steps: int) -> Fraction:
@@ -58,7 +47,7 @@ class Timeline:
             consensus = (lr / self._largest_late_lr) ** self._consensus.power
         weight_decay = self._recipe.optimizer.weight_decay if step <= self._decaying else 0.0
         float8 = self._recipe.float8 is not None and step <= self._in_float8
-        return Controls(lr, weight_decay, float8, consensus)
+        return Controls(step, lr, weight_decay, float8, consensus)
 
     def last_step_independent_of_length(self) -> int:
         """The last step up to which a longer run of the same recipe does exactly the same."""

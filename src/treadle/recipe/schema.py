@@ -23,6 +23,7 @@ HARDWARE_KEYS = (
     "train.micro_batch_size",
     "train.compile",
     "train.device",
+    "train.kernels",
     "train.recompute_every",
     "train.activation_memory_budget",
     "train.tf32",

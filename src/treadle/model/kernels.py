@@ -1,0 +1,67 @@
+"""Faster CPU kernels for training. They compute what the plain ones do, up to rounding."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle.model.blocked_attention import blocked_attend
+from treadle.model.decoder import Decoder
+from treadle.model.layers import Linear
+
+
+@dataclass(frozen=True)
+class Kernels:
+    onednn: bool = False
+    """Products through oneDNN, where PyTorch's default library is slower on this CPU."""
+    blocked_attention: bool = False
+
+    def install(self, model: Decoder) -> None:
+        if self.onednn:
+            model.loss.matmul = onednn_matmul
+            for layer in model.modules():
+                if isinstance(layer, Linear):
+                    layer.multiply = onednn_linear
+        if self.blocked_attention:
+            for block in model.blocks:
+                block.self_attn.attend = blocked_attend
+
+
+def onednn_matmul(left: Tensor, right: Tensor) -> Tensor:
+    # oneDNN copies a transposed left operand but not a right one, so the smaller goes left.
+    if not left.is_contiguous() and left.numel() > right.numel():
+        return onednn_matmul(right.T.contiguous(), left.T).T
+    if not (right.is_contiguous() or right.T.is_contiguous()):
+        right = right.contiguous()
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+    return product
+
+
+@torch.library.custom_op("treadle::onednn_matmul", mutates_args=())
+def _opaque_matmul(left: Tensor, right: Tensor) -> Tensor:
+    """Hidden from the compiler, which would lay the operands out anew."""
+    return onednn_matmul(left, right).contiguous()
+
+
+@_opaque_matmul.register_fake
+def _(left: Tensor, right: Tensor) -> Tensor:
+    return left.new_empty(left.shape[0], right.shape[1])
+
+
+def _keep_operands(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    left, right = ctx.saved_tensors
+    of_left = _opaque_matmul(grad, right.T) if ctx.needs_input_grad[0] else None
+    return of_left, _opaque_matmul(grad.T, left).T if ctx.needs_input_grad[1] else None
+
+
+_opaque_matmul.register_autograd(_matmul_backward, setup_context=_keep_operands)
+
+
+def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    product: Tensor = _opaque_matmul(x.flatten(0, -2), weight.T)
+    return product.view(*x.shape[:-1], -1)

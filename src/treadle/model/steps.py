@@ -1,0 +1,38 @@
+"""How a transform of the model takes part in each step."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Controls:
+    """The settings of one update."""
+
+    step: int
+    lr: float
+    weight_decay: float
+    float8: bool
+    consensus: float
+    """The strength of gossip's mixing, from 0 to 1."""
+
+
+class StepAction:
+    """Gossip's exchange, quantization and the like. Every method is called on all ranks."""
+
+    def on_loaded(self, step: int) -> None:
+        """The weights have been set to those after `step` updates."""
+
+    def before_forward(self, controls: Controls) -> None:
+        """The step begins."""
+
+    def before_update(self, controls: Controls) -> None:
+        """The gradients are complete."""
+
+    def after_update(self, controls: Controls) -> None:
+        """The optimizer has changed the weights."""
+
+    def settle(self) -> None:
+        """Finish what is under way, because the weights are about to be read."""
+
+    def metrics(self, step: int) -> dict[str, float]:
+        """Asked on logged steps only, so it may wait for the device."""
+        return {}

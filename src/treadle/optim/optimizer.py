@@ -1,0 +1,65 @@
+"""One worker's update: clip, skip what is not finite, and apply each part's rule."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from treadle.model.parts import Part
+from treadle.model.steps import Controls
+from treadle.optim.adamw import AdamW
+from treadle.optim.muon import Muon
+from treadle.recipe import training
+
+
+class Rule(Protocol):
+    """Keeps whatever must survive a restart in `Part.state`."""
+
+    def update(self, lr: float, weight_decay: float, divisor: Tensor, is_bad: Tensor) -> None:
+        """Use the gradients over `divisor`. If `is_bad`, change nothing."""
+
+
+def kind_of(part: Part) -> training.ParameterKind:
+    if part.is_block_matrix:
+        return "matrices"
+    if len(part.size) == 2:
+        return "head" if part.name == "lm_head.weight" else "embedding"
+    return "biases" if part.name.endswith("bias") else "norms"
+
+
+class Optimizer:
+    def __init__(
+        self,
+        parts: Sequence[Part],
+        settings: training.Optimizer,
+        dtype: torch.dtype = torch.float32,
+        group: dist.ProcessGroup | None = None,
+    ) -> None:
+        """`group` is the ranks among which this worker's parameters are split or copied."""
+        parts = [part for part in parts if part.parameter.requires_grad]
+        self._counted = [part for part in parts if part.is_first_copy and part.weight.numel()]
+        self._device = parts[0].weight.device
+        self._clip, self._group = settings.clip, group
+        decayed = {part.name for part in parts if kind_of(part) in settings.decayed}
+        self._rules: list[Rule] = []
+        if settings.name == "muon":
+            matrices = [part for part in parts if part.is_block_matrix]
+            parts = [part for part in parts if not part.is_block_matrix]
+            self._rules.append(Muon(matrices, settings.momentum, decayed, dtype, group))
+        self._rules.append(AdamW(parts, settings, decayed))
+
+    def update(self, controls: Controls, loss: Tensor) -> tuple[Tensor, Tensor]:
+        """Given this rank's share of the loss, return the whole loss and the gradient's norm."""
+        norm = torch.nn.utils.get_total_norm([part.grad for part in self._counted])
+        totals = torch.stack([loss.to(self._device), norm.to(self._device).square()])
+        if self._group is not None:
+            dist.all_reduce(totals, group=self._group)
+        loss, norm = totals[0], totals[1].sqrt()
+        norm = torch.where(loss.isfinite(), norm, torch.nan)
+        is_bad = ~norm.isfinite()
+        divisor = ((norm + 1e-6) / self._clip).clamp(min=1) if self._clip else torch.ones_like(norm)
+        for rule in self._rules:
+            rule.update(controls.lr, controls.weight_decay, divisor, is_bad)
+        return loss, norm

@@ -1,0 +1,120 @@
+"""Tensor parallelism, as Megatron has it.
+
+Each rank keeps a plain slice of every matrix, and of the vocabulary. Between the attention and
+feed-forward layers it holds only its part of the sequence.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from treadle.model.decoder import Decoder
+from treadle.model.layers import Embedding
+from treadle.model.loss import WholeVocabulary
+from treadle.model.parts import Part
+from treadle.model.steps import Controls, StepAction
+
+
+def split_dimension(name: str) -> int | None:
+    """The dimension along which a parameter is split, or None if every rank has all of it."""
+    if "norm" in name:
+        return None
+    return 1 if name.endswith(("o_proj.weight", "down_proj.weight")) else 0
+
+
+def split_tensors(model: Decoder, group: dist.ProcessGroup) -> None:
+    """Shrink the parameters of a model on the meta device, and add the collectives."""
+    model.model.embed_tokens = _SplitEmbedding(model.shape.vocab_size, model.shape.width, group)
+    for name, parameter in list(model.named_parameters()):
+        if (dimension := split_dimension(name)) is not None:
+            owner, _, attribute = name.rpartition(".")
+            piece = parameter.chunk(group.size(), dimension)[0]
+            setattr(model.get_submodule(owner), attribute, nn.Parameter(torch.empty(piece.shape)))
+
+    def gather_input(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        return (_GatherSequence.apply(inputs[0], group), *inputs[1:])
+
+    def scatter_output(_: nn.Module, __: Any, output: Tensor) -> Any:
+        return _ScatterSequence.apply(output, group)
+
+    for block in model.blocks:
+        for layer in (block.self_attn, block.mlp):
+            layer.register_forward_pre_hook(gather_input)
+            layer.register_forward_hook(scatter_output)
+    model.model.norm.register_forward_hook(lambda _, __, x: _GatherSequence.apply(x, group))
+    model.loss.vocabulary = _SplitVocabulary(model.shape.vocab_size, group)
+
+
+class SumNormGradients(StepAction):
+    """A norm sees only this rank's tokens or heads, so its gradient here is a partial sum."""
+
+    def __init__(self, parts: list[Part], group: dist.ProcessGroup) -> None:
+        self._parts = [part for part in parts if split_dimension(part.name) is None]
+        self._group = group
+
+    def before_update(self, controls: Controls) -> None:
+        grads = [part.grad for part in self._parts]
+        joined = torch.cat(grads)
+        dist.all_reduce(joined, group=self._group)
+        for grad, total in zip(grads, joined.split([len(grad) for grad in grads]), strict=True):
+            grad.copy_(total)
+
+
+def _gather(x: Tensor, group: dist.ProcessGroup) -> Tensor:
+    pieces = [x.new_empty(x.shape) for _ in range(group.size())]
+    dist.all_gather(pieces, x.contiguous(), group=group)
+    return torch.cat(pieces, dim=1)
+
+
+def _sum_and_scatter(x: Tensor, group: dist.ProcessGroup) -> Tensor:
+    pieces = x.chunk(group.size(), dim=1)
+    mine = x.new_empty(pieces[0].shape)
+    dist.reduce_scatter_tensor(mine, torch.cat(pieces), group=group)
+    return mine
+
+
+class _GatherSequence(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group = group
+        return _gather(x, group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _sum_and_scatter(grad, ctx.group), None
+
+
+class _ScatterSequence(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group = group
+        return _sum_and_scatter(x, group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _gather(grad, ctx.group), None
+
+
+class _SplitEmbedding(Embedding):
+    def __init__(self, vocab_size: int, width: int, group: dist.ProcessGroup) -> None:
+        super().__init__(vocab_size, width)
+        self._group = group
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        local = tokens - self._group.rank() * len(self.weight)
+        is_here = (local >= 0) & (local < len(self.weight))
+        rows = super().forward(local * is_here) * is_here[..., None]
+        summed: Tensor = _ScatterSequence.apply(rows, self._group)
+        return summed
+
+
+class _SplitVocabulary(WholeVocabulary):
+    def __init__(self, vocab_size: int, group: dist.ProcessGroup) -> None:
+        self.first_id = group.rank() * vocab_size // group.size()
+        self._group = group
+
+    def combine(self, log_sum: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
+        by_rank = _gather(torch.stack([log_sum, chosen])[:, None], self._group)
+        return by_rank[0].logsumexp(dim=0), by_rank[1].sum(dim=0)

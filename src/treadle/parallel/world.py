@@ -1,0 +1,146 @@
+"""The processes of a job, and the small agreements between them."""
+
+import atexit
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from treadle.errors import InputError, TreadleError
+from treadle.model.build import pick_device
+
+T = TypeVar("T")
+
+# The watchdog ends a stalled job, and unlike a collective's own timeout it can name the rank.
+COLLECTIVE_TIMEOUT = timedelta(days=7)
+
+
+@dataclass
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    per_node: int = 1
+    control: dist.ProcessGroup | None = None
+    """For values on the host. Using it never makes the host wait for the device."""
+    saving: dist.ProcessGroup | None = None
+    """For the thread that writes checkpoints."""
+    ticks: int = 0
+    """Rises with any progress, equally on all ranks. The watchdog reads it."""
+    is_busy: bool = field(default=False, init=False)
+    """This rank is at long work of its own, for which the others wait."""
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def everyone(self) -> dist.ProcessGroup | None:
+        return dist.group.WORLD if self.size > 1 else None
+
+    def gather_counts(self, counts: Sequence[int]) -> list[list[int]]:
+        """Every rank's integers."""
+        self.ticks += 1
+        if self.size == 1:
+            return [list(counts)]
+        mine = torch.tensor(counts, dtype=torch.int64)
+        gathered = [torch.empty_like(mine) for _ in range(self.size)]
+        dist.all_gather(gathered, mine, group=self.control)
+        return torch.stack(gathered).tolist()
+
+    def any(self, flag: bool) -> bool:
+        return any(row[0] for row in self.gather_counts([flag]))
+
+    def gather(self, value: T) -> list[T]:
+        self.ticks += 1
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.control)
+        return values
+
+    def on_each(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result of work that may take long. One rank's failure is raised on all."""
+        outcome: Any
+        self.is_busy = True
+        try:
+            outcome = work()
+        except (TreadleError, OSError) as error:
+            if self.size == 1:
+                raise
+            outcome = error if self.is_main else type(error)(f"rank {self.rank}: {error}")
+        finally:
+            self.is_busy = False
+        outcomes = self.gather(outcome)
+        for failure in outcomes:
+            if isinstance(failure, Exception):
+                raise failure
+        return outcomes
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Rank 0's result, on all ranks."""
+        result: Any = self.on_each(work if self.is_main else lambda: None)[0]  # type: ignore[arg-type, return-value]
+        return result  # type: ignore[no-any-return]
+
+
+def join_world(device_name: str, timeout: float) -> World:
+    """Join the job that torchrun's variables describe, or be a job of one process."""
+    device = pick_device(device_name)
+    size = int(os.environ.get("WORLD_SIZE", "1"))
+    if device.type == "cuda":
+        index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+        if index >= torch.cuda.device_count() > 1:
+            raise InputError(
+                f"Local rank {index} has no GPU: this node shows {torch.cuda.device_count()}."
+            )
+        device = torch.device("cuda", index % torch.cuda.device_count())  # Slurm may bind one each.
+        torch.cuda.set_device(device)
+    if size == 1:
+        return World(device)
+    if device.type == "mps":
+        device = torch.device("cpu")  # MPS has no collectives.
+    control, saving = _connect(device.type, timeout)
+    per_node = int(os.environ.get("LOCAL_WORLD_SIZE", size))
+    return World(device, dist.get_rank(), size, per_node, control, saving)
+
+
+@cache
+def _connect(device_type: str, timeout: float) -> tuple[dist.ProcessGroup, dist.ProcessGroup]:
+    if not dist.is_initialized():
+        try:
+            store, rank, size = next(
+                dist.rendezvous("env://", timeout=timedelta(seconds=max(timeout, 120)))
+            )
+        except (ValueError, dist.DistError) as error:
+            raise TreadleError(f"The job's processes did not all meet: {error}") from error
+        # torchrun keeps one store across its restarts.
+        store = dist.PrefixStore(
+            f"treadle-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store
+        )
+        backend = "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo"
+        dist.init_process_group(
+            backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT
+        )
+        atexit.register(_disconnect)
+    return (
+        dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT),
+        dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT),
+    )
+
+
+def _disconnect() -> None:
+    _connect.cache_clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def ensure_process_group(device: torch.device) -> None:
+    """FSDP2 needs a process group even where it only offloads for a single process."""
+    if not dist.is_initialized():
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        atexit.register(_disconnect)
