@@ -1,0 +1,80 @@
+"""`treadle export`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+from treadle.cli.output import JsonFlag, show
+from treadle.errors import EXIT_FAILED, InputError
+from treadle.exporters.verification import SAMPLE_TEXT
+
+_MOST_CHARACTERS = 1_000_000
+
+
+def export(
+    model: str,
+    /,
+    *,
+    format: Literal["hf", "gguf"],
+    out: Path,
+    type: str = "auto",
+    verify: Annotated[bool, Parameter(negative="")] = False,
+    verify_text: Path | None = None,
+    revision: str | None = None,
+    json: JsonFlag = False,
+) -> int | None:
+    """Write a model for transformers or llama.cpp, with its tokenizer and chat template.
+
+    Parameters
+    ----------
+    model
+        A run folder, a checkpoint, a Hugging Face or Meta folder, or a hub id.
+    format
+        hf is a folder for transformers, and gguf a file for llama.cpp.
+    out
+        A new path, or an earlier export that is to be replaced.
+    type
+        f32, bf16 or f16, and for GGUF also q8_0, q5_0, q4_0, tq2_0 or tq1_0. auto keeps the
+        stored type for hf. For GGUF it is f16, or the smallest type that holds a few-level model.
+    verify
+        Load the export in transformers or llama.cpp, and compare it with treadle.
+    verify_text
+        Verify on the start of this text file, instead of a short built-in text.
+    revision
+        The branch, tag or commit of a hub model.
+    """
+    text = _read_start(verify_text) if verify_text else SAMPLE_TEXT
+
+    from treadle.exporters.export import export as export_model
+
+    done = export_model(
+        model,
+        out,
+        format=format,
+        type=type,
+        verify=verify or verify_text is not None,
+        verify_text=text,
+        revision=revision,
+    )
+    result = asdict(done) | {"bytes": done.bytes}
+    lines = [
+        f"{'Wrote' if done.written else 'Already done:'} {out} ({done.type}, "
+        f"{done.bytes / 1e6:,.1f} MB, {done.bits_per_weight:.3g} bits a weight in the blocks)."
+    ]
+    if outcome := done.verification:
+        result |= {"verified": outcome.passed, **result["verification"].pop("figures")}
+        verdict = {True: "Verified.", False: "Verification FAILED.", None: "Not verified."}
+        lines += [*outcome.findings, *outcome.problems, verdict[outcome.passed]]
+    show(result, "\n".join(lines), as_json=json)
+    return EXIT_FAILED if outcome and outcome.problems else None
+
+
+def _read_start(path: Path) -> str:
+    from treadle.data.examples.encodings import open_text
+
+    if not path.is_file():
+        raise InputError(f"--verify-text {path} is not a file.")
+    with open_text(path) as file:
+        return file.read(_MOST_CHARACTERS)
