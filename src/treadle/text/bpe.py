@@ -15,13 +15,17 @@ MIN_VOCAB_SIZE = 256 + len(SPECIAL_TOKENS)
 MAX_VOCAB_SIZE = 1 << 22
 
 
-def learn_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
-    """A tokenizer of `vocab_size` ids, or fewer if the texts run out of pairs to merge."""
+def check_vocab_size(vocab_size: int) -> None:
     if not MIN_VOCAB_SIZE <= vocab_size <= MAX_VOCAB_SIZE:
         raise InputError(
             f"The vocabulary size must lie between {MIN_VOCAB_SIZE} (every byte and the special "
             f"tokens) and {MAX_VOCAB_SIZE:,}, not {vocab_size:,}."
         )
+
+
+def learn_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
+    """A tokenizer of `vocab_size` ids, or fewer if the texts run out of pairs to merge."""
+    check_vocab_size(vocab_size)
     learner = byte_level_backend({}, [])
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size - len(SPECIAL_TOKENS),

@@ -1,0 +1,54 @@
+"""Laying rows out as the arrays of forward passes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from treadle.data.rows import IGNORED, Batch, Row
+
+_LENGTH_MULTIPLE = 16
+
+
+def lay_out(rows: Sequence[Row], seq_len: int, sequences_per_batch: int) -> list[Batch]:
+    """Short rows share a sequence without seeing each other. Full rows keep their order."""
+    sequences = _pack(rows, seq_len)
+    return [
+        _batch(sequences[start : start + sequences_per_batch], seq_len)
+        for start in range(0, len(sequences), sequences_per_batch)
+    ]
+
+
+def _pack(rows: Sequence[Row], seq_len: int) -> list[list[Row]]:
+    """Each row, from the longest to the shortest, goes into the first sequence with room."""
+    sequences: list[list[Row]] = []
+    room: dict[int, int] = {}
+    for row in sorted(rows, key=lambda row: -len(row.tokens)):
+        length = len(row.tokens)
+        at = next((at for at, free in room.items() if free >= length), len(sequences))
+        if at == len(sequences):
+            sequences.append([])
+            room[at] = seq_len
+        sequences[at].append(row)
+        room[at] -= length
+        if not room[at]:
+            del room[at]
+    return sequences
+
+
+def _batch(sequences: list[list[Row]], seq_len: int) -> Batch:
+    longest = max(sum(len(row.tokens) for row in rows) for rows in sequences)
+    shape = len(sequences), min(-(-longest // _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE, seq_len)
+    tokens, targets = np.zeros(shape, np.int64), np.full(shape, IGNORED, np.int64)
+    opens = np.zeros(shape, bool)
+    for line, rows in enumerate(sequences):
+        start = 0
+        for row in rows:
+            end = start + len(row.tokens)
+            tokens[line, start:end], targets[line, start:end] = row.tokens, row.targets
+            opens[line, start] = start > 0
+            if row.starts is not None:
+                opens[line, start + row.starts] = True
+            start = end
+    # Rows with an empty `starts` count too, so that a masked run's batches all compile alike.
+    masked = any(len(rows) > 1 or rows[0].starts is not None for rows in sequences)
+    return Batch(tokens, targets, opens.cumsum(axis=1, dtype=np.int64) if masked else None)

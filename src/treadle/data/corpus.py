@@ -1,0 +1,221 @@
+"""All the data of a run: its sources, their shares, and what is held out."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+from treadle.console import warn
+from treadle.data.examples.reading import holds_examples
+from treadle.data.examples.source import (
+    open_all_examples,
+    open_examples,
+    warn_about_shared_questions,
+)
+from treadle.data.held_out import hold_out_all, hold_out_part, without
+from treadle.data.hub_datasets import pin
+from treadle.data.manifest import TOKENIZER, find_manifest
+from treadle.data.rows import Source
+from treadle.data.text_sources import names_tokens, open_text, refuse_keys, source_files
+from treadle.data.token_source import Text, TokenSource
+from treadle.errors import InputError, RecipeError
+from treadle.recipe.data import Data, SourceSpec
+from treadle.recipe.schema import Recipe
+from treadle.text.tokenizer import Tokenizer
+
+VALIDATION, TEST = "validation", "test"
+
+
+@dataclass(frozen=True)
+class Corpus:
+    sources: dict[str, Source]
+    weights: dict[str, float]
+    """Each source's share of the rows."""
+    validation: dict[str, Source]
+    """By the name of the source that it was taken from, or under "validation"."""
+    test: dict[str, Source]
+    has_examples: bool
+    tokens: dict[str, int]
+    """How many each source has for training."""
+    pins: dict[str, str]
+    """Overrides that record the commits of hub datasets in the recipe."""
+
+
+def open_corpus(recipe: Recipe, tokenizer: Tokenizer) -> Corpus:
+    """Check the data, tokenize what is raw and not yet cached, and set held-out text aside."""
+    data = recipe.data
+    vocab_size = _vocab_size(data, tokenizer, recipe.model.vocab_size)
+    keys = {name: f"data.sources.{name}" for name in data.sources}
+    specs = {keys[name]: spec for name, spec in data.sources.items()}
+    specs |= {f"data.{role}": spec for role in (VALIDATION, TEST) if (spec := getattr(data, role))}
+    holds = {}
+    for key, spec in specs.items():  # Find every wrong path before tokenizing anything.
+        with _about(key):
+            specs[key] = pin(spec)
+            holds[key] = _holds(specs[key], data)
+    texts = {}
+    for key in (key for key in specs if holds[key] != "examples"):
+        with _about(key):
+            texts[key] = open_text(specs[key], data, tokenizer, vocab_size)
+    _check_text_options(data, texts, is_raw="text" in holds.values())
+
+    held = {key: hold_out_all(text) for key, text in texts.items() if key not in keys.values()}
+    if data.validation is None:
+        for key in (key for key in keys.values() if key in texts):
+            held[key] = hold_out_part(texts[key], data.validation_fraction)
+    of_examples = {name: specs[key] for name, key in keys.items() if key not in texts}
+    splits = open_examples(of_examples, data, tokenizer) if of_examples else {}
+
+    sources: dict[str, Source] = {}
+    validation: dict[str, Source] = {}
+    tokens = {}
+    for name, key in keys.items():
+        part: Source | None
+        if name in splits:
+            sources[name], part = splits[name].train, splits[name].validation
+            tokens[name] = splits[name].train.token_count
+        else:
+            rest = without(texts[key], list(held.values()))
+            _check_enough(key, texts[key], rest, held[key].text if key in held else None, data)
+            sources[name], tokens[name] = _rows(rest, data, training=True), rest.tokens
+            part = _rows(held[key].text, data) if key in held else None
+        if part:
+            validation[name] = part
+
+    def whole(role: str) -> dict[str, Source]:
+        key = f"data.{role}"
+        with _about(key):
+            if key in texts:
+                return {role: _held_out_rows(texts[key], data)}
+            return {role: open_all_examples(specs[key], data, tokenizer)} if key in specs else {}
+
+    named_validation, test = whole(VALIDATION), whole(TEST)
+    warn_about_shared_questions([*sources.values()], [*named_validation.values(), *test.values()])
+    return Corpus(
+        sources,
+        _shares(data, sources),
+        validation | named_validation,
+        test,
+        has_examples="examples" in holds.values(),
+        tokens=tokens,
+        pins={f"{key}.revision": spec.revision for key, spec in specs.items() if spec.revision},
+    )
+
+
+def open_held_out(
+    spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: int | None = None
+) -> Source:
+    """All of `spec`, to be scored. `vocab_size` is the model's, if it exceeds the tokenizer's."""
+    spec = pin(spec)
+    if _holds(spec, data) == "examples":
+        return open_all_examples(spec, data, tokenizer)
+    text = open_text(spec, data, tokenizer, _vocab_size(data, tokenizer, vocab_size))
+    return _held_out_rows(text, data)
+
+
+def prepared_tokenizer(recipe: Recipe) -> str | None:
+    """The folder of the tokenizer that prepared the first source that `prepare` wrote."""
+    for spec in recipe.data.sources.values():
+        with suppress(InputError):  # A plan needs no data.
+            pairs = (p for p in source_files(spec, recipe.data) if p.suffix in (".bin", ".idx"))
+            for folder in dict.fromkeys(path.parent for path in pairs):
+                if find_manifest(folder):
+                    return str(folder / TOKENIZER)
+    return None
+
+
+def validation_rows(sources: Mapping[str, Source], max_rows: int | None) -> list[tuple[str, int]]:
+    """At most `max_rows` evenly spaced rows: one of each source, and the others by size."""
+    sizes = {name: len(sources[name]) for name in sorted(sources)}
+    counts = list(sizes.values())
+    if max_rows is not None and max_rows < sum(counts):
+        floor = int(max_rows >= len(counts))
+        spare, rows = max_rows - floor * len(counts), sum(counts) - floor * len(counts)
+        bounds = accumulate((count - floor for count in counts), initial=0)
+        counts = [floor + b * spare // rows - a * spare // rows for a, b in pairwise(bounds)]
+    return [
+        (name, number * size // count)
+        for (name, size), count in zip(sizes.items(), counts, strict=True)
+        for number in range(count)
+    ]
+
+
+@contextmanager
+def _about(key: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"{key}: {error}") from error
+
+
+def _holds(spec: SourceSpec, data: Data) -> str:
+    if names_tokens(spec, source_files(spec, data)):
+        return "tokens"
+    if not holds_examples(spec, data.cache_dir):
+        return "text"
+    refuse_keys(spec, ["dtype", "field"], "examples")
+    return "examples"
+
+
+def _vocab_size(data: Data, tokenizer: Tokenizer, of_model: int | None) -> int:
+    if of_model and data.eos_id is not None and data.eos_id >= of_model:
+        raise RecipeError(f"data.eos_id is {data.eos_id}, so model.vocab_size must exceed it.")
+    return of_model or max(tokenizer.vocab_size, (data.eos_id or 0) + 1)
+
+
+def _check_text_options(data: Data, texts: Mapping[str, Text], *, is_raw: bool) -> None:
+    """Options that shape raw documents are refused where no document would follow them."""
+    manifests = {key: text.files[0].manifest for key, text in texts.items()}
+    prepared = {key: manifest for key, manifest in manifests.items() if manifest}
+    for key, manifest in prepared.items():
+        for option, differs in (
+            ("bos", data.bos and manifest.bos_id is None),
+            ("eos", not data.eos and manifest.eos_id is not None),
+            ("eos_id", data.eos and data.eos_id not in (None, manifest.eos_id)),
+        ):
+            if differs:
+                raise RecipeError(
+                    f"{key} was not prepared as data.{option} asks. Prepare it again with that "
+                    "option, or leave the key out."
+                )
+    if (data.bos or not data.eos) and not is_raw and not prepared:
+        option = "bos" if data.bos else "eos"
+        raise RecipeError(f"data.{option} applies to raw text, and there is none. Leave it out.")
+    if data.eos_id is not None and not texts:
+        raise RecipeError("data.eos_id does not apply to examples. Leave it out.")
+
+
+def _check_enough(key: str, text: Text, rest: Text, part: Text | None, data: Data) -> None:
+    if rest.tokens < 2:
+        reason = "holds less than two tokens" if text.tokens < 2 else "holds only held-out text"
+        raise InputError(f"{key} {reason}. Give it more text, or validate on other text.")
+    if part is not None and part.tokens < 2 and data.validation_fraction != 0:
+        warn(f"{key} is too small to hold any of it out for validation.")
+    if part is None and rest.tokens < text.tokens:
+        cut = text.tokens - rest.tokens
+        warn(f"{key}: {cut:,} tokens are also in the held-out data, and are not trained on.")
+
+
+def _rows(text: Text, data: Data, *, training: bool = False) -> TokenSource:
+    return TokenSource(text, data.seq_len, masking=data.document_masking, training=training)
+
+
+def _held_out_rows(text: Text, data: Data) -> TokenSource:
+    if text.tokens < 2:
+        raise InputError(f"{text.files[0].path} holds less than two tokens: nothing to score.")
+    return _rows(text, data)
+
+
+def _shares(data: Data, sources: Mapping[str, Source]) -> dict[str, float]:
+    def rows(name: str) -> float:
+        weight, source = data.sources[name].weight, sources[name]
+        if weight is None:
+            return len(source)
+        if data.weights_count == "documents" and isinstance(source, TokenSource):
+            return weight * source.text.mean_document_tokens() / data.seq_len
+        return weight
+
+    amounts = {name: rows(name) for name in sources}
+    total = math.fsum(amounts.values())
+    return {name: amount / total for name, amount in amounts.items()}

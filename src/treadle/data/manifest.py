@@ -1,0 +1,70 @@
+"""The layout of a folder that `prepare` wrote."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.errors import InputError
+from treadle.files import read_json, read_manifest, write_json
+
+FORMAT = 1
+MANIFEST, PROGRESS, TOKENIZER = "manifest.json", ".progress", "tokenizer"
+
+
+@dataclass(frozen=True)
+class Shard:
+    """NAME.bin, NAME.idx and NAME.keys."""
+
+    name: str
+    documents: int
+    tokens: int
+    text_bytes: int
+    sha256: str
+    """Of the `.bin` file."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    tokenizer_fingerprint: str
+    bos_id: int | None
+    eos_id: int | None
+    dtype: str
+    inputs: str
+    """A hash of the settings, and of the input files' names, sizes and times."""
+    shards: list[Shard]
+
+    def totals(self) -> dict[str, int]:
+        keys = ("documents", "tokens", "text_bytes")
+        return {key: sum(getattr(shard, key) for shard in self.shards) for key in keys}
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / MANIFEST, {"format_version": FORMAT, **self.totals(), **asdict(self)})
+
+
+def find_manifest(folder: Path) -> Manifest | None:
+    """None unless `prepare` finished this folder."""
+    path = folder / MANIFEST
+    if not path.is_file() or "tokenizer_fingerprint" not in read_json(path):
+        return None
+    stored = read_manifest(path, FORMAT)
+    try:
+        stored["shards"] = [Shard(**shard) for shard in stored["shards"]]
+        return Manifest(**{key: stored[key] for key in Manifest.__annotations__})
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged ({error}). Prepare the folder again.") from error
+
+
+def write_keys(path: Path, keys: NDArray[np.uint64], lengths: NDArray[np.uint64]) -> None:
+    """Three rows: the hashes of a shard's passages in rising order, their starts and lengths."""
+    table = np.stack([keys, lengths.cumsum() - lengths, lengths])
+    path.write_bytes(table[:, keys.argsort(kind="stable")].astype("<u8").tobytes())
+
+
+def read_keys(path: Path) -> NDArray[Any]:
+    size = path.stat().st_size
+    if not size or size % 24:
+        raise InputError(f"{path} is cut short. Copy or prepare it again.")
+    return np.memmap(path, "<u8", "r").reshape(3, -1)

@@ -1,0 +1,197 @@
+"""Turning raw text into a folder of token files."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from treadle.console import note, short_count
+from treadle.data.inputs import Inputs, expand_paths
+from treadle.data.manifest import MANIFEST, PROGRESS, TOKENIZER, Manifest, Shard, find_manifest
+from treadle.data.parts import Part, file_parts
+from treadle.data.shard_writer import Encoder, write_shard
+from treadle.data.token_files import holds_tokens
+from treadle.errors import InputError
+from treadle.files import json_sha256, read_json, write_json
+from treadle.locks import folder_lock
+from treadle.text.tokenizer import Tokenizer, load_tokenizer
+
+
+def prepare(
+    inputs: Inputs,
+    tokenizer: Tokenizer,
+    out: Path,
+    *,
+    field: str | None = None,
+    limit: int | None = None,
+    bos: bool = False,
+    eos: bool = True,
+    eos_id: int | None = None,
+    shard: tuple[int, int] = (0, 1),
+) -> Manifest | None:
+    """Tokenize files, folders and globs into `out`, or go on where an earlier call stopped.
+
+    With `shard=(i, n)` this call does the i-th of n shares of the work, counted from 0. The
+    last one to end writes the manifest, and the others return None.
+    """
+    if eos_id is not None and not eos:
+        raise InputError("An EOS id is given, but EOS is turned off. Leave one of them out.")
+    encoder = Encoder.of(tokenizer, bos=bos, eos=eos, eos_id=eos_id)
+    return prepare_parts(plan_parts(inputs, out, field, limit), encoder, out, shard)
+
+
+def plan_parts(inputs: Inputs, out: Path, field: str | None, limit: int | None) -> list[Part]:
+    files = expand_paths(inputs, outside=out)
+    if holds_tokens(files):
+        raise InputError(f"{files[0]}: these are token files. Name them in a recipe as they are.")
+    return file_parts(files, field, limit)
+
+
+def signature(parts: Sequence[Part], encoder: Encoder) -> str:
+    """A hash of all that decides the tokens."""
+    settings = [encoder.tokenizer.fingerprint, encoder.bos_id, encoder.eos_id]
+    return json_sha256([settings, [part.identity for part in parts]])
+
+
+def prepare_parts(
+    parts: Sequence[Part], encoder: Encoder, out: Path, shard: tuple[int, int] = (0, 1)
+) -> Manifest | None:
+    task, tasks = shard
+    if not 0 <= task < tasks:
+        raise InputError(f"There is no shard {task}/{tasks}: I in I/N runs from 0 to N - 1.")
+    if manifest := finished(parts, encoder, out):
+        note(f"{out} is already prepared.")
+        return manifest
+    with folder_lock(out / PROGRESS / f"task-{task}-of-{tasks}"):
+        for number, part in enumerate(parts):
+            # With more tasks than parts, several read one part and take its shards in turn.
+            sharers = range(number % tasks, tasks, len(parts))
+            if task in sharers:
+                _PartWork(part, number, encoder, out).do(sharers.index(task), len(sharers))
+        with folder_lock(out / PROGRESS, wait=True):
+            manifest = find_manifest(out) or _finish(parts, encoder, out)
+    if manifest and tasks == 1:
+        shutil.rmtree(out / PROGRESS, ignore_errors=True)
+    return manifest
+
+
+def finished(parts: Sequence[Part], encoder: Encoder, out: Path) -> Manifest | None:
+    """The manifest if this very work is done. A folder that holds other work is refused."""
+    manifest = find_manifest(out)
+    if manifest is None:
+        if not (out / PROGRESS).exists() and _holds_other_work(out, encoder):
+            raise InputError(f"{out} holds files that would be replaced. Choose another folder.")
+        return None
+    if manifest.inputs != signature(parts, encoder):
+        raise InputError(
+            f"{out} was prepared from other or since changed files, or with other settings. "
+            "Choose another folder, or delete this one."
+        )
+    for shard in manifest.shards:
+        if not _is_complete(out, shard, encoder):
+            raise InputError(f"{out / shard.name} is missing or cut short. Delete {out} and retry.")
+    return manifest
+
+
+def _holds_other_work(out: Path, encoder: Encoder) -> bool:
+    if (out / MANIFEST).exists() or any(out.glob("shard-*")):
+        return True
+    saved = out / TOKENIZER
+    return saved.exists() and load_tokenizer(saved).fingerprint != encoder.tokenizer.fingerprint
+
+
+def _is_complete(out: Path, shard: Shard, encoder: Encoder) -> bool:
+    paths = [out / f"{shard.name}{suffix}" for suffix in (".bin", ".idx", ".keys")]
+    size = shard.tokens * encoder.dtype.itemsize
+    return all(path.is_file() for path in paths) and paths[0].stat().st_size == size
+
+
+class _PartWork:
+    """One part's shards. A receipt for each says that it is written, and from what."""
+
+    def __init__(self, part: Part, number: int, encoder: Encoder, out: Path) -> None:
+        self.part, self.encoder, self.out = part, encoder, out
+        self.prefix = f"shard-{number:05d}"
+        self.signature = signature([part], encoder)
+
+    def do(self, turn: int, turns: int) -> None:
+        if self.shards() is not None:
+            return
+        count = 0
+        for number, passages in self.part.shards():
+            count += 1
+            if number % turns == turn and self._shard(number) is None:
+                name = self._name(number)
+                self._receipt(name).unlink(missing_ok=True)
+                shard = write_shard(self.out, name, passages, self.encoder)
+                self._write_receipt(name, asdict(shard))
+                note(f"Tokenized {self.part.name} into {name}: {short_count(shard.tokens)} tokens.")
+        self._write_receipt(self.prefix, count)
+
+    def shards(self) -> list[Shard] | None:
+        """All of them, or None while one is missing."""
+        count = self._read_receipt(self.prefix)
+        shards = [shard for number in range(count or 0) if (shard := self._shard(number))]
+        return shards if len(shards) == count else None
+
+    def _name(self, number: int) -> str:
+        return f"{self.prefix}-{number:05d}"
+
+    def _shard(self, number: int) -> Shard | None:
+        stored = self._read_receipt(self._name(number))
+        shard = Shard(**stored) if stored else None
+        return shard if shard and _is_complete(self.out, shard, self.encoder) else None
+
+    def _receipt(self, name: str) -> Path:
+        return self.out / PROGRESS / f"{name}.json"
+
+    def _write_receipt(self, name: str, value: Any) -> None:
+        write_json(self._receipt(name), {self.signature: value})
+
+    def _read_receipt(self, name: str) -> Any:
+        path = self._receipt(name)
+        return read_json(path).get(self.signature) if path.exists() else None
+
+
+def _finish(parts: Sequence[Part], encoder: Encoder, out: Path) -> Manifest | None:
+    shards: list[Shard] = []
+    for number, part in enumerate(parts):
+        written = _PartWork(part, number, encoder, out).shards()
+        if written is None:
+            return None
+        shards += written
+    if not shards:
+        raise InputError(f"{parts[0].name} holds no text.")
+    names = {shard.name for shard in shards}
+    for path in [*out.glob("shard-*-*.*"), *out.glob(".shard-*.partial")]:
+        if path.stem not in names:  # Left by a killed process, or by input that has shrunk.
+            path.unlink(missing_ok=True)
+    encoder.tokenizer.save(out / TOKENIZER)
+    manifest = Manifest(
+        encoder.tokenizer.fingerprint,
+        encoder.bos_id,
+        encoder.eos_id,
+        encoder.dtype.name,
+        signature(parts, encoder),
+        shards,
+    )
+    manifest.write(out)
+    return manifest
+
+
+def cache_folder(cache_dir: str | None) -> Path:
+    """Where raw text that a recipe names is kept once it is tokenized."""
+    root = cache_dir or os.environ.get("TREADLE_CACHE") or "~/.cache/treadle"
+    return Path(root).expanduser() / "tokens"
+
+
+def prepare_cached(parts: Sequence[Part], encoder: Encoder, cache: Path, salt: Any = None) -> Path:
+    """The cache's folder for these parts. One process prepares it, while others wait."""
+    folder = cache / json_sha256([signature(parts, encoder), salt])[:24]
+    if not finished(parts, encoder, folder):
+        with folder_lock(folder, wait=True):
+            if not finished(parts, encoder, folder):
+                prepare_parts(parts, encoder, folder)
+    return folder
