@@ -120,5 +120,6 @@ def _other_code_page(sample: bytes) -> str | None:
 
     # The detector judges by the share of odd letters, which the ASCII parts would dilute.
     words = b" ".join(re.findall(rb"(?:[\x80-\xff][\x40-\x7e]?)+", sample))
-    best = from_bytes(words, cp_isolation=_OTHER_SCRIPTS).best()
-    return best.encoding if best else None
+    matches = list(from_bytes(words, cp_isolation=_OTHER_SCRIPTS))[:2]
+    is_clear = len({(match.chaos, match.coherence) for match in matches}) == len(matches)
+    return matches[0].encoding if matches and is_clear else None

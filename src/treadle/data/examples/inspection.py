@@ -1,6 +1,5 @@
 """What training will make of a question file, and which rows deserve a look."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import asdict, dataclass
@@ -15,6 +14,7 @@ from treadle.data.examples.encoded import encode_examples
 from treadle.data.examples.reading import Example, Place, Reading, comparable, read_examples
 from treadle.data.examples.source import TokenizedExample, fit_example
 from treadle.recipe.data import SourceSpec
+from treadle.text.printable import printable
 from treadle.text.tokenizer import Tokenizer
 
 MOST_LISTED = 20
@@ -58,7 +58,7 @@ class Inspection:
         before, after = ("", "") if has_colour else ("[[", "]]")
 
         def say(text: str, style: str = "", end: str = "\n") -> None:
-            console.print(Text(_printable(text, console.encoding), style), end=end)
+            console.print(Text(printable(text), style), end=end)
 
         say(f"{len(self.reading.examples):,} examples in {self.reading.origin}", "bold")
         for columns in self._columns():
@@ -167,9 +167,3 @@ def _as_tokens(item: TokenizedExample, tokenizer: Tokenizer) -> list[Stretch]:
         parts.append((tokenizer.decode(item.ids[start:end]), trained))
         start = end
     return parts
-
-
-def _printable(text: str, encoding: str) -> str:
-    """A cell's control characters are shown, and not obeyed by the terminal."""
-    shown = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
-    return shown.encode(encoding, "backslashreplace").decode(encoding)

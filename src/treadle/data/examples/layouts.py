@@ -142,7 +142,7 @@ def _is_turn_list(value: Any) -> bool:
 
 def _turns(value: Any) -> Chat:
     if isinstance(value, str) and value.strip():
-        value = _parse_cell(value.strip())
+        value = parse_cell(value.strip())
     if not value:
         raise UnusableRow("the chat is empty")
     if not isinstance(value, list) or not all(isinstance(turn, dict) for turn in value):
@@ -150,7 +150,7 @@ def _turns(value: Any) -> Chat:
     return [_turn({str(key).lower(): item for key, item in turn.items()}) for turn in value]
 
 
-def _parse_cell(text: str) -> Any:
+def parse_cell(text: str) -> Any:
     """A list inside a cell: JSON, or Python's spelling as pandas writes it."""
     for parse in (json.loads, ast.literal_eval):
         try:

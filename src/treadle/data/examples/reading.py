@@ -1,24 +1,29 @@
 """The examples of one source, before any tokenizer sees them."""
 
+import json
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any, TextIO
 
 from treadle.data.examples import layouts
 from treadle.data.examples.layouts import Chat, Layout, UnusableRow, check_columns, find_layout
 from treadle.data.examples.tables import (
     TABLE_SUFFIXES,
     Record,
+    cell_text,
     find_column,
     iter_records,
     table_suffix,
 )
 from treadle.data.hub_datasets import pin, read_hub_records
 from treadle.data.inputs import expand_paths
+from treadle.data.prepare import cache_folder
 from treadle.errors import InputError
+from treadle.files import atomic_file, json_sha256
 from treadle.recipe.data import SourceSpec
 
 _PEEKED_ROWS = 100
@@ -48,7 +53,6 @@ class Example:
 @dataclass(frozen=True)
 class Reading:
     origin: str
-    revision: str | None = None
     examples: list[Example] = field(default_factory=list)
     unusable: list[tuple[Place, str]] = field(default_factory=list)
     """Rows that give no example, each with the reason."""
@@ -61,7 +65,7 @@ def comparable(text: str) -> str:
     return re.sub(r" ?[?.!。]{1,3}$", "", " ".join(words))
 
 
-def holds_examples(spec: SourceSpec) -> bool:
+def holds_examples(spec: SourceSpec, cache_dir: str | None = None) -> bool:
     """Whether a source is questions or chats, rather than text or tokens."""
     if spec.kind != "auto" or spec.field:
         return spec.kind == "examples"
@@ -69,6 +73,8 @@ def holds_examples(spec: SourceSpec) -> bool:
         return True
     is_spreadsheet = False
     if spec.hub:
+        if (copy := _local_copy(spec, cache_dir)) and copy.exists():
+            return True
         records = _hub_records(spec)
     else:
         tables = [path for path in expand_paths(spec.paths) if _is_table(path)]
@@ -88,20 +94,45 @@ def holds_examples(spec: SourceSpec) -> bool:
     return is_spreadsheet or any(find_column(columns, name) for name in halves)
 
 
-def read_examples(spec: SourceSpec) -> Reading:
+def read_examples(spec: SourceSpec, cache_dir: str | None = None) -> Reading:
     if spec.hub:
-        spec = pin(spec)
-        parts = [(spec.hub or "", _hub_records(spec))]
-    else:
-        paths = expand_paths(spec.paths)
-        paths = [path for path in paths if _is_table(path)] or paths
-        parts = [(str(path), _file_records(path, spec)) for path in paths]
-    reading = Reading(spec.hub or ", ".join(spec.paths), spec.revision)
-    for origin, records in parts:
-        _read_part(reading, origin, records, spec)
+        return _read_dataset(pin(spec), cache_dir)
+    reading = Reading(", ".join(spec.paths))
+    paths = expand_paths(spec.paths)
+    for path in [path for path in paths if _is_table(path)] or paths:
+        _read_part(reading, str(path), _file_records(path, spec), spec)
         if len(reading.examples) == spec.limit:
             break
     return reading
+
+
+def _read_dataset(spec: SourceSpec, cache_dir: str | None) -> Reading:
+    """A hub dataset is streamed once, and its rows are kept for nodes without a network."""
+    reading = Reading(spec.hub or "")
+    copy = _local_copy(spec, cache_dir)
+    if copy is None:
+        _read_part(reading, reading.origin, _hub_records(spec), spec)
+    elif copy.exists():
+        rows = (record.values for record in iter_records(copy))
+        _read_part(reading, reading.origin, _numbered(rows, spec), spec)
+    else:
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_file(copy) as scratch, scratch.open("w", encoding="utf-8") as file:
+            _read_part(reading, reading.origin, _copied(_hub_records(spec), file), spec)
+    return reading
+
+
+def _local_copy(spec: SourceSpec, cache_dir: str | None) -> Path | None:
+    if spec.revision is None:  # Without a commit, nothing says that a copy is still right.
+        return None
+    key = json_sha256(spec.model_dump(exclude={"weight", "kind", "loss_on"}))
+    return cache_folder(cache_dir) / "examples" / f"{key}.jsonl"
+
+
+def _copied(records: Iterator[Record], file: TextIO) -> Iterator[Record]:
+    for record in records:
+        file.write(json.dumps(record.values, default=cell_text) + "\n")
+        yield record
 
 
 def _read_part(reading: Reading, origin: str, records: Iterator[Record], spec: SourceSpec) -> None:
@@ -143,6 +174,9 @@ def _file_records(path: Path, spec: SourceSpec) -> Iterator[Record]:
 
 
 def _hub_records(spec: SourceSpec) -> Iterator[Record]:
-    # `limit` counts usable examples, so it is applied here and not by the dataset's reader.
-    rows = read_hub_records(spec.model_copy(update={"limit": None}))
+    return _numbered(read_hub_records(spec), spec)
+
+
+def _numbered(rows: Iterator[dict[str, Any]], spec: SourceSpec) -> Iterator[Record]:
+    """From 0, as the hub's viewer counts."""
     return (Record(row, spec.hub or "", number) for number, row in enumerate(rows))

@@ -3,22 +3,24 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle.console import warn
-from treadle.data.cache import cache_folder
 from treadle.data.examples.encoded import encode_examples
-from treadle.data.examples.reading import Example, Place, comparable, read_examples
+from treadle.data.examples.reading import Example, Place, Reading, comparable, read_examples
 from treadle.data.examples.split import held_out_questions
+from treadle.data.prepare import cache_folder
 from treadle.data.rows import IGNORED, Row
 from treadle.errors import InputError
 from treadle.recipe.data import Data, SourceSpec
 from treadle.text.chat import EncodedChat
 from treadle.text.tokenizer import Tokenizer
+
+_warn_once = cache(warn)  # One command opens a source several times.
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +49,6 @@ class ExampleSource:
     """One example to a row."""
 
     items: Sequence[TokenizedExample]
-    revision: str | None = None
 
     @cached_property
     def fingerprint(self) -> str:
@@ -80,17 +81,25 @@ class ExampleSource:
 class Split:
     train: ExampleSource
     validation: ExampleSource | None
-    revision: str | None
+
+
+def longest_example(spec: SourceSpec, data: Data, tokenizer: Tokenizer) -> int:
+    """The `seq_len` at which none of a source's examples is cut short."""
+    return max((item.length for item in _tokenize(spec, data, tokenizer)[1]), default=0)
+
+
+def _tokenize(
+    spec: SourceSpec, data: Data, tokenizer: Tokenizer
+) -> tuple[Reading, list[TokenizedExample]]:
+    reading = read_examples(spec, data.cache_dir)
+    chats = encode_examples(reading.examples, tokenizer, cache_folder(data.cache_dir))
+    pairs = zip(reading.examples, chats, strict=True)
+    return reading, [fit_example(example, chat, spec, data.seq_len) for example, chat in pairs]
 
 
 def open_all_examples(spec: SourceSpec, data: Data, tokenizer: Tokenizer) -> ExampleSource:
     """Every example that has something to train on. The others are warned about."""
-    reading = read_examples(spec)
-    chats = encode_examples(reading.examples, tokenizer, cache_folder(data.cache_dir))
-    items = [
-        fit_example(example, chat, spec, data.seq_len)
-        for example, chat in zip(reading.examples, chats, strict=True)
-    ]
+    reading, items = _tokenize(spec, data, tokenizer)
     kept = [item for item in items if len(item.ids)]
     if not items:
         place, reason = reading.unusable[0]
@@ -105,7 +114,7 @@ def open_all_examples(spec: SourceSpec, data: Data, tokenizer: Tokenizer) -> Exa
     _warn_about([place for place, _ in reading.unusable], "left out as empty or unusable")
     _warn_about([i.example.place for i in overlong if len(i.ids)], f"cut short as {too_long}")
     _warn_about([i.example.place for i in overlong if not len(i.ids)], f"left out as {too_long}")
-    return ExampleSource(kept, reading.revision)
+    return ExampleSource(kept)
 
 
 def open_examples(
@@ -125,7 +134,7 @@ def open_examples(
                 f"Every question of the source '{name}' is held out by another source. "
                 "Remove it, or set data.validation_fraction=0."
             )
-        splits[name] = Split(train, validation if validation.items else None, source.revision)
+        splits[name] = Split(train, validation if validation.items else None)
     return splits
 
 
@@ -149,4 +158,4 @@ def _split_keys(source: ExampleSource) -> list[str]:
 def _warn_about(places: Sequence[Place], what: str) -> None:
     if places:
         count = "1 row is" if len(places) == 1 else f"{len(places):,} rows are"
-        warn(f"{count} {what}, first at {places[0]}. `treadle inspect` shows more.")
+        _warn_once(f"{count} {what}, first at {places[0]}. `treadle inspect` shows more.")

@@ -1,0 +1,85 @@
+"""`treadle chat`."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Literal
+
+from treadle.cli.output import JsonFlag, show
+from treadle.console import note, warn
+from treadle.text.printable import printable
+
+
+def chat(
+    model: str,
+    /,
+    *,
+    system: str | None = None,
+    max_tokens: int = 512,
+    temperature: float = 0.0,
+    top_p: float = 1.0,
+    seed: int | None = None,
+    device: str = "auto",
+    precision: Literal["auto", "fp32", "bf16"] = "auto",
+    revision: str | None = None,
+    json: JsonFlag = False,
+) -> None:
+    """Talk to a model. Each line of standard input is a message; /new forgets the chat so far.
+
+    Parameters
+    ----------
+    model
+        A run folder, a checkpoint, a Hugging Face or Meta folder, or a hub id.
+    system
+        A system message to begin with.
+    max_tokens
+        End a reply after this many tokens, if the model has not ended it before.
+    temperature
+        0 always takes the likeliest token.
+    top_p
+        Draw only from the likeliest tokens whose probabilities add up to this.
+    seed
+        The same seed gives the same replies.
+    device
+        auto, cpu, mps, cuda or cuda:N.
+    precision
+        auto is bf16 where the hardware computes in it.
+    revision
+        The branch, tag or commit of a hub model.
+    """
+    from treadle.model.conversation import Conversation
+    from treadle.model.generate import Sampling
+    from treadle.model.loading import load
+
+    sampling = Sampling(temperature, top_p=top_p, seed=seed)
+    loaded = load(model, device, precision, revision)
+    if not loaded.tokenizer.chat_template:
+        warn(f"{model} has no chat template, so it was probably never trained to answer.")
+    conversation = Conversation(loaded, system=system, max_tokens=max_tokens, sampling=sampling)
+    transcript = list(conversation.messages)
+    for line in _messages():
+        if line == "/new":
+            conversation.reset()
+            continue
+        # At a terminal, Ctrl-C breaks off the reply and leaves the chat open.
+        with suppress(*[KeyboardInterrupt] * sys.stdin.isatty()):
+            for piece in conversation.reply(line):
+                if not json:
+                    print(printable(piece), end="", flush=True)
+        transcript += conversation.messages[-2:]
+        if not json:
+            print(flush=True)
+    if json:
+        show({"messages": transcript}, "", as_json=True)
+
+
+def _messages() -> Iterator[str]:
+    at_terminal = sys.stdin.isatty()
+    if at_terminal:
+        note("Type a message. /new starts over; /quit or Ctrl-D ends.")
+        with suppress(ImportError):
+            import readline  # noqa: F401  Importing it gives input() editing and a history.
+    with suppress(EOFError, *[KeyboardInterrupt] * at_terminal):
+        while (line := input("> " * (at_terminal and sys.stdout.isatty())).strip()) != "/quit":
+            if line:
+                yield line

@@ -1,0 +1,69 @@
+"""`treadle finetune`."""
+
+from pathlib import Path
+from typing import Literal
+
+from treadle.cli.output import JsonFlag
+from treadle.cli.slurm_options import NO_SLURM, SlurmFlags
+from treadle.cli.train import NprocFlag, run_recipe
+
+
+def finetune(
+    model: str,
+    file: str,
+    /,
+    *overrides: str,
+    out: Path,
+    question: str | None = None,
+    answer: str | None = None,
+    context: str | None = None,
+    system: str | None = None,
+    loss_on: Literal["answers", "all"] | None = None,
+    limit: int | None = None,
+    config: str | None = None,
+    split: str | None = None,
+    nproc: NprocFlag = None,
+    stop_at: int | None = None,
+    slurm: SlurmFlags = NO_SLURM,
+    json: JsonFlag = False,
+) -> int:
+    """Fine-tune a model on a file of questions or chats.
+
+    Parameters
+    ----------
+    model
+        A run folder, a checkpoint, a Hugging Face or Meta folder, or a hub id.
+    file
+        A CSV, TSV, xlsx, JSON, JSONL or Parquet file, a folder of them, or a hub dataset.
+    overrides
+        Changes to the recipe, as KEY=VALUE: train.epochs=1, lora.rank=16, data.test=FILE,
+        data.validation_fraction=0.2.
+    out
+        The run's folder.
+    question
+        The column of questions, where its name is not a usual one.
+    answer
+        The column of answers.
+    context
+        The column of text that goes before the question.
+    system
+        The column of system messages.
+    loss_on
+        Train on the answers (the default), or on every token.
+    limit
+        Use only the first this many examples.
+    config
+        The hub dataset's configuration, or `all` to combine them.
+    split
+        The hub dataset's split. Default: train.
+    stop_at
+        Save and stop after this step, with exit code 75.
+    """
+    from treadle.training.finetune import finetune_recipe
+
+    slurm.options(nproc)  # A stray flag is refused before the file is read.
+    columns = {"question": question, "answer": answer, "context": context, "system": system}
+    source = columns | {"loss_on": loss_on, "limit": limit, "config": config, "split": split}
+    given = {key: value for key, value in source.items() if value is not None}
+    recipe = finetune_recipe(model, file, overrides, given)
+    return run_recipe(recipe, out, nproc=nproc, stop_at=stop_at, slurm=slurm, as_json=json)

@@ -1,0 +1,92 @@
+"""The recipe that `treadle finetune` trains: defaults that follow from the model and the file."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from treadle.data.examples.reading import holds_examples
+from treadle.data.examples.source import longest_example, open_examples
+from treadle.data.examples.tables import TABLE_SUFFIXES, table_suffix
+from treadle.hub import is_hub_id
+from treadle.model.stored import find_model
+from treadle.recipe.overrides import Overrides, apply_overrides, flatten, parse_overrides
+from treadle.recipe.schema import Recipe
+from treadle.text.tokenizer import load_tokenizer
+from treadle.training.resolve import count_steps, resolve
+
+SOURCE = "examples"
+_LONGEST_ROW = 4096
+_SMALL_FILE = 5000
+# With fewer held-out examples than this, the lowest validation loss is mostly chance.
+_FEWEST_TO_CHOOSE_BY = 20
+_VALIDATIONS = 6
+_COLUMN_KEYS = ("question", "answer", "context", "system", "loss_on")
+
+
+def finetune_recipe(
+    model: str, file: str, overrides: Overrides = (), source: Mapping[str, Any] | None = None
+) -> Recipe:
+    """Train `model` on a file or hub dataset. `source` holds more keys for it, such as columns."""
+    is_dataset = is_hub_id(file) and table_suffix(Path(file)) not in TABLE_SUFFIXES
+    keys = {"hub" if is_dataset else "path": file, "kind": "examples", **(source or {})}
+    values = {"model": {"from": model}, "data": {"sources": {SOURCE: keys}}}
+    stated = flatten(parse_overrides(overrides))
+
+    def recipe_with(defaults: Mapping[str, Any]) -> Recipe:
+        merged = apply_overrides(apply_overrides(values, defaults), stated)
+        return Recipe.from_dict(_read_held_out_alike(merged), origin="finetune")
+
+    recipe = resolve(recipe_with({}))
+    stored = find_model(recipe.model.from_ or model, recipe.model.revision)
+    own_tokenizer = recipe.tokenizer == stored.tokenizer
+    tokenizer = stored.load_tokenizer() if own_tokenizer else load_tokenizer(recipe.tokenizer or "")
+
+    data = recipe.data
+    specs = {
+        name: spec for name, spec in data.sources.items() if holds_examples(spec, data.cache_dir)
+    }
+    held_out = [
+        spec
+        for spec in (data.validation, data.test)
+        if spec and holds_examples(spec, data.cache_dir)
+    ]
+    longest = max(longest_example(spec, data, tokenizer) for spec in [*specs.values(), *held_out])
+    most = min(_LONGEST_ROW, max(stored.context, 1024), stored.sliding_window or _LONGEST_ROW)
+    defaults: dict[str, Any] = {"data.seq_len": min(most, 128 * math.ceil(max(longest, 1) / 128))}
+
+    splits = open_examples(specs, recipe_with(defaults).data, tokenizer).values()
+    rows = sum(len(split.train) for split in splits)
+    validating = sum(len(split.validation or ()) for split in splits)
+    can_choose = data.validation is not None or validating >= _FEWEST_TO_CHOOSE_BY
+    # Wider models need lower rates: this gives 1e-4 at 135M parameters and 1.5e-5 at 8B.
+    rate = 0.06 / stored.shape.width * (5 if recipe.lora else 1)
+    defaults |= {
+        "train.epochs": 3 if rows < _SMALL_FILE else 1,
+        "train.batch_size": 8 if rows < _SMALL_FILE else 32,
+        "train.final_model": "best" if can_choose else "last",
+        "optimizer.lr": float(f"{rate:.2g}"),
+        "optimizer.weight_decay": 0.01,
+        "schedule.name": "linear",
+        "checkpoint.keep": 1,
+        "logging.samples": 10,
+    }
+    steps = count_steps(resolve(recipe_with(defaults)), rows) or 1
+    defaults["eval.every"] = min(200, max(5, math.ceil(steps / _VALIDATIONS)))
+    defaults["logging.every"] = 1 if steps < 50 else 10
+    return recipe_with(defaults)
+
+
+def _read_held_out_alike(values: dict[str, Any]) -> dict[str, Any]:
+    """Give `data.validation` and `data.test` the training file's columns, and its dataset."""
+    data = values["data"]
+    sources = data.get("sources") if isinstance(data, dict) else None
+    training = sources.get(SOURCE) if isinstance(sources, dict) else None
+    if not isinstance(training, dict):
+        return values
+    for name in ("validation", "test"):
+        if data.get(name) is not None:
+            spec = data[name] if isinstance(data[name], dict) else {"path": data[name]}
+            place = () if spec.keys() & {"path", "hub"} else ("hub", "config", "revision")
+            data[name] = {k: training[k] for k in _COLUMN_KEYS + place if k in training} | spec
+    return values

@@ -1,0 +1,154 @@
+"""What the final model writes: continuations of held-out text, and answers before and after."""
+
+from collections.abc import Iterable, Sequence
+from itertools import chain, islice, zip_longest
+from typing import Any, TypeVar
+
+import psutil
+import torch
+
+from treadle.console import note
+from treadle.data.corpus import Corpus
+from treadle.data.examples.reading import Example
+from treadle.data.examples.source import ExampleSource
+from treadle.data.rows import Source
+from treadle.files import to_json, write_json, write_text
+from treadle.model.build import build_model, pick_device, pick_dtype
+from treadle.model.generate import Sampling
+from treadle.model.loading import LoadedModel, text_pieces
+from treadle.model.stored import StoredModel, find_model
+from treadle.recipe.schema import Recipe
+from treadle.reports.tables import write_csv
+from treadle.run_folder import RunFolder
+from treadle.text.chat import prompt_ids, reply_stop_ids
+from treadle.text.tokenizer import Tokenizer
+
+ANSWERS = "answers.csv"
+HELD_OUT = "held_out.jsonl"
+_PROMPT_TOKENS = 48
+_CONTINUATION_TOKENS = 96
+_LONGEST_ANSWER = 512
+_AT_ONCE = 16
+_ROOM_TO_WORK = 1.25
+_CUT_OFF = " [no end after {} tokens]"
+
+T = TypeVar("T")
+
+
+def write_samples(recipe: Recipe, folder: RunFolder, corpus: Corpus) -> None:
+    """Write `samples.json` from `model/`, and for examples `answers.csv` and `held_out.jsonl`."""
+    held_out = list((corpus.validation or corpus.test).values())
+    examples = [[i.example for i in s.items] for s in held_out if isinstance(s, ExampleSource)]
+    if examples:
+        lines = (to_json({"messages": example.messages}) + "\n" for example in chain(*examples))
+        write_text(folder.path / HELD_OUT, "".join(lines))
+    count = recipe.logging.samples
+    questions = _spread(examples, count)
+    texts = [source for source in held_out if not isinstance(source, ExampleSource)]
+    openings = _spread([_openings(source, count, recipe.data.seq_len) for source in texts], count)
+    if not questions and not openings:
+        return
+    try:
+        samples = _generate(recipe, find_model(folder.model), questions, openings)
+    except (MemoryError, torch.OutOfMemoryError):
+        note("The report has no samples, because the model does not fit on one device.")
+        return
+    write_json(folder.samples, samples)
+    if answers := samples.get("answers"):
+        write_csv(folder.path / ANSWERS, list(answers[0]), (list(a.values()) for a in answers))
+        note(f"Answers to {len(answers)} held-out questions: {folder.path / ANSWERS}")
+
+
+def _generate(
+    recipe: Recipe, final: StoredModel, questions: list[Example], openings: list[list[int]]
+) -> dict[str, list[dict[str, Any]]]:
+    tokenizer = final.load_tokenizer()
+    loaded = _load(recipe, final, tokenizer)
+    samples = {"samples": _continue(loaded, openings, recipe)} if openings else {}
+    if not questions:
+        return samples
+    after = _answer(loaded, questions)
+    del loaded  # One model at a time.
+    before: Sequence[str | None] = [None] * len(questions)
+    if recipe.model.from_:
+        base = find_model(recipe.model.from_, recipe.model.revision)
+        before = _answer(_load(recipe, base, tokenizer), questions)
+    samples["answers"] = [
+        {
+            "row": example.place.number,
+            "question": _as_asked(example),
+            "reference": example.messages[-1]["content"],
+            "before": old,
+            "after": new,
+        }
+        for example, old, new in zip(questions, before, after, strict=True)
+    ]
+    return samples
+
+
+def _load(recipe: Recipe, stored: StoredModel, tokenizer: Tokenizer) -> LoadedModel:
+    device = pick_device(recipe.train.device)
+    dtype = pick_dtype(device, recipe.train.precision)
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        free = torch.cuda.mem_get_info()[0]
+    else:
+        free = psutil.virtual_memory().available
+    if stored.shape.parameters * dtype.itemsize * _ROOM_TO_WORK > free:
+        raise MemoryError
+    model = build_model(stored.shape, stored.weights(), device, dtype)
+    return LoadedModel(model, tokenizer, stored)
+
+
+def _spread(groups: Iterable[Sequence[T]], count: int) -> list[T]:
+    """Up to `count` items, from each group in turn and from all along each."""
+    thinned = [group[:: max(1, len(group) // count)] for group in groups] if count else []
+    in_turn = chain.from_iterable(zip_longest(*thinned))
+    return list(islice((item for item in in_turn if item is not None), count))
+
+
+def _openings(source: Source, count: int, seq_len: int) -> list[list[int]]:
+    rows = (source.row(index) for index in _spread([range(len(source))], count))
+    return [row.tokens[: min(_PROMPT_TOKENS, max(1, seq_len // 4))].tolist() for row in rows]
+
+
+def _continue(
+    loaded: LoadedModel, openings: list[list[int]], recipe: Recipe
+) -> list[dict[str, Any]]:
+    length = max(1, min(_CONTINUATION_TOKENS, recipe.data.seq_len - max(map(len, openings))))
+    sampling = Sampling(temperature=0.8, top_k=50, seed=recipe.seed)
+    written = _in_batches(loaded, openings, max_tokens=length, sampling=sampling)
+    return [
+        {
+            "prompt": loaded.tokenizer.decode(opening),
+            "text": "".join(text_pieces(loaded.tokenizer, opening, new)),
+        }
+        for opening, new in zip(openings, written, strict=True)
+    ]
+
+
+def _answer(loaded: LoadedModel, questions: list[Example]) -> list[str]:
+    tokenizer = loaded.tokenizer
+    prompts = [prompt_ids(tokenizer, example.messages[:-1]) for example in questions]
+    references = tokenizer.encode_batch([example.messages[-1]["content"] for example in questions])
+    length = min(_LONGEST_ANSWER, 64 + max(map(len, references)))
+    if window := loaded.stored.sliding_window:
+        length = min(length, window // 2)
+        prompts = [prompt[length - window :] for prompt in prompts]
+    stop_ids = {*reply_stop_ids(tokenizer), *loaded.stop_ids}
+    return [
+        tokenizer.decode(new).strip() + (_CUT_OFF.format(length) if len(new) == length else "")
+        for new in _in_batches(loaded, prompts, max_tokens=length, stop_ids=stop_ids)
+    ]
+
+
+def _in_batches(loaded: LoadedModel, prompts: list[list[int]], **options: Any) -> list[list[int]]:
+    batches = (prompts[start : start + _AT_ONCE] for start in range(0, len(prompts), _AT_ONCE))
+    return [new for batch in batches for new in loaded.generate(batch, **options)]
+
+
+def _as_asked(example: Example) -> str:
+    turns = example.messages[:-1]
+    if len(turns) == 1:
+        return turns[0]["content"]
+    return "\n\n".join(f"{turn['role']}: {turn['content']}" for turn in turns)
