@@ -1,0 +1,144 @@
+"""One epoch over the same questions: `treadle finetune` against TRL's SFTTrainer.
+
+    python benchmarks/finetune.py gsm8k/train.jsonl
+
+FILE is JSON Lines with `question` and `answer`. Every contender runs in a process of its own, with
+the same model, precision, batch of 8 and AdamW, a loss on the answers only, and no validation.
+"""
+
+import argparse
+import json
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import islice
+from pathlib import Path
+
+BATCH_SIZE = 8
+RATE = 2e-5
+TRL_SETTINGS = {
+    "trl": {},
+    "trl-packing": {"packing": True},
+    "trl-no-recompute": {"gradient_checkpointing": False},
+}
+CONTENDERS = ["treadle", *TRL_SETTINGS]
+
+
+def train_with_treadle(options, out):
+    from treadle.training.finetune import finetune_recipe
+    from treadle.training.run import train
+
+    overrides = {
+        "train.epochs": 1,
+        "train.batch_size": BATCH_SIZE,
+        "train.precision": options.precision,
+        "optimizer.lr": RATE,
+        "data.validation_fraction": 0,
+        "data.cache_dir": str(out / "cache"),
+    }
+    recipe = finetune_recipe(options.model, options.file, overrides, {"limit": options.examples})
+    result = train(recipe, out / "run")
+    return {"steps": result.steps, "step_seconds": result.train_seconds}
+
+
+def train_with_trl(options, out):
+    import torch
+    from datasets import Dataset
+    from transformers import TrainerCallback
+    from trl import SFTConfig, SFTTrainer
+
+    class StepClock(TrainerCallback):
+        """Counts what treadle's train_seconds does: the steps, without loading or saving."""
+
+        seconds = 0.0
+
+        def on_step_begin(self, *_, **__):
+            self.began = time.perf_counter()
+
+        def on_step_end(self, *_, **__):
+            self.seconds += time.perf_counter() - self.began
+
+    with Path(options.file).open(encoding="utf-8") as file:
+        rows = [json.loads(line) for line in islice(file, options.examples)]
+    chats = [
+        {
+            "prompt": [{"role": "user", "content": row["question"]}],
+            "completion": [{"role": "assistant", "content": row["answer"]}],
+        }
+        for row in rows
+    ]
+    config = SFTConfig(
+        output_dir=str(out),
+        num_train_epochs=1,
+        per_device_train_batch_size=BATCH_SIZE,
+        learning_rate=RATE,
+        bf16=options.precision == "bf16",
+        use_cpu=not torch.cuda.is_available(),
+        report_to="none",
+        **TRL_SETTINGS[options.contender],
+    )
+    clock = StepClock()
+    trainer = SFTTrainer(
+        options.model, config, train_dataset=Dataset.from_list(chats), callbacks=[clock]
+    )
+    if {parameter.dtype for parameter in trainer.model.parameters()} != {torch.float32}:
+        sys.exit("TRL did not keep the weights in fp32 as treadle does, so the two would differ.")
+    return {"steps": trainer.train().global_step, "step_seconds": clock.seconds}
+
+
+def run_contender(options):
+    train = train_with_treadle if options.contender == "treadle" else train_with_trl
+    with tempfile.TemporaryDirectory() as out:
+        figures = train(options, Path(out))
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    peak_gib = usage.ru_maxrss / (1 << (30 if sys.platform == "darwin" else 20))
+    cpu_seconds = usage.ru_utime + usage.ru_stime
+    print("\n" + json.dumps(figures | {"cpu_seconds": cpu_seconds, "peak_gib": peak_gib}))
+
+
+def measure(name):
+    began = time.perf_counter()
+    output = subprocess.check_output(
+        [sys.executable, *sys.argv, "--contender", name],
+        env=os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"},
+        text=True,
+    )
+    figures = json.loads(output.splitlines()[-1]) | {"wall_seconds": time.perf_counter() - began}
+    print(name, figures, file=sys.stderr)
+    return figures
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("file")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--examples", type=int, default=200)
+    parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16")
+    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    parser.add_argument("--contender", choices=CONTENDERS, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.contender:
+        run_contender(options)
+        return
+    rounds = [{name: measure(name) for name in options.only} for _ in range(options.repeats)]
+    medians = {
+        name: {key: statistics.median(one[name][key] for one in rounds) for key in figures}
+        for name, figures in rounds[0].items()
+    }
+    for name, figures in medians.items():
+        print(f"{name:18}", ", ".join(f"{key} {value:.4g}" for key, value in figures.items()))
+    for name in medians.keys() - {"treadle"} if "treadle" in medians else ():
+        ratios = (
+            f"{key} {medians['treadle'][key] / medians[name][key]:.2f}"
+            for key in ("step_seconds", "wall_seconds", "cpu_seconds")
+        )
+        print(f"treadle / {name}:", ", ".join(ratios))
+
+
+if __name__ == "__main__":
+    main()
