@@ -1,8 +1,8 @@
 """The sections that never change the weights: `checkpoint`, `eval` and `logging`."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from treadle.recipe.fields import Count, CountOrZero, LocalPath, Positive, Seconds, Section
 
@@ -23,24 +23,50 @@ class Checkpoint(Section):
 
 
 class Task(Section):
-    """A benchmark. `NAME` or `NAME=FILE` stands for `{name: NAME, path: FILE}`."""
+    """A benchmark. `NAME`, `NAME=FILE` and `NAME=hub:DATASET[:CONFIG[:SPLIT]]` are short forms."""
 
-    name: str
-    """A task that `treadle eval` knows."""
+    name: str = Field(min_length=1)
+    """`loss`, `hellaswag`, `nq`, `simpleqa_wiki`, `simpleqa_wiki_nll`, an lm-eval task, or any
+    other name for your own multiple-choice or question file."""
+    label: str | None = Field(None, min_length=1)
+    """The name under which the scores appear. Default: `name`."""
     path: LocalPath | None = None
-    """A local file to read. Default: the task's hub dataset."""
+    """A local file, folder or glob to read. Default: the task's hub dataset."""
+    hub: str | None = None
+    """A Hugging Face dataset to read instead."""
+    config: str | None = None
+    """The hub dataset's configuration."""
+    split: str | None = None
+    """The hub dataset's split. Default: the task's own, else `validation`."""
+    revision: str | None = None
+    """The hub dataset's branch, tag or commit. The scores record the commit."""
     shots: CountOrZero | None = None
     """Solved examples before each question. Default: the task's own."""
     limit: Count | None = None
-    """Score at most this many examples."""
+    """Score only the first n examples."""
+    half: Literal["first", "second"] | None = None
+    """Score only every other example, from the first or the second on. It goes before `limit`."""
+    seq_len: Count | None = None
+    """For `loss`: tokens in a row. Default: that of the model's run, else 1024."""
+    chat: bool | None = None
+    """For your own questions: ask through the chat template. Default: if the model has one."""
 
     @model_validator(mode="before")
     @classmethod
     def _from_text(cls, value: Any) -> Any:
         if not isinstance(value, str):
             return value
-        name, _, path = value.partition("=")
-        return {"name": name, "path": type(value)(path) if path else None}
+        name, equals, place = value.partition("=")
+        if place.startswith("hub:"):
+            parts = (part or None for part in place.split(":", 3)[1:])
+            return {"name": name, **dict(zip(("hub", "config", "split"), parts, strict=False))}
+        return {"name": name, "path": type(value)(place) if equals else None}
+
+    @model_validator(mode="after")
+    def _one_place(self) -> Self:
+        if self.path and (self.hub or self.config or self.split or self.revision):
+            raise ValueError("hub, config, split and revision do not go together with path")
+        return self
 
 
 class Eval(Section):

@@ -7,7 +7,7 @@ from treadle.files import read_manifest
 from treadle.reports.page import Html, grid
 from treadle.reports.plots import Series, line_plot
 from treadle.reports.run_data import RunData
-from treadle.reports.scores import SCORE_PREFIX
+from treadle.reports.scores import SCORE_PREFIX, is_score
 
 PROBE_FORMAT = 1
 PROBE_FOLDER = "probe"
@@ -108,9 +108,9 @@ class Curves:
 
 
 def score_names(runs: Sequence[RunData]) -> list[str]:
-    """Such as `hellaswag/acc`; counts and standard errors are not scores of their own."""
+    """Such as `hellaswag/acc`."""
     names = dict.fromkeys(name for run in runs for name in run.names_under(SCORE_PREFIX))
-    return [name for name in names if not name.endswith(("/count", "_stderr"))]
+    return [name for name in names if is_score(name)]
 
 
 def probe_plots(run: RunData) -> Html:

@@ -23,7 +23,13 @@ def read_scores(folder: RunFolder, step: int) -> dict[str, Any]:
         for task, metrics in stored.items()
         if isinstance(metrics, dict)
         for metric, value in metrics.items()
+        if not isinstance(value, str)
     }
+
+
+def is_score(key: str) -> bool:
+    """Counts and standard errors come with scores, and are not scores of their own."""
+    return key.rpartition("/")[2] not in ("count", "tokens") and not key.endswith("_stderr")
 
 
 def metrics_with_scores(folder: RunFolder) -> list[dict[str, Any]]:

@@ -18,8 +18,10 @@ from treadle.console import note, warn
 from treadle.errors import InputError
 from treadle.files import to_json, write_json, write_text
 from treadle.recipe.schema import Recipe
+from treadle.reports.run import write_run_report
 from treadle.reports.scores import SCORES_FORMAT, read_scores, scored_steps
 from treadle.run_folder import Result, RunFolder
+from treadle.text.tokenizer import Tokenizer
 from treadle.training.hooks import Hook, RunInfo, Sink, StepReport
 
 Spawn = Callable[[list[str], str], None]
@@ -27,12 +29,14 @@ Spawn = Callable[[list[str], str], None]
 _GROUP_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_PORT")
 
 
-def check_tasks(recipe: Recipe) -> None:
-    """Read every task's examples, so that a typo does not surface hours into the run."""
+def check_tasks(recipe: Recipe, tokenizer: Tokenizer | None = None) -> None:
+    """Read and cache every task's examples, so that a typo does not surface hours into the run."""
     if recipe.eval.tasks:
-        from treadle.evals.tasks import open_tasks
+        from treadle.evals.tasks import LossTask, open_tasks
 
-        open_tasks(recipe.eval.tasks)
+        for task in open_tasks(recipe.eval.tasks).values():
+            if isinstance(task, LossTask) and tokenizer is not None:
+                task.open(recipe.data, tokenizer, recipe.model.vocab_size)
     elif recipe.eval.tasks_every is not None or recipe.eval.separate:
         raise InputError("eval.tasks_every and eval.separate need at least one of eval.tasks.")
 
@@ -90,6 +94,14 @@ def join_scores(folder: RunFolder) -> list[dict[str, Any]]:
     if joined:
         write_text(folder.metrics, "".join(to_json(record) + "\n" for record in records.values()))
     return joined
+
+
+def catch_up(folder: RunFolder) -> None:
+    """Take in the scores that arrived after a run had finished. The caller holds its lock."""
+    if joined := join_scores(folder):
+        note(f"Added the scores of step {', '.join(str(record['step']) for record in joined)}.")
+        if folder.report.exists():
+            write_run_report([folder.path], folder.report)
 
 
 class BenchmarkHook(Hook):

@@ -10,7 +10,7 @@ from rich import progress
 from rich.console import Console
 
 from treadle.console import note, short_count
-from treadle.reports.scores import SCORE_PREFIX
+from treadle.reports.scores import SCORE_PREFIX, is_score
 from treadle.reports.tables import duration
 from treadle.training.hooks import RunInfo
 
@@ -80,7 +80,7 @@ class Progress:
             return ""
         self._sources_step, self._sources_time = step, now
         return "delivered " + ", ".join(
-            f"{name} {100 * share:.3g}% ({record.get(f'epochs/{name}', 0):.3g} epochs)"
+            f"{name} {100 * share:.4g}% ({record.get(f'epochs/{name}', 0):.3g} epochs)"
             for name, share in shares.items()
         )
 
@@ -118,7 +118,7 @@ def _scores(record: dict[str, Any]) -> str:
     return ", ".join(
         f"{name.replace('/', ' ')} {_number(value)}"
         for name, value in _under(record, SCORE_PREFIX).items()
-        if not name.endswith(("/count", "_stderr"))
+        if is_score(name)
     )
 
 

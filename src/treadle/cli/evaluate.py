@@ -1,0 +1,99 @@
+"""`treadle eval`."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from cyclopts import Parameter
+
+from treadle.cli.output import JsonFlag, show
+from treadle.errors import InputError
+from treadle.reports.scores import is_score
+from treadle.reports.tables import text_table
+from treadle.run_folder import RunFolder
+
+
+def evaluate(
+    model: str,
+    /,
+    *,
+    task: Annotated[list[str] | None, Parameter(negative="")] = None,
+    limit: int | None = None,
+    shots: int | None = None,
+    seq_len: int | None = None,
+    chat: bool | None = None,
+    per_example: Path | None = None,
+    device: str = "auto",
+    precision: Literal["auto", "fp32", "bf16"] = "auto",
+    revision: str | None = None,
+    batch_tokens: int | None = None,
+    record: Annotated[list[int] | None, Parameter(negative="")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Score a model on held-out text or benchmarks.
+
+    Parameters
+    ----------
+    model
+        A run folder, a checkpoint, a Hugging Face folder or a hub id.
+    task
+        NAME, NAME=FILE or NAME=hub:DATASET; give it once for each task. The names are loss,
+        hellaswag, nq, simpleqa_wiki, simpleqa_wiki_nll, any task of lm-eval, and any other name
+        for your own multiple-choice or question file.
+    limit
+        Score only the first N examples of each task.
+    shots
+        Solved examples before each question. Default: 5 for nq and simpleqa, else 0.
+    seq_len
+        Tokens in a row of the loss task. Default: that of the model's run, else 1024.
+    chat
+        Ask your own questions through the chat template. Default: if the model has one.
+    per_example
+        A .jsonl or .csv file for the outcome of every example.
+    device
+        auto, cuda, mps or cpu.
+    precision
+        auto is bf16 where the hardware has it.
+    revision
+        The branch, tag or commit of a hub model.
+    batch_tokens
+        The most tokens in a batch. It shrinks by itself when memory runs out.
+    record
+        With a run as MODEL: score the checkpoint of this step on the run's eval.tasks, and write
+        evals/step-N.json. This is what a separate evaluation runs.
+    """
+    options: dict[str, Any] = {
+        "limit": limit,
+        "shots": shots,
+        "seq_len": seq_len,
+        "chat": chat,
+        "per_example": per_example,
+        "revision": revision,
+        "batch_tokens": batch_tokens,
+    }
+    if record:
+        if task or any(value is not None for value in options.values()):
+            raise InputError(
+                "--record scores the run's own eval.tasks, so it takes no task options."
+            )
+        from treadle.training.benchmarks import score_step
+
+        for step in sorted(record):
+            scores = score_step(RunFolder(Path(model)), step, device, precision)
+    else:
+        from treadle.evals.evaluate import evaluate as score
+
+        scores = score(model, task or [], device=device, precision=precision, **options)
+    show(scores, _table(scores), as_json=as_json)
+
+
+def _table(scores: dict[str, dict[str, Any]]) -> str:
+    def number(value: float | None) -> str:
+        return "" if value is None else f"{value:.4f}"
+
+    rows = (
+        [task, metric, number(value), number(metrics.get(f"{metric}_stderr")), metrics["count"]]
+        for task, metrics in scores.items()
+        for metric, value in metrics.items()
+        if is_score(metric) and not isinstance(value, str)
+    )
+    return text_table(["task", "metric", "value", "stderr", "count"], rows)

@@ -1,0 +1,104 @@
+"""Scoring multiple choice and questions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from treadle.evals.examples import Choice, Question
+from treadle.evals.metrics import Scores, exact_match, means, ratio, word_f1
+from treadle.evals.scorer import Scorer
+from treadle.evals.tasks import ExampleTask
+from treadle.text.chat import prompt_ids, reply_stop_ids
+
+
+def score_examples(scorer: Scorer, task: ExampleTask) -> Scores:
+    examples = {number: task.examples[number] for number in task.numbers}
+    questions = {n: example for n, example in examples.items() if isinstance(example, Question)}
+    if not questions:
+        return _choose(scorer, task, {n: e for n, e in examples.items() if isinstance(e, Choice)})
+    if task.protocol.judge == "likelihood":
+        return _measure_answers(scorer, task, questions)
+    return _answer(scorer, task, questions)
+
+
+def _best(values: Sequence[float]) -> int:
+    return values.index(max(values))
+
+
+def _choose(scorer: Scorer, task: ExampleTask, examples: dict[int, Choice]) -> Scores:
+    requests = [(task.prompt(n), [f" {o}" for o in e.options]) for n, e in examples.items()]
+    found = scorer.likelihoods(requests)
+    rows = []
+    for (number, example), (prompt, _), its in zip(examples.items(), requests, found, strict=True):
+        sums = [likelihood.log_probability for likelihood in its]
+        per_character = [s / max(1, len(o)) for s, o in zip(sums, example.options, strict=True)]
+        rows.append(
+            {
+                "index": number,
+                "prompt": prompt,
+                "choices": example.options,
+                "gold": example.gold,
+                "chosen": _best(sums),
+                "log_probabilities": sums,
+                "acc": int(_best(sums) == example.gold),
+                "acc_norm": int(_best(per_character) == example.gold),
+            }
+        )
+    return Scores(means(rows, "acc", "acc_norm"), rows)
+
+
+def _measure_answers(scorer: Scorer, task: ExampleTask, examples: dict[int, Question]) -> Scores:
+    requests = [(task.prompt(n), [f" {example.answer}"]) for n, example in examples.items()]
+    rows: list[dict[str, Any]] = [
+        {
+            "index": number,
+            "prompt": prompt,
+            "reference": example.answer,
+            "nll": -likelihood.log_probability,
+            "tokens": likelihood.tokens,
+        }
+        for (number, example), (prompt, _), (likelihood,) in zip(
+            examples.items(), requests, scorer.likelihoods(requests), strict=True
+        )
+    ]
+    nlls = [row["nll"] for row in rows]
+    per_token = ratio("nll_per_token", nlls, [row["tokens"] for row in rows])
+    per_character = ratio("nll_per_char", nlls, [len(row["reference"]) for row in rows])
+    return Scores(means(rows, "nll") | per_token | per_character, rows)
+
+
+def _answer(scorer: Scorer, task: ExampleTask, examples: dict[int, Question]) -> Scores:
+    tokenizer, max_tokens = scorer.loaded.tokenizer, task.protocol.max_tokens
+    wants_chat = bool(tokenizer.chat_template) if task.options.chat is None else task.options.chat
+    if wants_chat and all(example.chat for example in examples.values()):
+        chats = [prompt_ids(tokenizer, _chat(task, n, example)) for n, example in examples.items()]
+        prompts = [tokenizer.decode(ids) for ids in chats]
+        written = scorer.write(chats, max_tokens=max_tokens, stop_ids=reply_stop_ids(tokenizer))
+    else:
+        prompts = [task.prompt(number) for number in examples]
+        # Where right answers have several lines, only the next question can end one.
+        has_lines = any("\n" in example.answer for example in task.examples)
+        stops = ("\nQuestion:", "\nQ:") if has_lines else task.protocol.stops
+        written = scorer.write(scorer.encode(prompts), max_tokens=max_tokens, stops=stops)
+    rows = [
+        {
+            "index": number,
+            "prompt": prompt,
+            "reference": example.answers if len(example.answers) > 1 else example.answer,
+            "answer": text.strip(),
+            "exact_match": exact_match(text, example.answers),
+            "f1": word_f1(text, example.answers),
+        }
+        for (number, example), prompt, text in zip(examples.items(), prompts, written, strict=True)
+    ]
+    return Scores(means(rows, "exact_match", "f1"), rows)
+
+
+def _chat(task: ExampleTask, number: int, example: Question) -> list[dict[str, str]]:
+    """The example's system message, the solved examples as earlier turns, then the question."""
+    own = example.chat or []
+    turns = [turn for turn in own if turn["role"] == "system"]
+    for solved in task.solved_before(number):
+        asked = solved.chat if isinstance(solved, Question) else None
+        turns += [turn for turn in asked or [] if turn["role"] != "system"]
+        turns.append({"role": "assistant", "content": solved.answer})
+    return turns + [turn for turn in own if turn["role"] != "system"]

@@ -1,0 +1,35 @@
+"""Finding lm-eval's tasks."""
+
+import difflib
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from functools import cache
+from typing import Any
+
+from treadle.errors import InputError
+
+
+@cache
+def task_manager() -> Any:
+    """Indexing lm-eval's thousands of task files takes seconds, so it happens once."""
+    from lm_eval.tasks import TaskManager
+
+    return TaskManager()
+
+
+def load_harness_tasks(name: str, built_in: Sequence[str], if_unknown: str) -> dict[str, Any]:
+    """The tasks that a task, group or tag stands for, with their data downloaded."""
+    manager = task_manager()
+    if name not in manager.all_tasks:
+        near = difflib.get_close_matches(name, [*built_in, *manager.all_tasks], n=1)
+        raise InputError(if_unknown + "".join(f" Did you mean '{other}'?" for other in near))
+    try:
+        with redirect_stdout(sys.stderr):
+            return dict(manager.load([name])["tasks"])
+    except Exception as error:  # From the hub's client, `datasets`, or the task's own code.
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"lm-eval could not load its task '{name}' ({reason}). It needs the task's dataset "
+            "from the Hugging Face hub, or from its cache."
+        ) from error

@@ -1,0 +1,105 @@
+"""lm-eval as the yardstick, and as a source of tasks. Its datasets are served from local rows."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from support.evals import hellaswag_rows, read_rows, write_rows
+from support.paths import ROOT, reference
+from treadle.evals.evaluate import evaluate
+
+TEXTS = ["The cat sat on the mat . " * 30, "A dog ."]
+DATASETS = {
+    "hellaswag": hellaswag_rows(12),
+    "nq_open": [{"question": "who " * n, "answer": [f"cat {n}"]} for n in range(1, 7)],
+    "wikitext": [{"page": text} for text in TEXTS],
+}
+
+
+@pytest.fixture
+def _local_datasets(monkeypatch):
+    import datasets
+
+    def load_dataset(path, *_, **__):
+        rows = next(rows for name, rows in DATASETS.items() if name in path)
+        splits = ("train", "validation", "test")
+        return datasets.DatasetDict({split: datasets.Dataset.from_list(rows) for split in splits})
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+
+
+@pytest.mark.external
+@pytest.mark.usefixtures("_local_datasets")
+@pytest.mark.parametrize(("name", "shots"), [("hellaswag", 2), ("nq_open", 1), ("wikitext", None)])
+def test_its_tasks_score_as_they_do_on_its_own_transformers_backend(
+    loaded, model_folder, tmp_path, name, shots
+):
+    from lm_eval import simple_evaluate
+    from lm_eval.models.huggingface import HFLM
+
+    from treadle.evals.harness_tasks import task_manager
+
+    out = tmp_path / "out.jsonl"
+    (ours,) = evaluate(loaded, f"lm_eval:{name}", shots=shots, per_example=out).values()
+    peer = HFLM(str(model_folder), device="cpu", dtype="float32")
+    theirs = simple_evaluate(peer, tasks=[name], num_fewshot=shots, task_manager=task_manager())
+    expected = {
+        key.removesuffix(",none").replace(",", "_"): value
+        for key, value in theirs["results"][name].items()
+        if "," in key and "stderr" not in key
+    }
+    assert ours["count"] == len(DATASETS[name])
+    assert {key: ours[key] for key in expected} == pytest.approx(expected, rel=1e-3)
+    if name == "nq_open":
+        answers = [str(sample["filtered_resps"]) for sample in theirs["samples"][name]]
+        assert [row["answer"] for row in read_rows(out)] == answers
+
+
+@pytest.mark.external
+@pytest.mark.usefixtures("_local_datasets")
+@pytest.mark.parametrize("half", [None, "second"])
+def test_the_built_in_hellaswag_is_lm_evals(loaded, tmp_path, half):
+    path, out = write_rows(tmp_path / "a.jsonl", DATASETS["hellaswag"]), tmp_path / "out.jsonl"
+    tasks = [{"name": "hellaswag", "path": path}, {"name": "lm_eval:hellaswag"}]
+    scores = evaluate(loaded, [task | {"half": half} for task in tasks], limit=5, per_example=out)
+    assert scores["hellaswag"] == pytest.approx(scores["lm_eval:hellaswag"])
+    prompts = [row["prompt"] for row in read_rows(out)]
+    assert prompts[:5] == prompts[5:]
+
+
+@pytest.mark.external
+def test_a_mistyped_task_gets_a_suggestion(cli):
+    outcome = cli("eval", "absent-model", "--task", "helaswag")
+    assert outcome.code == 2
+    assert "Did you mean 'hellaswag'?" in outcome.err
+
+
+@pytest.mark.external
+def test_a_task_reads_a_dataset_laid_out_as_on_the_hub(loaded, tmp_path):
+    (tmp_path / "dataset").mkdir()
+    path = write_rows(tmp_path / "dataset" / "test.jsonl", DATASETS["hellaswag"])
+    from_hub = evaluate(loaded, f"hellaswag=hub:{path.parent}::test")
+    assert from_hub == evaluate(loaded, f"hellaswag={path}")
+
+
+@pytest.mark.external
+def test_the_benchmark_agrees_on_published_rows_in_miniature(model_folder):
+    from runpy import run_path
+
+    compare = run_path(str(ROOT / "benchmarks/hellaswag.py"))["compare"]
+    result = compare(reference("data/evals/hellaswag.jsonl"), model_folder, parts=2, limit=12)
+    assert result["examples_judged_differently"] == 0
+    assert result["largest_log_probability_difference"] < 0.01
+
+
+@pytest.mark.acceptance
+@pytest.mark.timeout(3600)
+def test_smollm2_scores_on_hellaswag_as_in_lm_eval():
+    script, rows = ROOT / "benchmarks/hellaswag.py", reference("data/evals/hellaswag.jsonl")
+    done = subprocess.run([sys.executable, script, rows], stdout=subprocess.PIPE, check=False)
+    result = json.loads(done.stdout)
+    assert result["count"] == 500
+    for metric in ("acc", "acc_norm"):
+        assert abs(result["treadle"][metric] - result["lm_eval"][metric]) <= 1
