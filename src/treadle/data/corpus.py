@@ -17,7 +17,13 @@ from treadle.data.held_out import hold_out_all, hold_out_part, without
 from treadle.data.hub_datasets import pin
 from treadle.data.manifest import TOKENIZER, find_manifest
 from treadle.data.rows import Source
-from treadle.data.text_sources import names_tokens, open_text, refuse_keys, source_files
+from treadle.data.text_sources import (
+    is_cached_dataset,
+    names_tokens,
+    open_text,
+    refuse_keys,
+    source_files,
+)
 from treadle.data.token_source import Text, TokenSource
 from treadle.errors import InputError, RecipeError
 from treadle.recipe.data import Data, SourceSpec
@@ -53,7 +59,7 @@ def open_corpus(recipe: Recipe, tokenizer: Tokenizer) -> Corpus:
     for key, spec in specs.items():  # Find every wrong path before tokenizing anything.
         with _about(key):
             specs[key] = pin(spec)
-            holds[key] = _holds(specs[key], data)
+            holds[key] = _holds(specs[key], data, tokenizer)
     texts = {}
     for key in (key for key in specs if holds[key] != "examples"):
         with _about(key):
@@ -64,7 +70,11 @@ def open_corpus(recipe: Recipe, tokenizer: Tokenizer) -> Corpus:
     if data.validation is None:
         for key in (key for key in keys.values() if key in texts):
             held[key] = hold_out_part(texts[key], data.validation_fraction)
-    of_examples = {name: specs[key] for name, key in keys.items() if key not in texts}
+    of_examples = {
+        name: _less_held_out_files(specs[key], data)
+        for name, key in keys.items()
+        if key not in texts
+    }
     splits = open_examples(of_examples, data, tokenizer) if of_examples else {}
 
     sources: dict[str, Source] = {}
@@ -108,7 +118,7 @@ def open_held_out(
 ) -> Source:
     """All of `spec`, to be scored. `vocab_size` is the model's, if it exceeds the tokenizer's."""
     spec = pin(spec)
-    if _holds(spec, data) == "examples":
+    if _holds(spec, data, tokenizer) == "examples":
         return open_all_examples(spec, data, tokenizer)
     text = open_text(spec, data, tokenizer, _vocab_size(data, tokenizer, vocab_size))
     return _held_out_rows(text, data)
@@ -149,13 +159,22 @@ def _about(key: str) -> Iterator[None]:
         raise type(error)(f"{key}: {error}") from error
 
 
-def _holds(spec: SourceSpec, data: Data) -> str:
+def _holds(spec: SourceSpec, data: Data, tokenizer: Tokenizer) -> str:
     if names_tokens(spec, source_files(spec, data)):
         return "tokens"
-    if not holds_examples(spec, data.cache_dir):
+    if is_cached_dataset(spec, data, tokenizer) or not holds_examples(spec, data.cache_dir):
         return "text"
     refuse_keys(spec, ["dtype", "field"], "examples")
     return "examples"
+
+
+def _less_held_out_files(spec: SourceSpec, data: Data) -> SourceSpec:
+    """A folder or glob of examples, without the files that are named as held out."""
+    held_out = (other for other in (data.validation, data.test) if other)
+    named = {path.resolve() for other in held_out for path in source_files(other, data)}
+    files = source_files(spec, data)
+    rest = [str(path) for path in files if path.resolve() not in named]
+    return spec.model_copy(update={"path": rest}) if 0 < len(rest) < len(files) else spec
 
 
 def _vocab_size(data: Data, tokenizer: Tokenizer, of_model: int | None) -> int:

@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from treadle.console import warn
 from treadle.data.examples.encodings import COMPRESSED_SUFFIXES, open_text
@@ -25,20 +25,27 @@ _BLOCK_CHARACTERS = 1 << 20
 _ALSO_IN_SOURCE_TREES = (".json", ".csv", ".tsv", ".tab")
 
 
+class Document(NamedTuple):
+    text: str
+    record: dict[str, Any]
+    """All its fields."""
+    place: str
+
+
 def read_documents(inputs: Inputs, field: str | None = None) -> Iterator[str]:
     """The documents in files, folders and globs. Long ones come in passages, one by one."""
     return (passage.text for passage in read_passages(expand_paths(inputs), field))
 
 
-def read_records(inputs: Inputs, field: str | None = None) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_records(inputs: Inputs, field: str | None = None) -> Iterator[Document]:
     """Each record's text with all its fields. A text file gives one record for each passage."""
     files = expand_paths(inputs)
     for path in files:
         if _holds_records(path, field, among_others=len(files) > 1):
             yield from _file_records(path, field)
         else:
-            passages = _text_passages(path, among_others=len(files) > 1)
-            yield from ((p.text, {field or TEXT_FIELDS[0]: p.text}) for p in passages)
+            for passage in _text_passages(path, among_others=len(files) > 1):
+                yield Document(passage.text, {field or TEXT_FIELDS[0]: passage.text}, str(path))
 
 
 def read_passages(
@@ -48,7 +55,7 @@ def read_passages(
     among_others = among_others or len(files) > 1
     for path in files:
         if _holds_records(path, field, among_others):
-            yield from passages_of(text for text, _ in _file_records(path, field))
+            yield from passages_of(document.text for document in _file_records(path, field))
         else:
             yield from _text_passages(path, among_others)
 
@@ -87,10 +94,10 @@ def _text_column(columns: Iterable[str], field: str | None) -> str | None:
     return next((column for column in found if column is not None), None)
 
 
-def _file_records(path: Path, field: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
+def _file_records(path: Path, field: str | None) -> Iterator[Document]:
     for record in iter_records(path, lambda names: _text_column(names, field) is not None):
         try:
-            yield record_text(record.values, field), record.values
+            yield Document(record_text(record.values, field), record.values, record.place)
         except ValueError as error:
             raise InputError(f"{record.place}: {error}") from error
 

@@ -36,8 +36,6 @@ def prepare(
     With `shard=(i, n)` this call does the i-th of n shares of the work, counted from 0. The
     last one to end writes the manifest, and the others return None.
     """
-    if eos_id is not None and not eos:
-        raise InputError("An EOS id is given, but EOS is turned off. Leave one of them out.")
     encoder = Encoder.of(tokenizer, bos=bos, eos=eos, eos_id=eos_id)
     return prepare_parts(plan_parts(inputs, out, field, limit), encoder, out, shard)
 
@@ -187,11 +185,9 @@ def cache_folder(cache_dir: str | None) -> Path:
     return Path(root).expanduser() / "tokens"
 
 
-def prepare_cached(parts: Sequence[Part], encoder: Encoder, cache: Path, salt: Any = None) -> Path:
-    """The cache's folder for these parts. One process prepares it, while others wait."""
-    folder = cache / json_sha256([signature(parts, encoder), salt])[:24]
+def prepare_once(parts: Sequence[Part], encoder: Encoder, folder: Path) -> None:
+    """Of several processes that need the same folder, one prepares it while the others wait."""
     if not finished(parts, encoder, folder):
         with folder_lock(folder, wait=True):
             if not finished(parts, encoder, folder):
                 prepare_parts(parts, encoder, folder)
-    return folder

@@ -7,16 +7,17 @@ from pathlib import Path
 import numpy as np
 
 from treadle.data.inputs import expand_paths
-from treadle.data.parts import file_parts, hub_part
-from treadle.data.prepare import cache_folder, prepare_cached
+from treadle.data.parts import Part, file_parts, hub_part
+from treadle.data.prepare import cache_folder, finished, prepare_once, signature
 from treadle.data.shard_writer import Encoder
 from treadle.data.token_files import TokenFile, holds_tokens, open_token_files
-from treadle.data.token_source import Text
+from treadle.data.token_source import Spans, Text
 from treadle.errors import InputError
+from treadle.files import json_sha256
 from treadle.recipe.data import Data, SourceSpec
 from treadle.text.tokenizer import Tokenizer
 
-_EXAMPLE_KEYS = ("question", "answer", "context", "system", "loss_on")
+EXAMPLE_KEYS = ("question", "answer", "context", "system", "loss_on")
 
 
 def source_files(spec: SourceSpec, data: Data | None = None) -> list[Path]:
@@ -41,23 +42,38 @@ def open_text(spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: in
     eos_id = tokenizer.eos_id if data.eos_id is None else data.eos_id
     if names_tokens(spec, files):
         return open_tokens(spec, files, tokenizer, vocab_size, eos_id)
-    refuse_keys(spec, ["dtype", *_EXAMPLE_KEYS], "raw text")
+    refuse_keys(spec, ["dtype", *EXAMPLE_KEYS], "raw text")
+    parts, encoder, folder = _raw_work(spec, files, data, tokenizer)
+    prepare_once(parts, encoder, folder)
+    return Text.whole(open_token_files(sorted(folder.glob("*.bin")), vocab_size), eos_id)
+
+
+def is_cached_dataset(spec: SourceSpec, data: Data, tokenizer: Tokenizer) -> bool:
+    """Whether a pinned hub dataset has been tokenized as text, and so needs no network."""
+    if not spec.hub or spec.kind == "examples" or spec.question or spec.answer:
+        return False
+    return finished(*_raw_work(spec, [], data, tokenizer)) is not None
+
+
+def _raw_work(
+    spec: SourceSpec, files: Sequence[Path], data: Data, tokenizer: Tokenizer
+) -> tuple[list[Part], Encoder, Path]:
     encoder = Encoder.of(tokenizer, bos=data.bos, eos=data.eos, eos_id=data.eos_id)
     parts = [hub_part(spec)] if spec.hub else file_parts(files, spec.field, spec.limit)
     # Unlike the time of modification, this one cannot be set back by the program that writes.
     changed = [path.stat().st_ctime_ns for path in files]
-    folder = prepare_cached(parts, encoder, cache_folder(data.cache_dir), changed)
-    return Text.whole(open_token_files(sorted(folder.glob("*.bin")), vocab_size), eos_id)
+    name = json_sha256([signature(parts, encoder), changed])[:24]
+    return parts, encoder, cache_folder(data.cache_dir) / name
 
 
 def open_tokens(
     spec: SourceSpec,
     files: Sequence[Path],
     tokenizer: Tokenizer | None,
-    vocab_size: int,
+    vocab_size: int | None,
     eos_id: int | None,
 ) -> Text:
-    refuse_keys(spec, ["field", *_EXAMPLE_KEYS], "token files")
+    refuse_keys(spec, ["field", *EXAMPLE_KEYS], "token files")
     opened = open_token_files(files, vocab_size, spec.dtype, named=spec.kind == "tokens")
     if not opened:
         raise InputError(f"{spec.paths[0]} holds no tokens.")
@@ -72,7 +88,7 @@ def open_tokens(
     return replace(text, spans=_first_documents(opened, spec.limit)) if spec.limit else text
 
 
-def _first_documents(files: Sequence[TokenFile], count: int) -> np.ndarray:
+def _first_documents(files: Sequence[TokenFile], count: int) -> Spans:
     spans = []
     for number, file in enumerate(files):
         if file.index is None:

@@ -86,7 +86,7 @@ def holds_tokens(files: Sequence[Path]) -> bool:
 
 
 def open_token_files(
-    files: Sequence[Path], vocab_size: int, dtype: str | None = None, *, named: bool = False
+    files: Sequence[Path], vocab_size: int | None, dtype: str | None = None, *, named: bool = False
 ) -> list[TokenFile]:
     """The token files among `files`; if they are `named` as such, under any extension."""
     known = [path for path in files if path.suffix in _SUFFIXES] or (files if named else [])
@@ -96,9 +96,14 @@ def open_token_files(
     for path in sizes:
         if not all(path.with_suffix(suffix).is_file() for suffix in (".bin", ".idx", ".keys")):
             raise InputError(f"{path.parent} lacks a file of {path.stem}. Prepare it again.")
-    bare_type = np.dtype(dtype or ("<u2" if vocab_size <= 1 << 16 else "<u4"))
+    bare_type = np.dtype(dtype or ("<u2" if (vocab_size or 0) <= 1 << 16 else "<u4"))
     opened = [
-        _open(path, bare_type, vocab_size, manifests[path.parent] if path in sizes else None)
+        _open(
+            path,
+            bare_type,
+            vocab_size or 1 << 31,
+            manifests[path.parent] if path in sizes else None,
+        )
         for path in paths
     ]
     for file in opened:

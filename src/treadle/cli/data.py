@@ -1,0 +1,255 @@
+"""`treadle tokenizer`, `treadle prepare` and `treadle inspect`."""
+
+import os
+import re
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from cyclopts import Parameter
+
+from treadle.cli.output import JsonFlag
+from treadle.cli.output import show as show_result
+from treadle.cli.slurm_options import NO_SLURM, SlurmFlags, submit_and_show
+from treadle.data.examples.inspection import inspect_examples
+from treadle.data.examples.reading import holds_examples
+from treadle.data.inspection import Inspection, inspect_text, inspect_tokens
+from treadle.data.manifest import Manifest
+from treadle.data.prepare import finished, plan_parts, prepare_parts
+from treadle.data.shard_writer import Encoder
+from treadle.data.text_sources import names_tokens, refuse_keys, source_files
+from treadle.data.train_tokenizer import DEFAULT_CHARACTERS, train_tokenizer
+from treadle.errors import InputError
+from treadle.launch.slurm.prepare import prepare_job
+from treadle.recipe.data import Data, SourceSpec
+from treadle.recipe.fields import parse_count
+from treadle.recipe.validation import validate
+from treadle.text.printable import printable
+from treadle.text.tokenizer import load_tokenizer
+
+InputPaths = Annotated[list[str], Parameter(name="INPUT", negative="")]
+_SHOWN_CHARACTERS, _SHOWN_IDS = 600, 24
+
+
+def tokenizer(
+    inputs: InputPaths,
+    /,
+    *,
+    vocab_size: str,
+    out: Path,
+    field: str | None = None,
+    max_characters: str = str(DEFAULT_CHARACTERS),
+    json: JsonFlag = False,
+) -> None:
+    """Train a byte-level BPE tokenizer.
+
+    Parameters
+    ----------
+    inputs
+        Text, JSONL or Parquet files, folders or globs.
+    vocab_size
+        The number of tokens, special ones included: 32000 or 32K.
+    out
+        The folder to write.
+    field
+        The key or column that holds the text. Default: text, else content.
+    max_characters
+        Learn from at most this much text, taken from each file by its size.
+    """
+    size, budget = _count("--vocab-size", vocab_size), _count("--max-characters", max_characters)
+    trained = train_tokenizer(inputs, size, out, field=field, max_characters=budget)
+    result = {"path": out, "vocab_size": trained.vocab_size, "eos_id": trained.eos_id}
+    show_result(result, f"A tokenizer of {trained.vocab_size:,} tokens is in {out}.", as_json=json)
+
+
+def prepare(
+    inputs: InputPaths,
+    /,
+    *,
+    tokenizer: str,
+    out: Path,
+    field: str | None = None,
+    limit: str | None = None,
+    bos: bool = False,
+    eos: bool = True,
+    eos_id: int | None = None,
+    shard: str | None = None,
+    shards: int | None = None,
+    slurm: SlurmFlags = NO_SLURM,
+    json: JsonFlag = False,
+) -> None:
+    """Turn raw text into token files. The same command continues after an interruption.
+
+    Parameters
+    ----------
+    inputs
+        Text, JSONL (also .gz and .zst) or Parquet files, folders or globs.
+    tokenizer
+        A folder, file or hub id, or `bytes`.
+    out
+        The folder to write.
+    field
+        The key or column that holds the text. Default: text, else content.
+    limit
+        Use at most this many documents.
+    bos
+        Put BOS before each document.
+    eos
+        Put EOS after each document.
+    eos_id
+        The id that ends a document, where it is not the tokenizer's EOS.
+    shard
+        I/N: do the I-th of N shares of the work, counted from 0.
+    shards
+        With --slurm, the number of tasks in the job array. Default: 1.
+    """
+    options = slurm.options()
+    if (shard if options else shards) is not None:
+        raise InputError("Use --shard I/N for one share here, or --slurm --shards N for them all.")
+    if eos_id is not None and not eos:
+        raise InputError("--eos-id has no effect with --no-eos. Leave one of them out.")
+    documents = None if limit is None else _count("--limit", limit)
+    parts = plan_parts(inputs, out, field, documents)
+    encoder = Encoder.of(load_tokenizer(tokenizer), bos=bos, eos=eos, eos_id=eos_id)
+    if options is None or finished(parts, encoder, out):
+        _show_prepared(prepare_parts(parts, encoder, out, _share(shard or "0/1")), out, json)
+        return
+    for part in parts[:1]:  # A wrong field should not wait in the queue to be found.
+        next(part.passages(), None)
+    is_local = tokenizer != "bytes" and encoder.tokenizer.revision is None
+    flags = {"field": field, "limit": documents, "eos-id": eos_id}
+    arguments = [
+        *map(_absolute, inputs),
+        f"--tokenizer={_absolute(tokenizer) if is_local else tokenizer}",
+        *(f"--{flag}={value}" for flag, value in flags.items() if value is not None),
+        *["--bos"] * bos,
+        *["--no-eos"] * (not eos),
+    ]
+    job = prepare_job(arguments, out, 1 if shards is None else shards, options)
+    submit_and_show(job, dry_run=slurm.dry_run, as_json=json)
+
+
+def inspect(
+    inputs: InputPaths,
+    /,
+    *,
+    show: int = 3,
+    tokenizer: Annotated[str | None, Parameter(alias="--model")] = None,
+    kind: Literal["auto", "text", "tokens", "examples"] = "auto",
+    field: str | None = None,
+    dtype: Literal["uint16", "uint32"] | None = None,
+    limit: str | None = None,
+    question: str | None = None,
+    answer: str | None = None,
+    context: str | None = None,
+    system: str | None = None,
+    loss_on: Literal["answers", "all"] = "answers",
+    seq_len: int | None = None,
+    json: JsonFlag = False,
+) -> None:
+    """Show text, examples or tokens as training reads them.
+
+    Parameters
+    ----------
+    inputs
+        Files, folders or globs.
+    show
+        How many documents or examples to print.
+    tokenizer
+        A tokenizer, or a model that has one. Default for prepared files: their own.
+    kind
+        What the files hold.
+    field
+        The key or column that holds the text.
+    dtype
+        The type of the ids in token files without a header.
+    limit
+        Read at most this many documents or examples.
+    question
+        The column of questions.
+    answer
+        The column of answers.
+    context
+        The column of text that goes before the question.
+    system
+        The column of system messages.
+    loss_on
+        Which tokens of an example are trained on.
+    seq_len
+        The length beyond which an example is overlong. Default: 1024.
+    """
+    if show < 0 or (seq_len is not None and seq_len < 1):
+        raise InputError("--show must be 0 or more, and --seq-len 1 or more.")
+    columns = {"question": question, "answer": answer, "context": context, "system": system}
+    keys = {"kind": kind, "field": field, "dtype": dtype, "limit": limit, "loss_on": loss_on}
+    spec = validate(SourceSpec, {"path": inputs, **keys, **columns}, folder=None, origin="inspect")
+    files = source_files(spec)
+    loaded = load_tokenizer(tokenizer) if tokenizer else None
+    has_tokens = names_tokens(spec, files)
+    if not has_tokens and holds_examples(spec):
+        refuse_keys(spec, ["dtype", "field"], "examples")
+        length = seq_len or Data.model_fields["seq_len"].default
+        examples = inspect_examples(spec, loaded, length, show)
+        if json:
+            show_result(examples.as_dict(), "", as_json=True)
+        else:
+            examples.print()
+        return
+    if seq_len is not None:
+        raise InputError("--seq-len applies only to examples. Leave it out.")
+    found = (inspect_tokens if has_tokens else inspect_text)(spec, files, loaded, show)
+    result = asdict(found)
+    result |= result.pop("figures")
+    show_result(result, _describe(found), as_json=json)
+
+
+def _count(flag: str, text: str) -> int:
+    try:
+        count: int = parse_count(text)
+    except ValueError as error:
+        raise InputError(f"{flag}: {error}.") from error
+    if count < 1:
+        raise InputError(f"{flag} must be 1 or more.")
+    return count
+
+
+def _share(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text)
+    if match is None:
+        raise InputError(f"--shard takes I/N, such as 0/8, and not '{text}'.")
+    return int(match[1]), int(match[2])
+
+
+def _absolute(path: str) -> str:
+    return os.fspath(Path(path).expanduser().absolute())
+
+
+def _show_prepared(manifest: Manifest | None, out: Path, as_json: bool) -> None:
+    result: dict[str, Any] = {"path": out, "complete": manifest is not None}
+    text = f"This share is done. {out} is complete once the others are."
+    if manifest:
+        result |= manifest.totals() | {"dtype": manifest.dtype, "shards": len(manifest.shards)}
+        text = "{documents:,} documents, {tokens:,} tokens ({dtype}) in {path}".format(**result)
+    show_result(result, text, as_json=as_json)
+
+
+def _describe(found: Inspection) -> str:
+    figures = {found.unit: found.count} | found.figures
+    lines = [
+        f"{key.replace('_', ' ')}: {f'{value:,}' if isinstance(value, int) else value}"
+        for key, value in figures.items()
+        if value is not None
+    ]
+    for number, sample in enumerate(found.samples):
+        text = sample if isinstance(sample, str) else " ".join(map(str, sample))
+        lines += ["", f"--- {number + 1}", printable(_shorten(text, _SHOWN_CHARACTERS))]
+        if found.ids:
+            ids = found.ids[number]
+            lines.append(
+                f"ids: {' '.join(map(str, ids[:_SHOWN_IDS]))}{' ...' * (len(ids) > _SHOWN_IDS)}"
+            )
+    return "\n".join(lines)
+
+
+def _shorten(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[:length]} ..."
