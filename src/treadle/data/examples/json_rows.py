@@ -21,6 +21,7 @@ def read_json_rows(path: Path) -> Iterator[tuple[str, int, dict[str, Any]]]:
         first = next(lines, None)
         if first is None:
             return
+        values: Iterator[tuple[int, Any]]
         if _is_one_object(first[1]):
             unit = "line"
             values = ((n, _parse(path, line.rstrip(","), n)) for n, line in chain([first], lines))

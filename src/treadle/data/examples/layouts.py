@@ -115,7 +115,8 @@ def check_columns(origin: str, columns: Sequence[str], spec: SourceSpec) -> None
 
 
 def _text(value: Any) -> str:
-    text = trim(unicodedata.normalize("NFC", cell_text(value)).replace("\r\n", "\n").strip("\0"))
+    text = unicodedata.normalize("NFC", cell_text(value)).strip("\0")
+    text = trim(text.replace("\r\n", "\n").replace("\N{NO-BREAK SPACE}", " "))
     if _SPREADSHEET_ERROR.fullmatch(text):
         raise UnusableRow(f"a cell holds the spreadsheet error {text}")
     if re.search("[\ud800-\udfff]", text):
@@ -166,7 +167,7 @@ def _turn(turn: dict[str, Any]) -> dict[str, str]:
         raise UnusableRow(f"the role '{role[:30]}' is not system, user, assistant or tool")
     if turn.get("tool_calls") or turn.get("function_call"):
         raise UnusableRow("structured tool calls are not supported")
-    content = turn.get("value") if turn.get("content") is None else turn["content"]
+    content: Any = turn.get("value") if turn.get("content") is None else turn["content"]
     if _is_turn_list(content):
         if any(not isinstance(part, dict) or part.get("type") != "text" for part in content):
             raise UnusableRow("a message has a part that is not text")

@@ -147,13 +147,13 @@ def _delimited_records(path: Path, is_header: HeaderTest | None) -> Iterator[Rec
     csv.field_size_limit(MAX_CELL_CHARACTERS)
     heads = {delimiter: _head(path, delimiter) for delimiter in "\t;,|"}
 
-    def fit(delimiter: str) -> tuple[bool, bool, int]:
+    def fit(delimiter: str) -> tuple[bool, float]:
         head = heads[delimiter]
         header = _header(head, is_header)
         if not head or len(head[header]) < 2:
-            return False, False, 0
-        alike = sum(len(row) == len(head[header]) for row in head)
-        return _named_header(head, is_header) is not None, True, alike - header
+            return False, 0
+        alike = sum(len(row) == len(head[header]) for row in head[header:])
+        return _named_header(head, is_header) is not None, alike / len(head)
 
     delimiter = max(heads, key=fit)
     rows = _split(path, delimiter, quoted=delimiter != "\t" or not _is_plain_tsv(path))
