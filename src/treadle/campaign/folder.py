@@ -12,6 +12,7 @@ from typing import Any, Literal, Self
 
 from treadle.errors import InputError
 from treadle.files import read_manifest, to_json, write_json
+from treadle.model.checkpoint_files import seal
 from treadle.run_folder import RunFolder
 
 FORMAT = 1
@@ -132,7 +133,9 @@ class CampaignFolder:
 
     def read_receipt(self, name: str) -> Receipt:
         try:
-            return Receipt(**read_record(self.receipt(name)))
+            stored = read_record(self.receipt(name))
+            stored.pop("sha256", None)
+            return Receipt(**stored)
         except TypeError as error:
             raise InputError(f"{self.receipt(name)} is not a receipt: {error}.") from error
 
@@ -140,7 +143,7 @@ class CampaignFolder:
         return {name: self.read_receipt(name) for name in self.receipted()}
 
     def write_receipt(self, receipt: Receipt) -> None:
-        write_record(self.receipt(receipt.name), asdict(receipt))
+        write_record(self.receipt(receipt.name), seal(asdict(receipt)))
 
     def log_deletion(self, receipt: Receipt, step: int, reason: str) -> None:
         entry = {

@@ -9,6 +9,7 @@ from typing import Any
 
 from treadle.campaign.definition import BranchEvery, Campaign, Retention, plain_number
 from treadle.campaign.space import Cell, Point, Space, combinations, describe_settings
+from treadle.console import warn
 from treadle.errors import RecipeError
 from treadle.files import json_sha256
 from treadle.optim.schedule import Timeline
@@ -19,6 +20,7 @@ from treadle.training.plan import plan
 from treadle.training.resolve import count_steps, resolve, with_warmup
 
 _PER_RUN_KEYS = ("seed", *(f"train.{key}" for key in LENGTH_KEYS))
+_SCORED_ON = ("tokenizer", "data.seq_len", "data.validation", "data.validation_fraction")
 _DECAY_FROM_THE_START = ("cosine", "linear")
 
 Length = tuple[str, float]
@@ -52,8 +54,8 @@ class Layout:
         asks = any(kept.keep_at or kept.keep_every or kept.keep_best for kept in sections)
         return "all" if asks else self.campaign.retention
 
-    def notes(self) -> list[str]:
-        """Where the campaign does something other than its user may expect."""
+    def warn(self) -> None:
+        """Say where the campaign does something other than its user may expect."""
         notes = []
         if len(self.space.horizons) > 1:
             for recipe, cells in zip(self.recipes, self.space.cells, strict=True):
@@ -64,9 +66,12 @@ class Layout:
                     )
                 elif not all(cell.branch_step for cell in cells[:-1]):
                     notes.append("A horizon ends before the first branch point; none continues it.")
+        if scored := [key for key in self.space.grid if is_under(key, _SCORED_ON)]:
+            notes.append(f"{scored[0]} changes what val_loss measures, yet runs are ranked by it.")
         if self.retention != self.campaign.retention:
             notes.append("The recipe keeps checkpoints for good, so the campaign deletes none.")
-        return list(dict.fromkeys(notes))
+        for message in dict.fromkeys(notes):
+            warn(message)
 
 
 def lay_out(campaign: Campaign, file: Path, warmup_length: Length | None = None) -> Layout:

@@ -75,7 +75,7 @@ class Winner:
     within_noise: bool | None
     """None if there is no runner-up, or one seed only."""
     on_edge: dict[str, str]
-    """The keys whose winning value is the `lowest`, `highest` or `only value` tried at this horizon."""
+    """The keys whose winning value is the `lowest`, `highest` or `only value` tried here."""
 
     def caveats(self) -> list[str]:
         notes = [f"{key} is the {side} tried" for key, side in self.on_edge.items()]

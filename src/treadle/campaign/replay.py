@@ -49,12 +49,13 @@ def read_losses(space: Space, path: Path) -> dict[Point, float]:
     losses: dict[Point, float] = {}
     for record in table.records:
         point = points.get(_spellings([record.values.get(axis) for axis in axes]))
-        if point is not None and (loss := _loss(record, loss_column)) is not None:
-            if losses.setdefault(point, loss) != loss:
-                raise InputError(
-                    f"{record.place}: {space.describe(point)} has another loss in an earlier row. "
-                    "Keep one; if they differ in a further column, add its key to the grid."
-                )
+        if point is None or (loss := _loss(record, loss_column)) is None:
+            continue
+        if losses.setdefault(point, loss) != loss:
+            raise InputError(
+                f"{record.place}: {space.describe(point)} has another loss in an earlier row. "
+                "Keep one; if they differ in a further column, add its key to the grid."
+            )
     return losses
 
 

@@ -60,8 +60,27 @@ class TrialResult:
     """Why it failed, and where its log is."""
 
 
+@dataclass(frozen=True)
+class DataFacts:
+    identity: str
+    has_validation: bool
+
+
 def job_limit(execution: Execution, slurm: SlurmOptions | None) -> int:
     return execution.jobs or (SLURM_JOBS if slurm else default_jobs())
+
+
+def check_recipes(recipes: Sequence[Recipe], slurm: SlurmOptions | None) -> list[DataFacts]:
+    """Refuse what would fail in the queue, and tokenize once for all the jobs."""
+    checked: dict[str, DataFacts] = {}
+    others = dict.fromkeys(("seed", "optimizer", "schedule"))
+    keys = [json_sha256(recipe.to_dict() | others) for recipe in recipes]
+    for key, recipe in zip(keys, recipes, strict=True):
+        if key not in checked:
+            prepared = preflight(recipe)
+            plan(prepared.recipe, devices=slurm.processes if slurm else 1)
+            checked[key] = DataFacts(prepared.identity["data"], bool(prepared.corpus.validation))
+    return [checked[key] for key in keys]
 
 
 @contextmanager
@@ -113,18 +132,9 @@ class Runner:
         """Train those of `trials` that have not ended. A failure is a result, not an error."""
         for trial in trials:
             self._check_name(trial)
-        self.check(trial.recipe for trial in trials if trial.name not in self.receipts)
+        check_recipes([one.recipe for one in trials if one.name not in self.receipts], self._slurm)
         self.drive(lambda: (trial for trial in trials if self.can_start(trial.name)), pilot=pilot)
         return {trial.name: self.result(trial.name) for trial in trials}
-
-    def check(self, recipes: Iterable[Recipe]) -> None:
-        """Refuse what would fail in the queue, and tokenize once for all."""
-        checked = set()
-        for recipe in recipes:
-            part = json_sha256(recipe.to_dict() | dict.fromkeys(("seed", "optimizer", "schedule")))
-            if part not in checked:
-                checked.add(part)
-                plan(preflight(recipe).recipe, devices=self._slurm.processes if self._slurm else 1)
 
     def drive(self, supply: Callable[[], Iterable[Trial]], *, pilot: bool) -> None:
         """Start what `supply` offers until it offers nothing and nothing is under way.
@@ -260,7 +270,8 @@ class Runner:
         # A receipt covers the scores, so no run may leave them to a job of their own.
         recipe = trial.recipe.with_overrides({"eval.separate": False})
         parent: dict[str, Any] | None = asdict(trial.parent) if trial.parent else None
-        if (path := self.folder.request(trial.name)).exists():
+        path = self.folder.request(trial.name)
+        if path.exists() and saved_step(self.folder, trial.name):
             parent = read_record(path)["parent"]  # Its checkpoints descend from that one.
         request = {
             "identity": json_sha256(trial.recipe.identity()),

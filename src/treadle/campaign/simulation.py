@@ -1,84 +1,23 @@
 """Running a policy on losses that are looked up instead of trained."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from itertools import islice
 
-from treadle.campaign.definition import RATE_KEY, PolicyName, Retention
-from treadle.campaign.layout import Layout
 from treadle.campaign.policies import Policy
 from treadle.campaign.progress import Progress
-from treadle.campaign.retention import expendable
 from treadle.campaign.space import Point, Space
-
-_MOST_WAVES = 30  # Of the disk estimate, which would be slow for thousands of single jobs.
-
-
-@dataclass(frozen=True)
-class Cost:
-    runs: int
-    tokens: int
-    disk_gib: float
-    """The most at any time."""
 
 
 def simulate(space: Space, policy: Policy, loss_of: Callable[[Point], float]) -> Progress:
     progress = Progress(space)
     while wave := list(progress.startable(policy.decide(space, progress.losses))):
         for point in wave:
-            _pretend(progress, point, loss_of(point))
+            pretend(progress, point, loss_of(point))
     return progress
 
 
-def _pretend(progress: Progress, point: Point, loss: float) -> None:
+def pretend(progress: Progress, point: Point, loss: float) -> None:
+    """Record a run as if it had been trained."""
     cell = progress.space.cell(point)
     _, start = progress.parent(point) or (None, 0)
     tokens = progress.space.tokens(point, start)
     progress.add(point, loss, tokens, {cell.branch_step, cell.steps} - {0})
-
-
-def estimate(layout: Layout, jobs: int) -> dict[PolicyName, tuple[Cost, Cost]]:
-    """Each policy's cost if the lowest rate wins by far, and if the highest just wins."""
-    space = layout.space
-    places = sorted(range(len(space.settings)), key=space.tie_break)
-    place = {setting: index for index, setting in enumerate(places)}
-    names: list[PolicyName] = ["full", "lr_ceiling", "race"]
-    working = jobs * max(
-        (recipe.checkpoint.keep + 1) * cells[0].checkpoint_gib
-        for recipe, cells in zip(layout.recipes, space.cells, strict=True)
-    )
-
-    def cost(name: PolicyName, slope: float) -> Cost:
-        policy = Policy(name, layout.campaign.race)
-        return _cost(space, policy, layout.retention, lambda p: slope * place[p.setting], working)
-
-    return {
-        name: (cost(name, 1e6), cost(name, -1e-12))
-        for name in names
-        if name != "lr_ceiling" or RATE_KEY in space.grid
-    }
-
-
-def _cost(
-    space: Space,
-    policy: Policy,
-    retention: Retention,
-    loss_of: Callable[[Point], float],
-    working_gib: float,
-) -> Cost:
-    progress = Progress(space)
-    size = 1 + sum(1 for _ in space.points()) // _MOST_WAVES
-    peak = 0.0
-    while True:
-        decision = policy.decide(space, progress.losses)
-        for point, step, _ in expendable(progress, decision, retention):
-            progress.checkpoints[point].remove(step)
-        stored = (
-            space.cell(point).model_gib + len(steps) * space.cell(point).checkpoint_gib
-            for point, steps in progress.checkpoints.items()
-        )
-        peak = max(peak, sum(stored))
-        if not (wave := list(islice(progress.startable(decision), size))):
-            return Cost(len(progress.losses), sum(progress.tokens.values()), peak + working_gib)
-        for point in wave:
-            _pretend(progress, point, loss_of(point))

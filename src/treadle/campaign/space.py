@@ -115,3 +115,8 @@ def value_text(value: Any) -> str:
 
 def describe_settings(settings: Mapping[str, Any]) -> str:
     return " ".join(f"{key}={value_text(value)}" for key, value in settings.items())
+
+
+def setting_cells(settings: Mapping[str, Any]) -> list[Any]:
+    """The values, for a row of a table."""
+    return [value if is_number(value) else value_text(value) for value in settings.values()]

@@ -6,6 +6,7 @@ from typing import Any
 from treadle.campaign.policies import Policy
 from treadle.campaign.progress import Progress
 from treadle.campaign.ranking import Standing, Winner, find_winner, rank
+from treadle.campaign.space import setting_cells
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,17 @@ class Summary:
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
+
+    def winners_table(self) -> tuple[list[str], list[list[Any]]]:
+        keys = self.winners[0].settings if self.winners else ()
+        rows = [
+            [
+                *(winner.horizon, *setting_cells(winner.settings), winner.val_loss),
+                *(winner.spread, winner.lead, "; ".join(winner.caveats())),
+            ]
+            for winner in self.winners
+        ]
+        return ["horizon", *keys, "val_loss", "spread", "lead", "caveats"], rows
 
 
 def rankings(progress: Progress) -> list[list[Standing]]:

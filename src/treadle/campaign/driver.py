@@ -1,0 +1,136 @@
+"""`campaign run`: asks the policy, starts the runs, and deletes what is no longer needed."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from treadle.campaign.definition import Campaign
+from treadle.campaign.estimate import Cost, estimate
+from treadle.campaign.folder import Branch, CampaignFolder, Receipt, write_record
+from treadle.campaign.layout import Layout, lay_out
+from treadle.campaign.policies import Decision
+from treadle.campaign.progress import Progress
+from treadle.campaign.retention import expendable
+from treadle.campaign.runner import Runner, Trial, check_recipes, job_limit, open_runner
+from treadle.campaign.space import Point
+from treadle.campaign.stored_grid import StoredGrid
+from treadle.campaign.summary import ranking_record
+from treadle.console import note
+from treadle.errors import InputError, RecipeError
+from treadle.files import remove_folder
+from treadle.launch.slurm.options import SlurmOptions
+
+
+@dataclass(frozen=True)
+class DryRun:
+    layout: Layout
+    jobs: int
+    costs: Mapping[str, tuple[Cost, Cost]]
+    """By policy, for a campaign that starts from nothing."""
+    first_run: str
+    reused_runs: int
+
+
+def dry_run(campaign: Campaign, file: Path, out: Path | None, slurm: SlurmOptions | None) -> DryRun:
+    """What the campaign would cost. It writes nothing and reads no data."""
+    folder = CampaignFolder(out.absolute()) if out else None
+    layout, grid = _lay_out(campaign, file, folder)
+    jobs = job_limit(campaign, slurm)
+    reused = len(grid.points.keys() & folder.receipted()) if folder else 0
+    costs = {str(name): both for name, both in estimate(layout, jobs).items()}
+    return DryRun(layout, jobs, costs, grid.name(_pilot(layout)), reused)
+
+
+def run_campaign(campaign: Campaign, file: Path, out: Path, slurm: SlurmOptions | None) -> None:
+    """Return when the policy wants nothing more, or only runs that have failed for good."""
+    folder = CampaignFolder(out.absolute())
+    layout, grid = _lay_out(campaign, file, folder)
+    _check_data(layout, grid, folder, slurm)
+    with open_runner(out, campaign, slurm) as runner:
+        folder.rankings.unlink(missing_ok=True)  # They may be those of another grid.
+        grid.save(folder)
+        runner.drive(_Driver(layout, grid, runner).supply, pilot=campaign.pilot is not False)
+
+
+def _lay_out(
+    campaign: Campaign, file: Path, folder: CampaignFolder | None
+) -> tuple[Layout, StoredGrid]:
+    # Until a run has a receipt, the user may still be mending the recipe.
+    earlier = StoredGrid.load(folder) if folder and folder.receipted() else None
+    layout = lay_out(campaign, file, earlier.warmup_length if earlier else None)
+    grid = StoredGrid.of(layout, earlier)
+    if folder and earlier:
+        grid.require_same_recipe(earlier, folder)
+    layout.warn()
+    return layout, grid
+
+
+def _check_data(
+    layout: Layout, grid: StoredGrid, folder: CampaignFolder, slurm: SlurmOptions | None
+) -> None:
+    space = layout.space
+    longest = len(space.horizons) - 1
+    recipes = [layout.recipe(Point(s, space.seeds[0], longest)) for s in range(len(space.settings))]
+    facts = check_recipes(recipes, slurm)
+    if not all(one.has_validation for one in facts):
+        raise RecipeError("A campaign ranks by val_loss: give the recipe's data some validation.")
+    for point, receipt in grid.ended(folder.read_receipts()):
+        if receipt.identity["data"] != facts[point.setting].identity:
+            raise InputError(
+                f"The data has changed since {receipt.name} was trained, so new runs would not "
+                f"compare with those in {folder.path}. Restore it, or choose another folder."
+            )
+
+
+def _pilot(layout: Layout) -> Point:
+    space, wish = layout.space, layout.campaign.pilot
+    middle = {key: values[(len(values) - 1) // 2] for key, values in space.grid.items()}
+    settings = middle | (wish if isinstance(wish, dict) else {})
+    return Point(space.settings.index(settings), space.seeds[0], 0)
+
+
+class _Driver:
+    def __init__(self, layout: Layout, grid: StoredGrid, runner: Runner) -> None:
+        self._layout = layout
+        self._grid = grid
+        self._runner = runner
+        self._folder = runner.folder
+        self._progress = Progress(layout.space)
+        self._decided: list[int] | None = None
+        for name, steps in self._folder.read_deletions().items():
+            for step in steps:  # A driver may have died between the log and the deed.
+                remove_folder(self._folder.run(name).checkpoint(step))
+
+    def supply(self) -> Iterator[Trial]:
+        for point, receipt in self._grid.ended(self._runner.receipts):
+            if point not in self._progress.losses:
+                self._take_in(point, receipt)
+        decision = self._grid.policy.decide(self._layout.space, self._progress.losses)
+        if decision.decided != self._decided:
+            self._decided = decision.decided
+            write_record(self._folder.rankings, {"rankings": ranking_record(self._progress)})
+            ended = sum(point in self._progress.losses for point in decision.wanted)
+            note(f"{ended} of the {len(decision.wanted)} runs asked for so far have ended.")
+        self._delete_expendable(decision)
+        pilot = _pilot(self._layout)
+        points = sorted(self._progress.startable(decision), key=lambda point: point != pilot)
+        return (self._trial(p) for p in points if self._runner.can_start(self._grid.name(p)))
+
+    def _take_in(self, point: Point, receipt: Receipt) -> None:
+        kept = set(self._folder.run(receipt.name).checkpoint_steps())
+        kept &= set(receipt.checkpoint_steps)
+        self._progress.add(point, receipt.loss, receipt.tokens_trained, kept)
+
+    def _trial(self, point: Point) -> Trial:
+        parent = self._progress.parent(point)
+        branch = Branch(self._grid.name(parent[0]), parent[1]) if parent else None
+        return Trial(self._grid.name(point), self._layout.recipe(point), branch)
+
+    def _delete_expendable(self, decision: Decision) -> None:
+        in_use = self._runner.parents_in_use()
+        for point, step, reason in expendable(self._progress, decision, self._layout.retention):
+            name = self._grid.name(point)
+            if Branch(name, step) not in in_use:
+                self._folder.log_deletion(self._runner.receipts[name], step, reason)
+                remove_folder(self._folder.run(name).checkpoint(step))
+                self._progress.checkpoints[point].remove(step)

@@ -1,0 +1,224 @@
+"""`campaign report`: one HTML page, and its tables as CSV files."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from treadle.campaign.comparison import Pair, pair_runs, verdicts
+from treadle.campaign.folder import CampaignFolder, Receipt
+from treadle.campaign.plots import heat_map, loss_curves, main_key, response_plot
+from treadle.campaign.progress import Progress
+from treadle.campaign.ranking import Standing, leader
+from treadle.campaign.space import Point, describe_settings, setting_cells
+from treadle.campaign.stored_grid import StoredGrid
+from treadle.campaign.summary import Summary, rankings, summarise
+from treadle.console import short_count
+from treadle.errors import InputError
+from treadle.reports import page
+from treadle.reports.tables import write_csv
+
+_MOST_RANKED_ROWS = 50  # On the page. The CSV file has them all.
+
+Table = tuple[list[str], list[list[Any]]]
+
+
+@dataclass(frozen=True)
+class _Results:
+    folder: CampaignFolder
+    grid: StoredGrid
+    receipts: dict[str, Receipt]
+    progress: Progress
+    rankings: list[list[Standing]]
+    summary: Summary
+
+    @classmethod
+    def load(cls, folder: CampaignFolder) -> Self:
+        grid = StoredGrid.load(folder)
+        if grid is None:
+            raise InputError(f"{folder.path} has no grid. `treadle report` compares its runs.")
+        receipts = folder.read_receipts()
+        progress = grid.progress(receipts)
+        summary = summarise(progress, grid.policy)
+        return cls(folder, grid, receipts, progress, rankings(progress), summary)
+
+
+def write_report(
+    folder: CampaignFolder, other: CampaignFolder | None = None, out: Path | None = None
+) -> list[Path]:
+    """Write `report.html` and the tables into `out`, by default the campaign's folder."""
+    results, out = _Results.load(folder), out or folder.path
+    tables = {
+        "winners": results.summary.winners_table(),
+        "rankings": _rankings_table(results),
+        "runs": _runs_table(results),
+        "tokens": _tokens_table(results),
+    }
+    comparison = page.Html()
+    if other is not None:
+        theirs = _Results.load(other)
+        pairs = pair_runs(
+            (results.progress, results.grid.policy), (theirs.progress, theirs.grid.policy)
+        )
+        tables["comparison"] = _pairs_table(pairs)
+        comparison = _comparison(pairs, folder, other)
+    paths = [out / "report.html", *(out / f"{name}.csv" for name in tables)]
+    page.write_page(
+        paths[0],
+        f"Campaign {folder.path.name}",
+        _headline(results.summary),
+        _winners(results.summary, tables["winners"]),
+        comparison,
+        *_figures(results),
+        page.section("Tokens", page.table(*tables["tokens"])),
+        _rankings(tables["rankings"]),
+    )
+    for path, table in zip(paths[1:], tables.values(), strict=True):
+        write_csv(path, *table)
+    return paths
+
+
+def _loss_cell(loss: float) -> float | str:
+    return loss if math.isfinite(loss) else "diverged"
+
+
+def _rankings_table(results: _Results) -> Table:
+    space = results.grid.space
+    rows = [
+        [
+            *(space.horizons[horizon], place, *setting_cells(space.settings[standing.setting])),
+            *(len(standing.losses), _loss_cell(standing.mean), standing.spread),
+        ]
+        for horizon, ranking in enumerate(results.rankings)
+        for place, standing in enumerate(ranking, 1)
+    ]
+    return ["horizon", "rank", *space.grid, "seeds", "val_loss", "spread"], rows
+
+
+def _runs_table(results: _Results) -> Table:
+    """`replay` reads it as it is."""
+    space = results.grid.space
+    rows = []
+    for point, receipt in results.grid.ended(results.receipts):
+        parent = receipt.parent or {}
+        rows.append(
+            [
+                *(*setting_cells(space.settings[point.setting]), point.seed),
+                *(space.horizons[point.horizon], _loss_cell(receipt.loss), receipt.steps),
+                *(receipt.tokens_trained, receipt.train_seconds, receipt.name),
+                *(parent.get("run"), parent.get("step")),
+            ]
+        )
+    further = ["steps", "tokens_trained", "train_seconds", "run", "parent", "parent_step"]
+    return [*space.grid, "seed", "horizon", "val_loss", *further], rows
+
+
+def _tokens_table(results: _Results) -> Table:
+    space = results.grid.space
+    full, unasked = [0] * len(space.horizons), [0] * len(space.horizons)
+    for point in space.points():
+        full[point.horizon] += space.tokens(point)
+        unasked[point.horizon] += space.tokens(point) * (point not in results.progress.losses)
+    taken_over = [0] * len(space.horizons)
+    for point, receipt in results.grid.ended(results.receipts):
+        taken_over[point.horizon] += receipt.tokens - receipt.tokens_trained
+    rows = [
+        [h["horizon"], h["steps"], h["runs"], h["tokens"], continued, left * h["decided"], whole]
+        for h, continued, left, whole in zip(
+            results.summary.horizons, taken_over, unasked, full, strict=True
+        )
+    ]
+    saved = ["saved_by_continuing", "saved_by_policy", "full_grid_from_scratch"]
+    return ["horizon", "steps", "runs", "tokens_trained", *saved], rows
+
+
+def _pairs_table(pairs: list[Pair]) -> Table:
+    rows = [
+        [p.horizon, p.kind, p.seed, *map(describe_settings, p.settings), *p.losses, p.difference]
+        for p in pairs
+    ]
+    sides = ["settings", "other_settings", "val_loss", "other_val_loss"]
+    return ["horizon", "pairing", "seed", *sides, "difference"], rows
+
+
+def _headline(summary: Summary) -> page.Html:
+    is_done = all(horizon["decided"] for horizon in summary.horizons)
+    saved = summary.full_tokens - summary.tokens
+    share = f"{short_count(saved)} ({saved / summary.full_tokens:.0%})"
+    return page.facts(
+        {
+            "policy": summary.policy,
+            "runs": summary.runs if is_done else f"{summary.runs:,} so far",
+            "tokens trained": short_count(summary.tokens),
+            "saved, against the full grid from scratch": share if is_done else None,
+        }
+    )
+
+
+def _winners(summary: Summary, table: Table) -> page.Html:
+    explanation = (
+        f"Horizons are in {summary.unit.replace('_', ' ')}. The loss is the mean over seeds, the "
+        "spread their standard deviation, and the lead the distance to the runner-up."
+    )
+    if not summary.winners:
+        explanation = "No horizon has a winner yet."
+    return page.section("Winners", page.table(*table), page.paragraph(explanation))
+
+
+def _comparison(pairs: list[Pair], folder: CampaignFolder, other: CampaignFolder) -> page.Html:
+    header = ["horizon", "pairing", "pairs", "won", "difference", "standard error", "within noise"]
+    rows = [
+        [v.horizon, v.kind, v.pairs, v.first_wins, v.difference, v.error, v.within_noise]
+        for v in verdicts(pairs)
+    ]
+    return page.section(
+        f"Against {other.path.name}",
+        page.table(header, rows),
+        page.paragraph(
+            "Runs are paired by horizon and seed. A difference below zero, and a pair that is won, "
+            f"mean a lower loss for {folder.path.name}."
+        ),
+    )
+
+
+def _figures(results: _Results) -> list[page.Html]:
+    space, key = results.grid.space, main_key(results.grid.space)
+    by_horizon = list(enumerate(results.rankings)) if key else []
+    responses = [response_plot(space, ranking, h, key or "") for h, ranking in by_horizon]
+    maps = [heat_map(space, ranking, h, key or "") for h, ranking in by_horizon]
+    legend = "Darker is better. Brackets mark a mean of fewer seeds, and a gap a setting not run."
+    return [
+        page.section(f"Response to {key}", page.grid(*responses)),
+        page.section("Heat maps", page.grid(*maps), page.paragraph(legend) if any(maps) else ""),
+        page.section("Loss curves", page.grid(*_curves(results))),
+    ]
+
+
+def _curves(results: _Results) -> list[page.Html]:
+    space, seed = results.grid.space, results.grid.space.seeds[0]
+    leaders = enumerate(map(leader, results.rankings))
+    best = [Point(standing.setting, seed, horizon) for horizon, standing in leaders if standing]
+    line = [Point(last.setting, seed, h) for last in best[-1:] for h in range(last.horizon + 1)]
+    line = [point for point in line if point in results.progress.losses]
+    plots = {f"The best setting of each horizon, seed {seed}": best}
+    if line != best:
+        plots[f"The last winner at every horizon, seed {seed}"] = line
+    return [
+        loss_curves(title, space, points, lambda p: results.folder.run(results.grid.name(p)))
+        for title, points in plots.items()
+    ]
+
+
+def _rankings(table: Table) -> page.Html:
+    header, rows = table
+    by_horizon: dict[float, list[list[Any]]] = {}
+    for horizon, *cells in rows:
+        by_horizon.setdefault(horizon, []).append(cells)
+    parts = (
+        page.folded(
+            f"Horizon {horizon:,}: {min(len(cells), _MOST_RANKED_ROWS)} of {len(cells)} settings",
+            page.table(header[1:], cells[:_MOST_RANKED_ROWS]),
+        )
+        for horizon, cells in by_horizon.items()
+    )
+    return page.section("Rankings", *parts)

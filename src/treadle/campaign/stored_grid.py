@@ -1,0 +1,107 @@
+"""The grid as the campaign's folder records it, so that no later command needs the file."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+from treadle.campaign.definition import Race
+from treadle.campaign.folder import CampaignFolder, Receipt, read_record, write_record
+from treadle.campaign.layout import Layout, Length, shared_identity
+from treadle.campaign.policies import Policy
+from treadle.campaign.progress import Progress
+from treadle.campaign.space import Point, Space, value_text
+from treadle.errors import InputError
+from treadle.recipe.schema import is_under
+
+_LONGEST_LABEL = 80
+
+
+@dataclass(frozen=True)
+class StoredGrid:
+    space: Space
+    policy: Policy
+    base: dict[str, Any]
+    """The identity of the recipe that the grid varies."""
+    warmup_length: Length
+    stems: dict[str, str]
+    """The start of the runs' names, by the identity of every cell that the grid has ever had."""
+
+    def name(self, point: Point) -> str:
+        return f"{self.stems[self.space.cell(point).identity]}-s{point.seed}"
+
+    @cached_property
+    def points(self) -> dict[str, Point]:
+        return {self.name(point): point for point in self.space.points()}
+
+    def ended(self, receipts: Mapping[str, Receipt]) -> Iterator[tuple[Point, Receipt]]:
+        """Runs of values that have left the grid are no longer part of it."""
+        return ((point, receipts[name]) for name, point in self.points.items() if name in receipts)
+
+    def progress(self, receipts: Mapping[str, Receipt]) -> Progress:
+        """Losses and tokens, without a look at which checkpoints are left."""
+        progress = Progress(self.space)
+        for point, receipt in self.ended(receipts):
+            progress.add(point, receipt.loss, receipt.tokens_trained, set())
+        return progress
+
+    @classmethod
+    def of(cls, layout: Layout, earlier: "StoredGrid | None") -> Self:
+        space = layout.space
+        stems = {
+            space.cell(point).identity: _stem(space, point)
+            for point in space.points()
+            if point.seed == space.seeds[0]
+        }
+        policy = Policy(layout.campaign.policy, layout.campaign.race)
+        base = shared_identity(layout.campaign.base_recipe())
+        stems |= earlier.stems if earlier else {}
+        return cls(space, policy, base, layout.warmup_length, stems)
+
+    def require_same_recipe(self, earlier: "StoredGrid", folder: CampaignFolder) -> None:
+        """An edited recipe would quietly train the whole grid again."""
+        varied = [*self.space.grid, *earlier.space.grid]
+        for key in sorted(self.base.keys() | earlier.base.keys()):
+            before, now = earlier.base.get(key), self.base.get(key)
+            if before != now and not is_under(key, varied):
+                raise InputError(
+                    f"The runs in {folder.path} were made with {key}={value_text(before)}, and the "
+                    f"recipe now has {value_text(now)}. Undo that, put the key into the grid to "
+                    "compare both values, or choose another folder."
+                )
+
+    def save(self, folder: CampaignFolder) -> None:
+        record = {
+            "policy": self.policy.name,
+            "race": self.policy.race.model_dump(),
+            "base": self.base,
+            "warmup_length": self.warmup_length,
+            "space": self.space.to_dict(),
+            "stems": self.stems,
+        }
+        write_record(folder.grid, record)
+
+    @classmethod
+    def load(cls, folder: CampaignFolder) -> Self | None:
+        if not folder.grid.exists():
+            return None
+        stored = read_record(folder.grid)
+        try:
+            return cls(
+                Space.from_dict(stored["space"]),
+                Policy(stored["policy"], Race(**stored["race"])),
+                stored["base"],
+                tuple(stored["warmup_length"]),
+                stored["stems"],
+            )
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{folder.grid} is damaged: {error!r}.") from error
+
+
+def _stem(space: Space, point: Point) -> str:
+    settings = space.settings[point.setting].items()
+    label = "-".join(f"{key.rpartition('.')[2]}-{value_text(value)}" for key, value in settings)
+    label = f"h{space.horizons[point.horizon]}-{label}"
+    label = re.sub(r"[^\w.]+", "-", label, flags=re.ASCII)[:_LONGEST_LABEL].rstrip("-")
+    return f"{label}-{space.cell(point).identity[:8]}"

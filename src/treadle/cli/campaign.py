@@ -1,0 +1,253 @@
+"""`treadle campaign`."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from cyclopts import App
+
+from treadle.campaign.definition import Campaign, PolicyName
+from treadle.campaign.folder import CampaignFolder
+from treadle.campaign.policies import Policy
+from treadle.campaign.summary import Summary, summarise
+from treadle.cli.output import JsonFlag, show
+from treadle.cli.slurm_options import NO_SLURM, SlurmFlags
+from treadle.console import short_count
+from treadle.errors import EXIT_FAILED, InputError
+from treadle.launch.slurm.options import SlurmOptions
+from treadle.launch.slurm.script import render_script
+from treadle.recipe.overrides import parse_overrides
+from treadle.reports.tables import text_table
+
+if TYPE_CHECKING:
+    from treadle.campaign.status import Status
+
+_MOST_LISTED = 30
+
+app = App(name="campaign", help="Tune settings over seeds and training lengths.")
+
+
+@app.command(sort_key=0)
+def run(
+    file: Path,
+    /,
+    *overrides: str,
+    out: Path | None = None,
+    jobs: int | None = None,
+    policy: PolicyName | None = None,
+    slurm: SlurmFlags = NO_SLURM,
+    json: JsonFlag = False,
+) -> int:
+    """Run a campaign, or continue where it stopped.
+
+    With --dry-run, show the runs, tokens and disk under each policy, and start nothing.
+
+    Parameters
+    ----------
+    file
+        The campaign file.
+    overrides
+        Changes to the campaign or to its recipe, as KEY=VALUE.
+    out
+        The campaign's folder.
+    jobs
+        The most runs at once.
+    policy
+        Instead of the file's.
+    """
+    campaign = _load(file, overrides, jobs=jobs, policy=policy)
+    options = replace(slurm, dry_run=False).options()
+    if slurm.dry_run:
+        _show_dry_run(campaign, file, out, options, json)
+        return 0
+    if out is None:
+        raise InputError("Name the campaign's folder with --out DIR.")
+    from treadle.campaign.driver import run_campaign
+
+    run_campaign(campaign, file, out, options)
+    return 0 if _show_status(out, json).is_done else EXIT_FAILED
+
+
+@app.command(sort_key=1)
+def status(folder: Path, /, *, json: JsonFlag = False) -> None:
+    """Show the state of each run, and the winners so far."""
+    _show_status(folder, json)
+
+
+@app.command(sort_key=2)
+def report(
+    folder: Path, other: Path | None = None, /, *, out: Path | None = None, json: JsonFlag = False
+) -> None:
+    """Write one HTML page and its tables as CSV files.
+
+    Parameters
+    ----------
+    folder
+        The campaign's folder.
+    other
+        A second campaign, to compare with seed by seed.
+    out
+        The folder to write into. Default: the campaign's.
+    """
+    from treadle.campaign.report import write_report
+
+    second = CampaignFolder.open(other) if other else None
+    page, *tables = write_report(CampaignFolder.open(folder), second, out)
+    text = f"Report: {page}\nTables: {', '.join(table.name for table in tables)}"
+    show({"report": page, "tables": tables}, text, as_json=json)
+
+
+@app.command(sort_key=3)
+def audit(folder: Path, /, *, json: JsonFlag = False) -> int:
+    """Rehash every kept file and recompute the rankings."""
+    from treadle.campaign.audit import audit_campaign
+
+    found = audit_campaign(CampaignFolder.open(folder))
+    lines = [
+        *found.problems,
+        f"Audit {'failed' if found.problems else 'passed'}: {found.runs} runs, {found.files} files "
+        f"({found.bytes / 2**30:.3g} GiB), {found.continuations} continuations, "
+        f"{found.deletions} logged deletions, {found.rankings} ranked settings.",
+    ]
+    if found.code_versions > 1:
+        lines.append(f"The runs were trained by {found.code_versions} versions of the code.")
+    show({"passed": not found.problems, **asdict(found)}, "\n".join(lines), as_json=json)
+    return EXIT_FAILED if found.problems else 0
+
+
+@app.command(sort_key=4)
+def cancel(folder: Path, /, *, json: JsonFlag = False) -> None:
+    """Stop this campaign's driver and jobs. They save first, and `run` continues them."""
+    from treadle.campaign.status import cancel_campaign
+
+    names = cancel_campaign(CampaignFolder.open(folder))
+    show({"cancelled": names}, "\n".join([f"Runs cancelled: {len(names)}", *names]), as_json=json)
+
+
+@app.command(sort_key=5)
+def replay(
+    file: Path,
+    table: Path,
+    /,
+    *overrides: str,
+    policy: PolicyName | None = None,
+    json: JsonFlag = False,
+) -> None:
+    """Run a policy against recorded results, without training.
+
+    Parameters
+    ----------
+    file
+        The campaign file.
+    table
+        One column for each key of the grid, then seed, horizon and val_loss.
+    overrides
+        Changes to the campaign or to its recipe, as KEY=VALUE.
+    policy
+        Instead of the file's.
+    """
+    campaign = _load(file, overrides, policy=policy)
+    from treadle.campaign.layout import lay_out
+    from treadle.campaign.replay import replay as replay_table
+
+    layout = lay_out(campaign, file)
+    layout.warn()
+    chosen = Policy(campaign.policy, campaign.race)
+    summary = summarise(replay_table(layout.space, chosen, table), chosen)
+    show(summary.to_dict(), _describe(summary), as_json=json)
+
+
+@app.command(show=False)
+def work(folder: Path, name: str | None = None, /) -> int:
+    """What a campaign's jobs run: one trial, or those named on standard input."""
+    from treadle.campaign import worker
+
+    opened = CampaignFolder.open(folder)
+    return worker.work(opened, name) if name else worker.serve(opened)
+
+
+def _load(file: Path, overrides: tuple[str, ...], **flags: object) -> Campaign:
+    given = {key: value for key, value in flags.items() if value is not None}
+    return Campaign.load(file, parse_overrides(overrides) | given)
+
+
+def _describe(summary: Summary) -> str:
+    spent = (
+        f"{summary.policy}: {summary.runs:,} runs, {summary.tokens:,} tokens "
+        f"({summary.tokens / summary.full_tokens:.1%} of the full grid from scratch)"
+    )
+    return f"{spent}\n\n{text_table(*summary.winners_table())}" if summary.winners else spent
+
+
+def _show_status(folder: Path, as_json: bool) -> "Status":
+    from treadle.campaign.status import campaign_status
+
+    found = campaign_status(CampaignFolder.open(folder))
+    counts = ", ".join(f"{count:,} {state}" for state, count in found.counts.items() if count)
+    idle = "No driver is running; `treadle campaign run` continues."
+    mood = "Done." if found.is_done else "The driver is running." if found.has_driver else idle
+    parts = [f"{counts or 'No runs'}. {mood}"]
+    rows = [
+        [name, run.state, run.saved_step, run.job, (run.reason or "").partition("\n")[0]]
+        for name, run in found.runs.items()
+        if run.state not in ("waiting", "finished")
+    ]
+    if rows:
+        parts.append(text_table(["run", "state", "saved step", "job", ""], rows[:_MOST_LISTED]))
+    if len(rows) > _MOST_LISTED:
+        parts.append(f"--json lists {len(rows) - _MOST_LISTED:,} more.")
+    parts += [_describe(found.summary)] if found.summary else []
+    show(found.to_dict(), "\n\n".join(parts), as_json=as_json)
+    return found
+
+
+def _show_dry_run(
+    campaign: Campaign, file: Path, out: Path | None, options: SlurmOptions | None, as_json: bool
+) -> None:
+    from treadle.campaign.driver import dry_run
+    from treadle.campaign.runner import trial_job
+
+    found = dry_run(campaign, file, out, options)
+    space = found.layout.space
+    horizons = [
+        {"horizon": horizon, "steps": cell.steps, "branch_step": cell.branch_step or None}
+        for horizon, cell in zip(space.horizons, space.cells[0], strict=True)
+    ]
+    result: dict[str, Any] = {
+        "policy": campaign.policy,
+        **asdict(found.costs[campaign.policy][1]),
+        "full_tokens": space.full_tokens(),
+        "jobs": found.jobs,
+        "reused_runs": found.reused_runs,
+        "horizons": horizons,
+        "policies": {
+            name: {"least": asdict(least), "most": asdict(most)}
+            for name, (least, most) in found.costs.items()
+        },
+    }
+    rows = [
+        [
+            name + (" (chosen)" if name == campaign.policy else ""),
+            _span(*(f"{cost.runs:,}" for cost in both)),
+            _span(*(short_count(cost.tokens) for cost in both)),
+            _span(*(short_count(cost.disk_gib) for cost in both)),
+        ]
+        for name, both in found.costs.items()
+    ]
+    parts = [
+        f"{len(space.settings):,} settings x {len(space.seeds)} seeds x {len(horizons)} horizons: "
+        f"{short_count(space.full_tokens())} tokens from scratch. Runs at once: {found.jobs}.",
+        text_table([space.unit, "steps", "branch step"], [list(h.values()) for h in horizons]),
+        text_table(["policy", "runs", "tokens", "disk, GiB"], rows),
+    ]
+    if found.reused_runs:
+        parts.append(f"{found.reused_runs:,} runs have ended already, and will be reused.")
+    if options:
+        folder = CampaignFolder((out or Path("DIR")).absolute())
+        result["script"] = render_script(trial_job(folder, found.first_run, options))
+        parts.append(result["script"].rstrip())
+    show(result, "\n\n".join(parts), as_json=as_json)
+
+
+def _span(least: str, most: str) -> str:
+    return least if least == most else f"{least} to {most}"
