@@ -7,6 +7,8 @@ from hypothesis import settings
 
 from treadle.cli.main import main
 
+pytest_plugins = ["support.slurm"]
+
 # Test processes run side by side, one to a core. Full-size checks take the whole machine.
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"

@@ -2,12 +2,13 @@
 
 import json
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from treadle.files import read_manifest, write_json
+from treadle.files import read_manifest, to_json, write_json, write_text
 
 RESULT_FORMAT = 1
 Status = Literal["finished", "stopped", "diverged", "failed"]
@@ -105,3 +106,6 @@ class RunFolder:
             with suppress(ValueError):
                 records.append(json.loads(line))
         return [record for record in records if isinstance(record, dict) and "step" in record]
+
+    def write_metrics(self, records: Iterable[dict[str, Any]]) -> None:
+        write_text(self.metrics, "".join(to_json(record) + "\n" for record in records))

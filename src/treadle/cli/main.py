@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from cyclopts import App, CycloptsError
 
-from treadle import __version__
 from treadle.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_STOPPED, TreadleError
+from treadle.version import __version__
 
 # A command returns its exit code, or None for 0.
 COMMANDS = {

@@ -64,7 +64,7 @@ class StoredCheckpoint:
 
     @cached_property
     def recipe(self) -> Recipe:
-        return Recipe.load(self.path / "recipe.yaml")
+        return Recipe.from_dict(self.manifest["recipe"], origin=str(self.path / MANIFEST))
 
     @property
     def shape(self) -> Shape:
@@ -79,6 +79,12 @@ class StoredCheckpoint:
         """The number of levels, if the weights were quantized by this step."""
         quantize = self.recipe.quantize
         return quantize.levels if quantize and self.step >= quantize.start_step else None
+
+    @property
+    def traits(self) -> dict[str, Any]:
+        """`context`, `sliding_window`, `stop_ids`, `sampling` and `levels`, as `model/` has them."""
+        traits = self.manifest["traits"]
+        return {**traits, "stop_ids": tuple(traits["stop_ids"]), "levels": self.levels}
 
     def verify(self, part: int = 0, parts: int = 1) -> None:
         """Check every file's checksum, or one rank's part of the files."""

@@ -9,11 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-Matmul = Callable[[Tensor, Tensor], Tensor]
+from treadle.model.chunks import chunk_rows
 
-# Enough rows to keep the matrix units busy, and few enough that the logits stay small.
-_CHUNK_LOGITS = {"cpu": 1 << 24, "mps": 1 << 26, "cuda": 1 << 28}
-_FEWEST_CHUNK_ROWS = 512
+Matmul = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -91,7 +89,7 @@ class FusedLoss:
         total = states.new_zeros((), dtype=torch.float32)
         head = head.to(states.dtype)
         ids = ids - self.vocabulary.first_id
-        most_rows = max(_FEWEST_CHUNK_ROWS, _CHUNK_LOGITS[states.device.type] // len(head))
+        most_rows = chunk_rows(states.device.type, len(head))
         for start in range(0, len(states), most_rows):
             rows = slice(start, start + most_rows)
             logits = self.matmul(states[rows], head.T)

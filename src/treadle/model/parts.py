@@ -37,7 +37,7 @@ class Part:
     @property
     def master(self) -> Tensor:
         """What the optimizer updates."""
-        return self.state[LATENT] if LATENT in self.state else self.weight
+        return self.state.get(LATENT, self.weight)
 
     @property
     def grad(self) -> Tensor:

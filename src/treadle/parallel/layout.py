@@ -58,7 +58,7 @@ def choose_layout(recipe: Recipe, devices: int, per_node: int, memory_bytes: flo
     layout = Layout(max(1, readers // shard) if replicate == "auto" else replicate, shard, tensor)
     if layout.readers * tensor != devices:
         raise RecipeError(
-            f"parallel: {layout} needs {layout.readers * tensor} processes, and there are {devices}. "
+            f"parallel: {layout} needs {layout.readers * tensor} processes, not {devices}. "
             "Change the number of processes, or set parallel.replicate=auto parallel.shard=auto "
             "parallel.tensor=1."
         )

@@ -2,7 +2,8 @@
 
 import atexit
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cache
@@ -33,7 +34,6 @@ class World:
     ticks: int = 0
     """Rises with any progress, equally on all ranks. The watchdog reads it."""
     is_busy: bool = field(default=False, init=False)
-    """This rank is at long work of its own, for which the others wait."""
 
     @property
     def is_main(self) -> bool:
@@ -63,18 +63,25 @@ class World:
             dist.all_gather_object(values, value, group=self.control)
         return values
 
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """Long work of this rank's own, which the watchdog does not take for a hang."""
+        self.is_busy = True
+        try:
+            yield
+        finally:
+            self.is_busy = False
+
     def on_each(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result of work that may take long. One rank's failure is raised on all."""
         outcome: Any
-        self.is_busy = True
         try:
-            outcome = work()
+            with self.busy():
+                outcome = work()
         except (TreadleError, OSError) as error:
             if self.size == 1:
                 raise
             outcome = error if self.is_main else type(error)(f"rank {self.rank}: {error}")
-        finally:
-            self.is_busy = False
         outcomes = self.gather(outcome)
         for failure in outcomes:
             if isinstance(failure, Exception):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import warnings
 from typing import Any
 
 import torch
@@ -68,9 +67,11 @@ def _padded(matrix: Tensor) -> Tensor:
 
 
 def torchao_config(settings: Float8, *, emulate: bool) -> Any:
-    logging.getLogger("torchao").setLevel(logging.ERROR)  # It warns of kernels that we do not use.
-    with warnings.catch_warnings(action="ignore"):
+    logging.disable(logging.WARNING)  # The import warns of kernels that we do not use.
+    try:
         from torchao.float8 import Float8LinearConfig, ScalingGranularity, ScalingType
+    finally:
+        logging.disable(logging.NOTSET)
 
     config = Float8LinearConfig.from_recipe_name(settings.recipe)
     changes: dict[str, Any] = {"emulate": emulate}

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from treadle.errors import RecipeError
 from treadle.recipe.features import Quantize
 from treadle.recipe.model import Shape
+from treadle.recipe.schema import Recipe
 
 _FUSED = (("q_proj", "k_proj", "v_proj"), ("up_proj", "gate_proj"))
 
@@ -41,3 +42,14 @@ def scale_groups(
             )
         groups.append((names, rows // bands))
     return groups
+
+
+def check_transforms(recipe: Recipe) -> None:
+    """Refuse settings of a resolved recipe that do not fit its shape."""
+    shape = recipe.model.shape()
+    if recipe.quantize:
+        scale_groups(block_matrices(shape), recipe.quantize)
+    if recipe.float8:
+        matching_layers(shape, recipe.float8.filter, "float8.filter")
+    if recipe.lora:
+        matching_layers(shape, recipe.lora.filter, "lora.filter")

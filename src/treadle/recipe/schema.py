@@ -126,9 +126,17 @@ class Recipe(Section):
         return dump_yaml(apply_overrides(values, null_matters))
 
     def identity(self) -> dict[str, Any]:
-        """The dotted keys and values that decide the result."""
-        ignored = HARDWARE_KEYS + HOUSEKEEPING_KEYS
-        return {k: v for k, v in flatten(self.to_dict()).items() if not is_under(k, ignored)}
+        """The dotted keys and values that decide the result.
+
+        Where the data and the tokenizer lie is left out: fingerprints say what they are.
+        """
+        ignored = (*HARDWARE_KEYS, *HOUSEKEEPING_KEYS, "tokenizer")
+        return {
+            key: value
+            for key, value in flatten(self.to_dict()).items()
+            if not is_under(key, ignored)
+            and not (key.startswith("data.") and key.endswith(".path"))
+        }
 
 
 def is_under(key: str, prefixes: Sequence[str]) -> bool:

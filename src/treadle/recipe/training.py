@@ -44,7 +44,7 @@ class Train(Section):
     device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
     """`auto` takes the first of these that the machine has."""
     kernels: Literal["auto", "plain"] = "auto"
-    """On a CPU, `auto` measures which products and attention are fastest; `plain` keeps PyTorch's."""
+    """On a CPU, `auto` measures which products and attention are fastest; `plain` is PyTorch's."""
     recompute_every: CountOrZero = 0
     """Recompute the activations of every n-th block in the backward pass: 1 is all, 0 none."""
     activation_memory_budget: Share | None = None

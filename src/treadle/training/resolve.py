@@ -4,7 +4,7 @@ import math
 from fractions import Fraction
 from typing import Any
 
-from treadle.data.corpus import prepared_tokenizer
+from treadle.data.corpus import Corpus, prepared_tokenizer
 from treadle.errors import RecipeError
 from treadle.model.stored import StoredModel, find_model
 from treadle.recipe.model import Shape
@@ -16,10 +16,11 @@ _FREE_OF_WEIGHTS = ("rope_theta", "rope_scaling", "norm_eps")
 _LONGEST_DEFAULT_WARMUP = 100
 
 
-def resolve(recipe: Recipe) -> Recipe:
+def resolve(recipe: Recipe, stored: StoredModel | None = None) -> Recipe:
     """Settle the shape, the tokenizer and the optimizer. It reads neither weights nor data."""
     model = recipe.model
-    stored = find_model(model.from_, model.revision) if model.from_ else None
+    if stored is None and model.from_:
+        stored = find_model(model.from_, model.revision)
     tokenizer = recipe.tokenizer or (stored.tokenizer if stored else prepared_tokenizer(recipe))
     if tokenizer is None and stored:
         raise RecipeError(f"model.from: {model.from_} has no tokenizer. Name one with `tokenizer`.")
@@ -60,13 +61,16 @@ def _shape_from(recipe: Recipe, stored: StoredModel) -> Shape:
     return Shape(**actual | recipe.model.stated())
 
 
-def count_steps(recipe: Recipe, rows: int | None = None) -> int | None:
-    """A resolved recipe's length in updates. A length in epochs needs the sources' `rows`."""
+def count_steps(recipe: Recipe, corpus: Corpus | None = None) -> int | None:
+    """A resolved recipe's length in updates. A length in epochs needs the corpus."""
     train = recipe.train
     if train.steps is not None:
         return train.steps
     if train.epochs is not None:
-        return rows and math.ceil(Fraction(str(train.epochs)) * rows / train.batch_size)
+        if corpus is None:
+            return None
+        rows = sum(len(source) for name, source in corpus.sources.items() if corpus.weights[name])
+        return math.ceil(Fraction(str(train.epochs)) * rows / train.batch_size)
     per_parameter = Fraction(str(train.tokens_per_parameter or 0))
     tokens = train.tokens or per_parameter * recipe.model.shape().parameters
     steps = Fraction(tokens) / (train.batch_size * recipe.data.seq_len)

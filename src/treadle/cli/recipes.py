@@ -1,0 +1,90 @@
+"""`init` and `plan`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from treadle.cli.output import JsonFlag, show
+from treadle.console import short_count
+from treadle.errors import InputError
+from treadle.recipe.schema import Recipe
+from treadle.recipe.starters import starter_recipe
+
+if TYPE_CHECKING:
+    from treadle.training.plan import Plan
+
+
+def init(template: str = "pretrain", /, *, json: JsonFlag = False) -> None:
+    """Print a short, commented recipe.
+
+    Parameters
+    ----------
+    template
+        One of pretrain, continue, finetune, low-bit and gossip.
+    """
+    text = starter_recipe(template)
+    show({"template": template, "recipe": text}, text.rstrip("\n"), as_json=json)
+
+
+def plan(
+    recipe: Path,
+    /,
+    *overrides: str,
+    devices: int = 1,
+    lr_at: str = "",
+    device_memory: float = 80.0,
+    device_tflops: float = 989.0,
+    json: JsonFlag = False,
+) -> None:
+    """Say what a recipe will cost. It needs neither the data nor the device.
+
+    Parameters
+    ----------
+    recipe
+        A recipe, or another trainer's file for a single run.
+    overrides
+        Changes to it, such as train.steps=100.
+    devices
+        How many devices the run will have.
+    lr_at
+        Steps whose rate to show, separated by commas. The first update is step 1.
+    device_memory
+        One device's memory in GiB.
+    device_tflops
+        One device's peak rate, for the estimate of the time. An A100 has 312.
+    """
+    loaded = Recipe.load(recipe, overrides)
+    from treadle.training.plan import plan as make_plan
+
+    result = make_plan(
+        loaded, devices, _steps(lr_at), device_memory_gib=device_memory, device_tflops=device_tflops
+    )
+    show(asdict(result), _describe(result, devices, device_tflops), as_json=json)
+
+
+def _steps(text: str) -> list[int]:
+    try:
+        return [int(step) for step in text.split(",") if step.strip()]
+    except ValueError:
+        raise InputError(f"--lr-at takes whole steps such as 1,100,2000, not '{text}'.") from None
+
+
+def _describe(plan: "Plan", devices: int, tflops: float) -> str:
+    from treadle.reports.tables import duration
+    from treadle.training.plan import ASSUMED_UTILISATION
+
+    memory = ", ".join(f"{name} {size:.3g}" for name, size in plan.memory_gib.items())
+    unknown = "depends on the data"
+    speed = f"at {ASSUMED_UTILISATION:.0%} of {devices} x {tflops:g} TFLOP/s"
+    lines = {
+        "parameters": f"{plan.parameters:,}",
+        "steps": f"{plan.steps:,}" if plan.steps else unknown,
+        "tokens": f"{plan.tokens:,} ({short_count(plan.tokens)})" if plan.tokens else unknown,
+        "tokens per step": f"{plan.tokens_per_step:,}",
+        "rate": ", ".join(f"{lr:.4g} at step {step}" for step, lr in plan.lr_at.items()) or unknown,
+        "layout": f"{plan.layout}, micro-batch {plan.micro_batch_size}",
+        "memory per device": f"{plan.memory_per_device_gib:.3g} GiB ({memory})",
+        "disk": f"{plan.disk_gib:.3g} GiB at most, {plan.checkpoint_gib:.3g} for each checkpoint",
+        "time": f"about {duration(plan.hours * 3600)}, {speed}" if plan.hours else unknown,
+    }
+    return "\n".join([*(f"{name:<18} {value}" for name, value in lines.items()), *plan.notes])

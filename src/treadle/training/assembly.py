@@ -1,0 +1,104 @@
+"""Building a worker: the model on the meta device, its transforms in order, then its weights."""
+
+from functools import partial
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from treadle.model.decoder import Decoder
+from treadle.model.parts import Part
+from treadle.model.steps import StepAction
+from treadle.optim.optimizer import Optimizer
+from treadle.parallel import gossip, sharding, tensor
+from treadle.parallel.world import World
+from treadle.quantize.float8 import Float8Products
+from treadle.quantize.levels import FewLevels
+from treadle.quantize.lora import add_lora
+from treadle.recipe.schema import Recipe
+from treadle.recipe.training import Train
+from treadle.training.choices import Choices
+from treadle.training.feed import Readers
+from treadle.training.worker import Worker
+
+_MOST_GRAPHS = 256  # A campaign's process compiles the same block for many shapes.
+
+
+def build_worker(recipe: Recipe, choices: Choices, world: World) -> Worker:
+    """The weights are allocated, and not yet set."""
+    actions: list[StepAction] = []
+    with torch.device("meta"):
+        model = Decoder(recipe.model.shape(), choices.dtype)
+        if recipe.lora:
+            add_lora(model, recipe.lora)
+    model.loss.z_loss = recipe.train.z_loss
+    choices.kernels.install(model)
+    if recipe.float8:
+        actions.append(Float8Products(model, recipe.float8, world.device))
+    place = _place_gossiping if recipe.gossip else _place_together
+    parts, readers = place(model, recipe, choices, world, actions)
+
+    group = None if readers.are_independent else world.everyone
+    if recipe.quantize:
+        actions.append(FewLevels(parts, recipe.quantize, group))
+    optimizers = [
+        Optimizer([p for p in parts if p.worker == worker], recipe.optimizer, choices.dtype, group)
+        for worker in sorted({part.worker for part in parts})
+    ]
+    return Worker(model, parts, optimizers, actions, readers, world)
+
+
+def _place_together(
+    model: Decoder, recipe: Recipe, choices: Choices, world: World, actions: list[StepAction]
+) -> tuple[list[Part], Readers]:
+    """One model, on one device or split and copied over many."""
+    layout, offloads = choices.layout, recipe.parallel.cpu_offload
+    sizes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+    mesh = sharding.build_mesh(layout, world) if world.size > 1 or offloads else None
+    tensor_group = mesh.get_group("tensor") if mesh and layout.tensor > 1 else None
+    if tensor_group:
+        with torch.device("meta"):
+            tensor.split_tensors(model, tensor_group)
+    _recompute_and_compile(model, recipe.train, choices)
+    if mesh and (layout.readers > 1 or offloads):
+        sharding.shard(model, mesh, recipe.parallel)
+    model.to_empty(device="cpu" if offloads else world.device)
+    parts = sharding.locate_parts(model, sizes, layout, world.rank)
+    if tensor_group:
+        actions.append(tensor.SumNormGradients(parts, tensor_group))
+    reader = world.rank // layout.tensor
+    return parts, Readers(range(reader, reader + 1), layout.readers, are_independent=False)
+
+
+def _place_gossiping(
+    model: Decoder, recipe: Recipe, choices: Choices, world: World, actions: list[StepAction]
+) -> tuple[list[Part], Readers]:
+    """This process's share of the workers, packed into one model."""
+    assert recipe.gossip is not None
+    count = recipe.gossip.workers // world.size
+    workers = range(world.rank * count, (world.rank + 1) * count)
+    with torch.device("meta"):
+        gossip.pack_workers(model, count)
+    _recompute_and_compile(model, recipe.train, choices)
+    model.to_empty(device=world.device)
+    actions.append(gossip.Exchange(model, recipe.gossip, workers, world))
+    readers = Readers(workers, recipe.gossip.workers, are_independent=True)
+    return gossip.locate_packed_parts(model, workers), readers
+
+
+def _recompute_and_compile(model: Decoder, train: Train, choices: Choices) -> None:
+    """Wrap `forward` and not the module, which keeps parameter names and leaves hooks outside."""
+    for layer, block in enumerate(model.blocks):
+        forward = block.forward
+        if train.recompute_every and layer % train.recompute_every == 0:
+            forward = partial(checkpoint, forward, use_reentrant=False, preserve_rng_state=False)
+        if choices.compile:
+            # Static shapes, because a graph must not depend on which batch came first.
+            forward = torch.compile(forward, dynamic=False)
+        block.forward = forward  # type: ignore[method-assign]
+    if choices.compile:
+        from torch._functorch import config as partitioner
+
+        model.loss.compile()
+        torch._dynamo.config.recompile_limit = _MOST_GRAPHS
+        budget = train.activation_memory_budget
+        partitioner.activation_memory_budget = 1.0 if budget is None else budget

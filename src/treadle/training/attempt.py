@@ -1,0 +1,119 @@
+"""One process's attempt at a run: from taking the folder to recording how it ended."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from treadle.console import note
+from treadle.errors import CheckpointError, TreadleError
+from treadle.locks import folder_lock
+from treadle.model.checkpoint_files import open_checkpoint
+from treadle.parallel.watchdog import Watchdog
+from treadle.parallel.world import World, join_world
+from treadle.recipe.training import Train
+from treadle.run_folder import Result, RunFolder
+from treadle.training.benchmarks import Spawn
+from treadle.training.checkpointing import check_room
+from treadle.training.choices import choose
+from treadle.training.hooks import Hook
+from treadle.training.preflight import Prepared
+from treadle.training.restore import first_position
+from treadle.training.results import Results
+from treadle.training.resume import Start, check_folder, enter_folder, find_start
+from treadle.training.stopping import Stopper
+from treadle.training.trainer import Trainer
+from treadle.training.tuning import keep_freed_memory
+
+_OUT_OF_MEMORY = (
+    "The device ran out of memory. Set a smaller train.micro_batch_size, which does not change "
+    "the result, or train.recompute_every=1; when fine-tuning, lora.rank=16 needs far less. "
+    "`treadle plan` estimates each."
+)
+
+
+def attempt(
+    prepared: Prepared,
+    folder: RunFolder,
+    continue_from: Path | None,
+    stopper: Stopper,
+    hooks: Sequence[Hook],
+    spawn: Spawn | None,
+) -> Result:
+    recipe = prepared.recipe
+    world = join_world(recipe.train.device, recipe.parallel.timeout)
+    _configure(recipe.train, world.device)
+    with ExitStack() as held:
+        if not folder.path.is_dir():  # Bad input leaves no folder behind.
+            world.on_main(partial(check_folder, prepared, folder.path, continue_from))
+        world.on_main(lambda: held.enter_context(folder_lock(folder.path)))
+        start = _sound_start(prepared, folder, continue_from, world)
+        if isinstance(start, Result):
+            note(f"{folder.path} has already {start.status}.")
+            return start
+        checkpoint = open_checkpoint(start.checkpoint) if start.checkpoint else None
+        choices = world.on_main(
+            partial(choose, prepared, world, checkpoint and checkpoint.manifest["choices"])
+        )
+        state, stream = first_position(prepared, checkpoint)
+        world.on_main(partial(enter_folder, prepared, folder, start))
+        state.best = [best for best in state.best if folder.checkpoint(best[1]).exists()]
+
+        results = Results(prepared, state, world, choices)
+
+        def record_failure(reason: str) -> None:
+            with suppress(OSError):  # A full disk may be the very reason.
+                folder.write_result(results.of("failed", reason=reason))
+
+        watchdog = held.enter_context(
+            Watchdog(world, folder.path, recipe.parallel.timeout, record_failure)
+        )
+        try:
+            world.on_each(partial(check_room, folder, prepared, world.rank))
+            trainer = Trainer(prepared, folder, world, choices, state, stream, results)
+            trainer.restore(checkpoint)
+            return trainer.run(stopper, hooks, spawn)
+        except Exception as error:
+            explained = _explain(error, watchdog, world)
+            if world.is_main or not folder.result.exists():
+                record_failure(str(explained))
+            if explained is error:
+                raise
+            raise explained from error
+
+
+def _sound_start(
+    prepared: Prepared, folder: RunFolder, continue_from: Path | None, world: World
+) -> Start | Result:
+    """The ranks share the work of checking a checkpoint, and fall back until one is sound."""
+    damaged: dict[Path, str] = {}
+    while True:
+        start = world.on_main(partial(find_start, prepared, folder, continue_from, damaged))
+        if isinstance(start, Result) or start.checkpoint is None:
+            return start
+        try:
+            world.on_each(partial(open_checkpoint(start.checkpoint).verify, world.rank, world.size))
+        except CheckpointError as error:
+            damaged[start.checkpoint] = str(error)
+        else:
+            return start
+
+
+def _configure(train: Train, device: torch.device) -> None:
+    if device.type == "cpu":
+        keep_freed_memory()
+    if device.type == "cuda":
+        matmul = torch.backends.cuda.matmul
+        matmul.allow_tf32 = train.tf32
+        matmul.allow_bf16_reduced_precision_reduction = train.reduced_precision_reduction
+
+
+def _explain(error: Exception, watchdog: Watchdog, world: World) -> Exception:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate" in str(error):
+        return TreadleError(_OUT_OF_MEMORY)
+    lost = isinstance(error, torch.distributed.DistError) or "gloo" in str(error).lower()
+    if world.size > 1 and lost:
+        return TreadleError(f"{watchdog.explain_lost_connection()}. The same command resumes.")
+    return error

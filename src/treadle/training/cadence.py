@@ -1,0 +1,45 @@
+"""On which steps a run logs, validates and saves, and which checkpoints it keeps."""
+
+from collections.abc import Container
+
+from treadle.run_folder import RunFolder
+from treadle.training.benchmarks import benchmark_steps
+from treadle.training.preflight import Prepared
+
+
+class Cadence:
+    def __init__(self, prepared: Prepared) -> None:
+        recipe = prepared.recipe
+        self._recipe, self._steps = recipe, prepared.steps
+        self._has_validation = bool(prepared.corpus.validation)
+        self.benchmarks: Container[int] = benchmark_steps(recipe, prepared.steps)
+        self.best_kept = max(recipe.checkpoint.keep_best, recipe.train.final_model == "best")
+        self._pinned = set(recipe.checkpoint.keep_at)
+        if recipe.schedule.name == "wsd":  # From here the run can be extended.
+            self._pinned.add(prepared.timeline.last_step_independent_of_length())
+
+    def validates(self, step: int) -> bool:
+        """The last step is validated in full afterwards, and here only to compete for best."""
+        due = bool(self.best_kept) if step == self._steps else step % self._recipe.eval.every == 0
+        return due and self._has_validation
+
+    def saves(self, step: int) -> bool:
+        periodic = step % self._recipe.checkpoint.every == 0
+        return periodic or self._is_pinned(step) or step in self.benchmarks
+
+    def logs(self, step: int) -> bool:
+        return step % self._recipe.logging.every == 0 or self.validates(step)
+
+    def expired(self, folder: RunFolder, best_steps: Container[int]) -> list[int]:
+        """The checkpoints that may go."""
+        return [
+            step
+            for step in folder.checkpoint_steps()[: -self._recipe.checkpoint.keep]
+            if not self._is_pinned(step)
+            and step not in best_steps
+            and (step not in self.benchmarks or folder.scores(step).exists())
+        ]
+
+    def _is_pinned(self, step: int) -> bool:
+        every = self._recipe.checkpoint.keep_every
+        return step in self._pinned or (every is not None and step % every == 0)

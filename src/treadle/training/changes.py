@@ -1,0 +1,79 @@
+"""Whether a run may go on from a checkpoint under a recipe that has changed.
+
+It may if the steps taken so far would have been the same, or if only the mixture changes.
+"""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from treadle.model.checkpoint_files import StoredCheckpoint
+from treadle.optim.schedule import Timeline
+from treadle.recipe.schema import is_under
+from treadle.recipe.training import LENGTH_KEYS
+from treadle.training.preflight import Prepared
+
+_LENGTH = tuple(f"train.{key}" for key in LENGTH_KEYS)
+_TIMELINE = (
+    *_LENGTH,
+    "schedule",
+    "optimizer.lr",
+    "optimizer.weight_decay",
+    "optimizer.weight_decay_until",
+    "float8.until",
+    "gossip.adaptive_consensus",
+)
+
+
+@dataclass(frozen=True)
+class Changes:
+    described: list[str]
+    """All of them, for the user."""
+    unsafe: list[str]
+    """Those that no checkpoint can be continued under."""
+    same_until: int
+    """The last step that the new recipe would have taken in the same way."""
+    first_difference: str
+    """What differs on the step after that."""
+
+
+def compare(checkpoint: StoredCheckpoint, prepared: Prepared) -> Changes:
+    old, new = checkpoint.recipe.identity(), prepared.recipe.identity()
+    keys = [key for key in old | new if old.get(key) != new.get(key)]
+    described = {
+        key: f"{key} was {_shown(old.get(key))}, now {_shown(new.get(key))}" for key in keys
+    }
+    safe = (*_TIMELINE, *_mixture_keys(checkpoint, prepared))
+    unsafe = [text for key, text in described.items() if not is_under(key, safe)]
+    if not unsafe:  # Otherwise the settings explain the data's change.
+        before = checkpoint.manifest["fingerprints"]
+        now = prepared.fingerprints
+        unsafe = [f"{name} has changed" for name in now if before.get(name, now[name]) != now[name]]
+    same_until, difference = checkpoint.step, ""
+    if not unsafe and any(is_under(key, _TIMELINE) for key in keys):
+        same_until, difference = _compare_timelines(checkpoint, prepared)
+    return Changes([*dict.fromkeys([*described.values(), *unsafe])], unsafe, same_until, difference)
+
+
+def _mixture_keys(checkpoint: StoredCheckpoint, prepared: Prepared) -> list[str]:
+    """Weights may change, and sources may come and go where the recipe states weights."""
+    old, new = checkpoint.recipe.data.sources, prepared.recipe.data.sources
+    keys = [f"data.sources.{name}.weight" for name in new]
+    if all(source.weight is not None for source in new.values()):
+        keys += [f"data.sources.{name}" for name in old.keys() ^ new.keys()]
+    return keys
+
+
+def _compare_timelines(checkpoint: StoredCheckpoint, prepared: Prepared) -> tuple[int, str]:
+    old, new = Timeline(checkpoint.recipe, checkpoint.manifest["steps"]), prepared.timeline
+    for step in range(checkpoint.manifest["first_step"], checkpoint.step + 1):
+        if step > prepared.steps:
+            return step - 1, f"the run would end at step {prepared.steps}"
+        if (was := old.at(step)) != (now := new.at(step)):
+            name = next(f.name for f in fields(was) if getattr(was, f.name) != getattr(now, f.name))
+            values = f"{getattr(now, name):.6g}, not {getattr(was, name):.6g}"
+            return step - 1, f"step {step} would have had {name} {values}"
+    return checkpoint.step, ""
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else str(value)

@@ -1,0 +1,117 @@
+"""What `auto` comes to on this hardware. Checkpoints record it, so that a resumed run is exact."""
+
+import importlib.util
+import os
+import platform
+import shutil
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+import psutil
+import torch
+
+from treadle.console import note
+from treadle.errors import RecipeError
+from treadle.model.build import pick_dtype
+from treadle.model.kernels import Kernels
+from treadle.parallel.layout import Layout, choose_layout
+from treadle.parallel.world import World
+from treadle.recipe.overrides import flatten
+from treadle.recipe.schema import HARDWARE_KEYS, is_under
+from treadle.training.memory import Setting
+from treadle.training.preflight import Prepared
+from treadle.training.tuning import fastest_kernels, processor_name
+
+# A run of this many operations, for each thread or GPU, gains more than compiling costs it.
+_WORTH_COMPILING = {"cpu": 5e13, "cuda": 3e16}
+
+
+@dataclass(frozen=True)
+class Choices:
+    layout: Layout
+    precision: str
+    micro_batch_size: int
+    compile: bool
+    kernels: Kernels
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.precision == "bf16" else torch.float32
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> Self:
+        nested = {"layout": Layout(**values["layout"]), "kernels": Kernels(**values["kernels"])}
+        return cls(**values | nested)
+
+
+def describe_hardware(world: World) -> dict[str, Any]:
+    on_gpu = world.device.type == "cuda"
+    return {
+        "device": world.device.type,
+        "name": torch.cuda.get_device_name(world.device) if on_gpu else processor_name(),
+        "processes": world.size,
+        "threads": None if on_gpu else torch.get_num_threads(),
+        "system": f"{platform.system()} {platform.machine()}",
+    }
+
+
+def record(choices: Choices, prepared: Prepared, world: World) -> dict[str, Any]:
+    asked = flatten(prepared.recipe.to_dict())
+    return {
+        "hardware": describe_hardware(world),
+        "asked": {key: value for key, value in asked.items() if is_under(key, HARDWARE_KEYS)},
+        "chosen": asdict(choices),
+    }
+
+
+def choose(prepared: Prepared, world: World, recorded: dict[str, Any] | None) -> Choices:
+    """Reuse what a checkpoint has `recorded`, if the hardware and its keys are the same."""
+    if recorded is not None:
+        earlier = Choices.from_dict(recorded["chosen"])
+        if record(earlier, prepared, world) == recorded and (
+            not earlier.compile or _has_compiler(world.device)
+        ):
+            return earlier
+        note("The hardware or its settings have changed, so rounding will differ from here on.")
+    recipe, device = prepared.recipe, world.device
+    memory = _memory_bytes(world)
+    layout = choose_layout(recipe, world.size, world.per_node, memory)
+    dtype = pick_dtype(device, recipe.train.precision)
+    precision = "bf16" if dtype == torch.bfloat16 else "fp32"
+    micro_batch_size = Setting(recipe, layout, device.type, precision).micro_batch_size(memory)
+    kernels = Kernels()
+    if device.type == "cpu" and recipe.train.kernels == "auto":
+        kernels = fastest_kernels(prepared.shape, recipe.data, micro_batch_size, dtype)
+    return Choices(layout, precision, micro_batch_size, _compiles(prepared, world), kernels)
+
+
+def _memory_bytes(world: World) -> float:
+    if world.device.type == "cuda":
+        return float(torch.cuda.get_device_properties(world.device).total_memory)
+    return float(psutil.virtual_memory().total / world.per_node)
+
+
+def _compiles(prepared: Prepared, world: World) -> bool:
+    recipe, device = prepared.recipe, world.device
+    needed = recipe.train.activation_memory_budget is not None
+    wanted = needed or recipe.train.compile is True
+    # Compiled passes have one fixed size, which short examples would mostly fill with padding.
+    if recipe.train.compile == "auto" and not prepared.corpus.has_examples:
+        tokens = prepared.steps * recipe.train.batch_size * recipe.data.seq_len
+        units = world.size * (torch.get_num_threads() if device.type == "cpu" else 1)
+        operations = tokens * prepared.shape.flops_per_token(recipe.data.seq_len) / units
+        wanted |= operations > _WORTH_COMPILING.get(device.type, float("inf"))
+    if wanted and not _has_compiler(device):
+        if needed:
+            raise RecipeError("train.activation_memory_budget needs a compiler, and there is none.")
+        note(f"There is no compiler for {device.type} here, so the model runs eagerly and slower.")
+        return False
+    return wanted
+
+
+def _has_compiler(device: torch.device) -> bool:
+    if device.type == "cuda":
+        c_compilers = (os.environ.get("CC", "gcc"), "clang")
+        return bool(importlib.util.find_spec("triton")) and any(map(shutil.which, c_compilers))
+    default = "clang++" if platform.system() == "Darwin" else "g++"
+    return device.type == "cpu" and shutil.which(os.environ.get("CXX", default)) is not None

@@ -1,0 +1,47 @@
+"""The training loop. Features attach through a worker's actions and through hooks."""
+
+from collections.abc import Callable, Sequence
+from time import perf_counter
+
+from treadle.optim.schedule import Timeline
+from treadle.training.feed import Feed
+from treadle.training.hooks import Hook, StepReport
+from treadle.training.state import RunState
+from treadle.training.worker import Worker
+
+
+def run_steps(
+    worker: Worker,
+    feed: Feed,
+    timeline: Timeline,
+    state: RunState,
+    hooks: Sequence[Hook],
+    should_stop: Callable[[int], bool],
+) -> None:
+    """Advance `state` to the timeline's end, or until `should_stop`, on which all ranks agree."""
+    for step in range(state.step + 1, timeline.steps + 1):
+        started = perf_counter()
+        work = feed.take(step)
+        data_seconds = perf_counter() - started
+        controls = timeline.at(step)
+
+        for action in worker.actions:
+            action.before_forward(controls)
+        losses = worker.accumulate(work)
+        for action in worker.actions:
+            action.before_update(controls)
+        loss, grad_norm = worker.update(controls, losses)
+        for action in worker.actions:
+            action.after_update(controls)
+
+        state.step = step
+        state.tokens += work.tokens
+        is_last = should_stop(step) or step == timeline.steps
+        seconds = perf_counter() - started
+        report = StepReport(
+            step, state.tokens, controls.lr, loss, grad_norm, seconds, data_seconds, is_last
+        )
+        for hook in hooks:
+            hook.on_step(report)
+        if is_last:
+            return

@@ -1,0 +1,112 @@
+"""An estimate of one device's peak memory in training. Nothing here imports torch."""
+
+import math
+from dataclasses import dataclass
+
+from treadle.model.chunks import chunk_rows
+from treadle.parallel.layout import Layout
+from treadle.quantize.groups import block_matrices, matching_layers
+from treadle.recipe.schema import Recipe
+
+GIB = 1 << 30
+_USABLE = 0.8  # Of a device's memory. The rest covers the runtime and this estimate's error.
+# Beyond these a larger micro-batch is no faster.
+_TOKENS_AT_ONCE = {"cpu": 4096, "mps": 16_384, "cuda": 131_072}
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A resolved recipe on some hardware."""
+
+    recipe: Recipe
+    layout: Layout
+    device_type: str
+    precision: str
+
+    @property
+    def packed_workers(self) -> int:
+        return self.recipe.gossip.workers // self.layout.readers if self.recipe.gossip else 1
+
+    def memory(self, micro_batch_size: int) -> dict[str, int]:
+        """Bytes, by what they hold."""
+        return self._for_parameters() | self._for_activations(micro_batch_size)
+
+    def micro_batch_size(self, device_bytes: float) -> int:
+        """The recipe's, or the largest useful one that fits; failing that, the smallest."""
+        workers = self.packed_workers
+        rows = math.ceil(self.recipe.train.batch_size / self.layout.readers / workers)
+        if (stated := self.recipe.train.micro_batch_size) != "auto":
+            return workers * min(rows, max(1, stated // workers))
+        useful = _TOKENS_AT_ONCE[self.device_type] // self.recipe.data.seq_len // workers
+        each = max(1, min(rows, useful))
+        while each > 1 and not self.fits(each * workers, device_bytes):
+            each -= 1
+        return workers * math.ceil(rows / math.ceil(rows / each))  # Passes of even size.
+
+    def fits(self, micro_batch_size: int, device_bytes: float) -> bool:
+        return sum(self.memory(micro_batch_size).values()) <= _USABLE * device_bytes
+
+    def _for_parameters(self) -> dict[str, int]:
+        recipe, layout, shape = self.recipe, self.layout, self.recipe.model.shape()
+        weights, gradients, optimizer = stored_values(recipe)
+        share = 4 * self.packed_workers / (layout.shard * layout.tensor)
+        if recipe.parallel.cpu_offload and self.device_type != "cpu":
+            share = 0
+        gathered = 0.0
+        if not recipe.gossip and (layout.readers > 1 or recipe.parallel.cpu_offload):
+            frees = recipe.parallel.reshard_after_forward and layout.shard > 1
+            tables = shape.parameters - shape.layers * shape.block_parameters
+            blocks = min(shape.layers, 2) if frees else shape.layers
+            gathered = self._item_size * (tables + blocks * shape.block_parameters)
+            gathered += 4 * (
+                tables + 2 * shape.block_parameters
+            )  # Gradients before their reduction.
+        elif self.precision == "bf16":
+            gathered = 2 * shape.layers * shape.block_parameters * self.packed_workers
+        return {
+            "weights": int(share * weights + gathered / layout.tensor),
+            "gradients": int(share * gradients),
+            "optimizer": int(share * optimizer),
+        }
+
+    def _for_activations(self, micro_batch_size: int) -> dict[str, int]:
+        shape, item = self.recipe.model.shape(), self._item_size
+        tokens = micro_batch_size * self.recipe.data.seq_len
+        heads = (shape.heads + shape.kv_heads) * shape.head_dim
+        # Per token, a block keeps each norm's input, normalised value and output; the queries,
+        # keys, values and attention output; and four vectors of the feed-forward layer.
+        block = 2 * (8 + item) * shape.width + item * (2 * heads + 4 * shape.ffn)
+        block += 8 * heads * shape.qk_norm
+        every = self.recipe.train.recompute_every
+        recomputed = math.ceil(shape.layers / every) if every else 0
+        kept = (shape.layers - recomputed) * block + (recomputed + 4) * 4 * shape.width
+        head = shape.vocab_size // self.layout.tensor
+        logits = min(tokens, chunk_rows(self.device_type, head)) * head * (item + 4)
+        loss = logits + head * shape.width * (4 + 2 * item - 4 * (item == 4))
+        in_backward = tokens * block * (1.5 if recomputed else 0.5) / self.layout.tensor
+        return {"activations": int(tokens * kept / self.layout.tensor + max(loss, in_backward))}
+
+    @property
+    def _item_size(self) -> int:
+        return 2 if self.precision == "bf16" else 4
+
+
+def stored_values(recipe: Recipe) -> tuple[int, int, int]:
+    """How many weights, gradients and values of the optimizer one worker has."""
+    shape = recipe.model.shape()
+    weights = trained = shape.parameters
+    sizes = block_matrices(shape)
+    in_matrices = sum(map(math.prod, sizes.values()))
+    if recipe.lora:
+        layers = matching_layers(shape, recipe.lora.filter, "lora.filter")
+        trained = in_matrices = recipe.lora.rank * sum(sum(sizes[f"{n}.weight"]) for n in layers)
+        weights += trained
+    optimizer = 2 * trained
+    optimizer -= in_matrices if recipe.optimizer.name == "muon" else 0
+    optimizer += in_matrices if recipe.quantize else 0
+    return weights, trained, optimizer
+
+
+def checkpoint_bytes(recipe: Recipe) -> int:
+    weights, _, optimizer = stored_values(recipe)
+    return 4 * (weights + optimizer) * (recipe.gossip.workers if recipe.gossip else 1)

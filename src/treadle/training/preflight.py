@@ -1,0 +1,176 @@
+"""Everything that can be checked, downloaded or tokenized before a device is needed."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from treadle.data.corpus import Corpus, open_corpus
+from treadle.errors import CheckpointError, RecipeError
+from treadle.extras import require
+from treadle.files import json_sha256
+from treadle.hub import is_hub_id
+from treadle.model.checkpoint_files import StoredCheckpoint, open_checkpoint
+from treadle.model.stored import StoredModel, find_model
+from treadle.optim.schedule import Timeline
+from treadle.quantize.groups import check_transforms
+from treadle.recipe.model import Carry, Shape
+from treadle.recipe.overrides import flatten
+from treadle.recipe.schema import Recipe
+from treadle.run_folder import RunFolder
+from treadle.text.chat import ensure_chat_template, reply_stop_ids
+from treadle.text.tokenizer import Tokenizer, load_tokenizer
+from treadle.training.benchmarks import check_tasks
+from treadle.training.resolve import count_steps, resolve, with_warmup
+
+
+@dataclass(frozen=True)
+class Prepared:
+    recipe: Recipe
+    """With every default resolved."""
+    shape: Shape
+    steps: int
+    tokenizer: Tokenizer
+    corpus: Corpus
+    base: StoredModel | None
+    """What `model.from` names."""
+
+    @property
+    def timeline(self) -> Timeline:
+        return Timeline(self.recipe, self.steps)
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """What the data is, wherever it lies."""
+        corpus = self.corpus
+        splits = {"source": corpus.sources, "validation": corpus.validation, "test": corpus.test}
+        return {"the tokenizer": self.tokenizer.fingerprint} | {
+            f"the {split} data '{name}'": source.fingerprint
+            for split, sources in splits.items()
+            for name, source in sources.items()
+        }
+
+    @property
+    def identity(self) -> dict[str, str]:
+        settings = json_sha256(self.recipe.identity())
+        return {"recipe": settings, "data": json_sha256(self.fingerprints)}
+
+    @property
+    def traits(self) -> dict[str, Any]:
+        """What the final model says about itself beyond its shape."""
+        base = self.base
+        reply_ends = reply_stop_ids(self.tokenizer) if self.corpus.has_examples else ()
+        document_ends = () if self.recipe.data.eos_id is None else (self.recipe.data.eos_id,)
+        return {
+            "context": max(self.recipe.data.seq_len, base.context if base else 0),
+            "sliding_window": base.sliding_window if base else None,
+            "stop_ids": sorted({*reply_ends, *document_ends, *(base.stop_ids if base else ())}),
+            "sampling": dict(base.sampling) if base else {},
+        }
+
+
+def preflight(recipe: Recipe, out: Path | None = None) -> Prepared:
+    """With `out`, a run that has begun there keeps its hub commits and outlives its base model."""
+    saved = _newest_readable(RunFolder(out)) if out else None
+    if saved:
+        recipe = _pin(recipe, saved.recipe)
+    base = _find_base(recipe, saved)
+    recipe = resolve(recipe, base)
+    shape = recipe.model.shape()
+    check_transforms(recipe)
+    if recipe.float8:
+        require("torchao", extra="float8", purpose="float8")
+    if base:
+        base.check_length(recipe.data.seq_len, "data.seq_len")
+        _check_carry(recipe, base)
+    tokenizer = _load_tokenizer(recipe, saved)
+    _check_vocabulary(recipe, shape, tokenizer)
+    check_tasks(recipe, tokenizer)
+    if base:
+        base.fetch()
+
+    corpus = open_corpus(recipe, tokenizer)
+    if corpus.has_examples:
+        tokenizer = ensure_chat_template(tokenizer)
+    if not corpus.validation and (
+        recipe.train.final_model == "best" or recipe.checkpoint.keep_best
+    ):
+        raise RecipeError(
+            "train.final_model: best and checkpoint.keep_best need validation data, and there is "
+            "none. Give data.validation, or raise data.validation_fraction."
+        )
+    steps = count_steps(recipe, corpus)
+    assert steps is not None
+    recipe = with_warmup(recipe.with_overrides(corpus.pins), steps)
+    Timeline(recipe, steps).at(steps)
+    return Prepared(recipe, shape, steps, tokenizer, corpus, base)
+
+
+def _newest_readable(folder: RunFolder) -> StoredCheckpoint | None:
+    for step in reversed(folder.checkpoint_steps()):
+        with suppress(CheckpointError):
+            return open_checkpoint(folder.checkpoint(step))
+    return None
+
+
+def _pin(recipe: Recipe, saved: Recipe) -> Recipe:
+    """Take over the commits that were recorded for the same hub model and datasets."""
+    old, new = flatten(saved.to_dict()), flatten(recipe.to_dict())
+    pins = {}
+    for key, revision in new.items():
+        section, _, name = key.rpartition(".")
+        place = "model.from" if section == "model" else f"{section}.hub"
+        if name == "revision" and revision is None and old.get(place) == new.get(place):
+            pins[key] = old.get(key)
+    return recipe.with_overrides(pins)
+
+
+def _is_gone(name: str) -> bool:
+    return name != "bytes" and not is_hub_id(name) and not Path(name).exists()
+
+
+def _find_base(recipe: Recipe, saved: StoredCheckpoint | None) -> StoredModel | None:
+    name = recipe.model.from_
+    if name is None:
+        return None
+    if saved and saved.recipe.model.from_ == name and _is_gone(name):
+        return replace(find_model(saved.path), tokenizer=saved.recipe.tokenizer)
+    return find_model(name, recipe.model.revision)
+
+
+def _load_tokenizer(recipe: Recipe, saved: StoredCheckpoint | None) -> Tokenizer:
+    name = recipe.tokenizer or "bytes"
+    if saved and saved.recipe.tokenizer == name and (_is_gone(name) or is_hub_id(name)):
+        return load_tokenizer(str(saved.path.parents[1] / "tokenizer"))
+    return load_tokenizer(name, recipe.model.revision if name == recipe.model.from_ else None)
+
+
+def _check_vocabulary(recipe: Recipe, shape: Shape, tokenizer: Tokenizer) -> None:
+    needed = max(tokenizer.vocab_size, (recipe.data.eos_id or 0) + 1)
+    if needed > shape.vocab_size:
+        raise RecipeError(
+            f"model.vocab_size is {shape.vocab_size}, but the tokenizer {recipe.tokenizer} and its "
+            f"end-of-document id need {needed}. Use the model's own tokenizer, or a larger size."
+        )
+
+
+def _check_carry(recipe: Recipe, base: StoredModel) -> None:
+    carry = recipe.model.carry
+    if carry == Carry():
+        return
+    if base.checkpoint is None:
+        raise RecipeError(
+            f"model.carry needs a treadle run or checkpoint, and {base.name} has only weights."
+        )
+    earlier = open_checkpoint(base.checkpoint).recipe.identity()
+    needs = {
+        "optimizer": ("optimizer.name", "gossip.workers", "lora.rank", "lora.alpha", "lora.filter"),
+        "data": ("data.seq_len",),
+    }
+    for carried, keys in needs.items():
+        for key in keys if getattr(carry, carried) else ():
+            if earlier.get(key) != (now := recipe.identity().get(key)):
+                raise RecipeError(
+                    f"model.carry.{carried} needs the same {key} as {base.name}, which has "
+                    f"{earlier.get(key)}; this recipe has {now}."
+                )

@@ -1,0 +1,71 @@
+"""Setting a worker's weights, moments and place in the data as a run starts."""
+
+from treadle.data.stream import Stream
+from treadle.errors import RecipeError
+from treadle.model.checkpoint_files import WEIGHTS, StoredCheckpoint, open_checkpoint, tensor_key
+from treadle.model.init import RandomWeights
+from treadle.model.parts import LATENT, Part
+from treadle.training.preflight import Prepared
+from treadle.training.state import RunState
+from treadle.training.worker import Worker
+
+
+def load_tensors(worker: Worker, checkpoint: StoredCheckpoint) -> None:
+    """Each rank reads only its own slices, whatever the layout that wrote them."""
+    worker.settle()
+    for part in worker.parts:
+        for role, tensor in part.tensors().items():
+            key = tensor_key(part.worker, role, part.name)
+            if role == LATENT and not checkpoint.has(key):
+                key = tensor_key(part.worker, WEIGHTS, part.name)
+            if part.weight.numel():
+                tensor.copy_(checkpoint.read(key, part.region[: tensor.dim()]))
+
+
+def set_first_tensors(worker: Worker, prepared: Prepared) -> None:
+    recipe, base = prepared.recipe, prepared.base
+    earlier = open_checkpoint(base.checkpoint) if base and base.checkpoint else None
+    if earlier and recipe.model.carry.optimizer:
+        earlier.verify(worker.world.rank, worker.world.size)
+        load_tensors(worker, earlier)
+        return
+    sizes = {part.name: part.size for part in worker.parts}
+    random = RandomWeights(prepared.shape, recipe.model.init, recipe.seed, sizes)
+    trained, in_base = (base.weights(), prepared.shape.tensors()) if base else (random, {})
+    for part in worker.parts:
+        if earlier and _has_latent(earlier, part):
+            values = earlier.read(tensor_key(0, LATENT, part.name), part.region)
+        else:
+            values = (trained if part.name in in_base else random).read(part.name, part.region)
+        part.master.copy_(values)
+
+
+def _has_latent(checkpoint: StoredCheckpoint, part: Part) -> bool:
+    """Quantizing weights that are quantized already would move them off what was trained."""
+    return LATENT in part.state and checkpoint.has(tensor_key(0, LATENT, part.name))
+
+
+def first_position(
+    prepared: Prepared, checkpoint: StoredCheckpoint | None
+) -> tuple[RunState, Stream]:
+    """From the run's own checkpoint, or as `model.carry` says."""
+    recipe, corpus, carry = prepared.recipe, prepared.corpus, prepared.recipe.model.carry
+    state, reader = RunState(), checkpoint
+    if checkpoint:
+        state = RunState.from_manifest(checkpoint.manifest)
+    elif prepared.base and prepared.base.checkpoint:
+        earlier = open_checkpoint(prepared.base.checkpoint)
+        reader = earlier if carry.data else None
+        if carry.step:
+            if earlier.step >= prepared.steps:
+                raise RecipeError(
+                    f"model.carry.step: {earlier.path} is at step {earlier.step}, so a run of "
+                    f"{prepared.steps} steps has nothing left. Give a greater length."
+                )
+            state = RunState(earlier.step, earlier.step + 1, earlier.manifest["tokens"])
+    row, history = 0, None
+    if reader:
+        row = reader.manifest["row_offset"] + reader.step * reader.recipe.train.batch_size
+        history = reader.manifest["stream"]
+    state.row_offset = row - state.step * recipe.train.batch_size
+    return state, Stream(corpus.sources, corpus.weights, recipe.seed, history, row)

@@ -1,0 +1,40 @@
+"""Putting together `result.json`."""
+
+import platform
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from treadle.parallel.world import World
+from treadle.run_folder import Result, Status
+from treadle.training.choices import Choices, describe_hardware
+from treadle.training.preflight import Prepared
+from treadle.training.state import RunState
+from treadle.version import __version__
+
+
+@dataclass(frozen=True)
+class Results:
+    prepared: Prepared
+    state: RunState
+    world: World
+    choices: Choices
+
+    def of(self, status: Status, **details: Any) -> Result:
+        """The result as things stand."""
+        return Result(
+            status,
+            self.state.step,
+            self.state.tokens,
+            initial_val_loss=self.state.initial_val_loss,
+            train_seconds=self.state.train_seconds,
+            identity=self.prepared.identity,
+            versions={
+                "treadle": __version__,
+                "torch": str(torch.__version__),
+                "python": platform.python_version(),
+            },
+            hardware=describe_hardware(self.world) | asdict(self.choices),
+            **details,
+        )

@@ -1,0 +1,201 @@
+"""Where a run starts from, given what its folder holds. Nothing here imports torch."""
+
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from treadle.console import note, warn
+from treadle.errors import CheckpointError, InputError
+from treadle.files import atomic_file, atomic_folder, remove_folder, write_text
+from treadle.model.checkpoint_files import StoredCheckpoint, is_checkpoint, open_checkpoint
+from treadle.recipe.schema import Recipe
+from treadle.reports.scores import scored_steps
+from treadle.run_folder import Result, RunFolder
+from treadle.training.changes import Changes, compare
+from treadle.training.preflight import Prepared
+
+RECIPE_HEADER = "# Written by treadle, with every default resolved.\n"
+_ELSEWHERE = "Undo the change, or choose another folder with --out."
+_BRANCH = (
+    "To go on from a checkpoint under other settings, train into a new folder with "
+    "model.from=CHECKPOINT and model.carry."
+)
+
+
+@dataclass(frozen=True)
+class Start:
+    checkpoint: Path | None = None
+    step: int = 0
+    notes: list[str] = field(default_factory=list)
+    damaged: Mapping[Path, str] = field(default_factory=dict)
+    supersedes: Path | None = None
+    """The last checkpoint of a shorter run in this folder, which is being extended."""
+
+
+def check_folder(prepared: Prepared, out: Path, continue_from: Path | None = None) -> Result | None:
+    """Raise what `train` would raise about its folder. Give the result if the run has ended."""
+    start = find_start(prepared, RunFolder(out), continue_from, {})
+    return start if isinstance(start, Result) else None
+
+
+def find_start(
+    prepared: Prepared, folder: RunFolder, continue_from: Path | None, damaged: Mapping[Path, str]
+) -> Start | Result:
+    """Changes nothing. `damaged` holds the checkpoints whose checksums have failed, and why."""
+    _refuse_foreign(folder)
+    result = folder.read_result()
+    has_ended = result is not None and result.status in ("finished", "diverged")
+    if result and has_ended and result.identity == prepared.identity:
+        is_whole = result.status == "diverged" or folder.model.is_dir()
+        if is_whole or not folder.checkpoint_steps():
+            return result
+    damaged = dict(damaged)
+    own = _readable([folder.checkpoint(step) for step in folder.checkpoint_steps()], damaged)
+    if own:
+        return _resume(prepared, folder, own, damaged, result if has_ended else None)
+    if has_ended:
+        raise InputError(
+            f"{folder.path} holds a run that has ended, and {_difference(prepared, folder)}. {_ELSEWHERE}"
+        )
+    if continue_from is None:
+        return Start()
+    others = _readable(_checkpoints_at(continue_from), damaged)
+    changes = compare(others[-1], prepared)
+    chosen = _latest_usable(others, changes, f"{continue_from} cannot be continued")
+    return Start(chosen.path, chosen.step, changes.described)
+
+
+def _resume(
+    prepared: Prepared,
+    folder: RunFolder,
+    checkpoints: list[StoredCheckpoint],
+    damaged: Mapping[Path, str],
+    ended: Result | None,
+) -> Start:
+    newest = checkpoints[-1]
+    changes = compare(newest, prepared)
+    problem = f"{folder.path} holds another run"
+    is_longer = prepared.steps > newest.manifest["steps"]
+    if ended and changes.described and not (is_longer and ended.status == "finished"):
+        raise InputError(f"{problem}, which has {ended.status}: {_listed(changes)}. {_ELSEWHERE}")
+    # Only an extension goes back behind work that was done, and it keeps that work.
+    chosen = _latest_usable(checkpoints if is_longer else [newest], changes, problem)
+    supersedes = is_longer and (chosen is not newest or newest.step == newest.manifest["steps"])
+    return Start(
+        chosen.path, chosen.step, changes.described, damaged, newest.path if supersedes else None
+    )
+
+
+def _latest_usable(
+    checkpoints: list[StoredCheckpoint], changes: Changes, problem: str
+) -> StoredCheckpoint:
+    if changes.unsafe:
+        raise InputError(f"{problem}: {'; '.join(changes.unsafe)}. {_ELSEWHERE} {_BRANCH}")
+    usable = [checkpoint for checkpoint in checkpoints if checkpoint.step <= changes.same_until]
+    if not usable:
+        raise InputError(
+            f"{problem}: {_listed(changes)}. So {changes.first_difference}, and going on would "
+            f"not equal a fresh run. {_ELSEWHERE} {_BRANCH}"
+        )
+    return usable[-1]
+
+
+def _listed(changes: Changes) -> str:
+    return "; ".join(changes.described)
+
+
+def _difference(prepared: Prepared, folder: RunFolder) -> str:
+    old = Recipe.load(folder.recipe).identity() if folder.recipe.exists() else {}
+    changed = [key for key, value in prepared.recipe.identity().items() if old.get(key) != value]
+    return f"{', '.join(changed[:5]) or 'the data'} has changed"
+
+
+def _checkpoints_at(path: Path) -> list[Path]:
+    if is_checkpoint(path):
+        return [path]
+    run = RunFolder(path)
+    if not run.checkpoint_steps():
+        raise InputError(f"{path} is neither a checkpoint nor a run that has one.")
+    return [run.checkpoint(step) for step in run.checkpoint_steps()]
+
+
+def _readable(paths: list[Path], damaged: dict[Path, str]) -> list[StoredCheckpoint]:
+    checkpoints = []
+    for path in paths:
+        try:
+            if path not in damaged:
+                checkpoints.append(open_checkpoint(path))
+        except CheckpointError as error:
+            damaged[path] = str(error)
+    if paths and not checkpoints:
+        raise CheckpointError(
+            f"{' '.join(damaged.values())} There is no earlier one. Restore it from a copy, or "
+            "delete it to train from the start."
+        )
+    return checkpoints
+
+
+def _refuse_foreign(folder: RunFolder) -> None:
+    if folder.path.exists() and not folder.path.is_dir():
+        raise InputError(f"{folder.path} is a file. Name a folder for the run with --out.")
+    if _wrote_recipe(folder) or folder.checkpoint_steps():
+        return
+    for path in (folder.model, folder.tokenizer, folder.metrics, folder.checkpoints):
+        if path.exists():
+            raise InputError(
+                f"{folder.path} is not a treadle run, and training would overwrite {path.name}. "
+                "Choose another folder with --out."
+            )
+
+
+def _wrote_recipe(folder: RunFolder) -> bool:
+    header = RECIPE_HEADER.strip().encode()
+    return folder.recipe.is_file() and folder.recipe.read_bytes().startswith(header)
+
+
+def enter_folder(prepared: Prepared, folder: RunFolder, start: Start) -> None:
+    """Make the folder say what held at `start`. A kill at any point leaves it resumable."""
+    for path, reason in start.damaged.items():
+        aside = path.with_name(f"damaged-{path.name}")
+        remove_folder(aside)
+        path.rename(aside)
+        warn(f"{reason} It is now {aside.name}, and step {start.step} is used.")
+    if start.supersedes:
+        _keep_shorter_run(folder, open_checkpoint(start.supersedes), start.step)
+    folder.result.unlink(missing_ok=True)
+    if folder.recipe.exists() and not _wrote_recipe(folder):
+        folder.recipe.replace(folder.path / "recipe-as-given.yaml")
+    write_text(folder.recipe, RECIPE_HEADER + prepared.recipe.to_yaml())
+    if start.checkpoint is None or not folder.tokenizer.exists():
+        with atomic_folder(folder.tokenizer) as scratch:
+            prepared.tokenizer.save(scratch)
+    for leftover in folder.checkpoints.glob(".step-*"):
+        shutil.rmtree(leftover)
+    history = RunFolder(start.checkpoint.parents[1]).read_metrics() if start.checkpoint else []
+    folder.write_metrics([record for record in history if record["step"] <= start.step])
+    if start.checkpoint:
+        note(f"Continuing from {start.checkpoint}.")
+    for change in start.notes:
+        note(f"Changed: {change}.")
+
+
+def _keep_shorter_run(folder: RunFolder, last: StoredCheckpoint, branch_step: int) -> None:
+    kept = RunFolder(folder.path / "earlier" / f"steps-{last.manifest['steps']}")
+    kept.checkpoints.mkdir(parents=True, exist_ok=True)
+    for source, copy in ((last.path / "recipe.yaml", kept.recipe), (folder.metrics, kept.metrics)):
+        if source.exists() and not copy.exists():
+            with atomic_file(copy) as scratch:
+                shutil.copyfile(source, scratch)
+    moved = [folder.result, folder.model, folder.samples, folder.report]
+    moved += [folder.scores(step) for step in scored_steps(folder) if step > branch_step]
+    # The newest checkpoint goes last, since it is what says that this work is still to do.
+    moved += [folder.checkpoint(step) for step in folder.checkpoint_steps() if step > branch_step]
+    for path in moved:
+        if path.exists():
+            target = kept.path / path.relative_to(folder.path)
+            target.parent.mkdir(exist_ok=True)
+            if target.is_dir():
+                remove_folder(target)
+            path.replace(target)
+    note(f"The shorter run's results are now in {kept.path}.")

@@ -1,0 +1,51 @@
+"""`train`: check what can be checked, take the folder, and find where to start."""
+
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from treadle.console import note
+from treadle.errors import InputError
+from treadle.locks import folder_lock
+from treadle.recipe.schema import Recipe
+from treadle.run_folder import Result, RunFolder
+from treadle.training.benchmarks import Spawn, catch_up
+from treadle.training.hooks import Hook
+from treadle.training.preflight import preflight
+from treadle.training.resume import check_folder
+from treadle.training.stopping import Stopper
+
+
+def train(
+    recipe: Recipe | str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    stop_at: int | None = None,
+    hooks: Sequence[Hook] = (),
+    continue_from: str | os.PathLike[str] | None = None,
+    spawn: Spawn | None = None,
+) -> Result:
+    """Train in this process, or as one rank of the job that torchrun's variables describe.
+
+    A run that `out` already holds is resumed, or its result returned if it has ended.
+    `stopped` and `diverged` are results; a failure is raised. `continue_from` starts `out` as the
+    exact continuation of another run or checkpoint. `spawn` starts separate evaluations elsewhere.
+    """
+    started = time.monotonic()
+    if stop_at is not None and stop_at < 1:
+        raise InputError(f"--stop-at must be a step from 1 on, not {stop_at}.")
+    folder = RunFolder(Path(out).expanduser().absolute())
+    earlier = None if continue_from is None else Path(continue_from).expanduser().absolute()
+    prepared = preflight(recipe if isinstance(recipe, Recipe) else Recipe.load(recipe), folder.path)
+    is_alone = int(os.environ.get("WORLD_SIZE", "1")) == 1
+    if is_alone and folder.result.exists():  # A run that has ended needs no torch to say so.
+        with folder_lock(folder.path):
+            if result := check_folder(prepared, folder.path, earlier):
+                note(f"{folder.path} has already {result.status}.")
+                catch_up(folder)
+                return result
+    with Stopper(started, prepared.recipe.train.time_limit, stop_at) as stopper:
+        from treadle.training.attempt import attempt
+
+        return attempt(prepared, folder, earlier, stopper, hooks, spawn)

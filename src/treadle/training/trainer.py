@@ -1,0 +1,200 @@
+"""Wiring a worker, its rows and its hooks to the loop, and finishing the run."""
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import Any
+
+from treadle.console import note, short_count, warn
+from treadle.data.stream import Stream
+from treadle.errors import TreadleError
+from treadle.exporters.hugging_face import write_model
+from treadle.files import atomic_folder
+from treadle.model.checkpoint_files import StoredCheckpoint, open_checkpoint
+from treadle.parallel.world import World
+from treadle.reports.run import write_run_report
+from treadle.run_folder import Result, RunFolder
+from treadle.training.assembly import build_worker
+from treadle.training.benchmarks import BenchmarkHook, Spawn
+from treadle.training.cadence import Cadence
+from treadle.training.checkpointing import Checkpointer
+from treadle.training.choices import Choices, record
+from treadle.training.feed import Feed, Packing
+from treadle.training.health import DivergedError, Health
+from treadle.training.hooks import Hook, RunInfo
+from treadle.training.loop import run_steps
+from treadle.training.metrics import MetricsLog
+from treadle.training.preflight import Prepared
+from treadle.training.restore import load_tensors, set_first_tensors
+from treadle.training.results import Results
+from treadle.training.samples import write_samples
+from treadle.training.state import RunState
+from treadle.training.stopping import Stopper
+from treadle.training.validation import Validator
+from treadle.training.watch.assemble import open_sinks, watch_hooks
+
+
+class Trainer:
+    def __init__(
+        self,
+        prepared: Prepared,
+        folder: RunFolder,
+        world: World,
+        choices: Choices,
+        state: RunState,
+        stream: Stream,
+        results: Results,
+    ) -> None:
+        self._prepared, self._folder, self._world = prepared, folder, world
+        self._choices, self._state, self._stream, self._results = choices, state, stream, results
+        recipe = prepared.recipe
+        self._worker = build_worker(recipe, choices, world)
+        is_masked = recipe.data.document_masking or prepared.corpus.has_examples
+        self._packing = Packing(
+            recipe.data.seq_len,
+            sequences=choices.micro_batch_size // len(self._worker.optimizers),
+            length_multiple=choices.layout.tensor,
+            fixed_size=choices.compile and is_masked,
+        )
+        self._cadence = Cadence(prepared)
+        self._validator = Validator(self._worker, prepared, choices, self._packing, self._cadence)
+
+    def restore(self, checkpoint: StoredCheckpoint | None) -> None:
+        if checkpoint:
+            self._world.on_each(partial(load_tensors, self._worker, checkpoint))
+        else:
+            self._world.on_each(partial(set_first_tensors, self._worker, self._prepared))
+        for action in self._worker.actions:
+            action.on_loaded(self._state.step)
+        self._announce()
+        if checkpoint is None and self._prepared.base and self._prepared.corpus.validation:
+            self._state.initial_val_loss = self._validator.sample().loss
+            note(f"Validation loss before training: {self._state.initial_val_loss:.4f}")
+
+    def run(self, stopper: Stopper, user_hooks: Sequence[Hook], spawn: Spawn | None) -> Result:
+        prepared, world, state, worker = self._prepared, self._world, self._state, self._worker
+        recipe = prepared.recipe
+        run = RunInfo(
+            recipe, self._folder, prepared.shape, prepared.steps, state.step,
+            world.rank, world.size, str(world.device), self._choices.precision,
+        )  # fmt: skip
+        with ExitStack() as opened:
+            sinks = [opened.enter_context(closing(sink)) for sink in open_sinks(run)]
+            log = MetricsLog(run, prepared, state, self._stream, worker, sinks)
+            hooks = [
+                Health(state, self._cadence, min(recipe.train.max_bad_steps, prepared.steps)),
+                *watch_hooks(run, worker.model, worker.rerun),
+                self._validator,
+                *user_hooks,
+                BenchmarkHook(run, spawn, sinks),
+                log,
+            ]
+            saver = Checkpointer(self._folder, prepared, state, worker, hooks, self._facts())
+            feed = Feed(
+                self._stream,
+                state.row_offset,
+                recipe.train.batch_size,
+                worker.readers,
+                self._packing,
+                world,
+            )
+            opened.callback(saver.close)
+            opened.callback(feed.close)
+            result = self._results.of("failed")
+            try:
+                with world.busy():
+                    for hook in hooks:
+                        hook.on_start(run)
+                result = self._train(feed, hooks, saver, log, stopper)
+            finally:
+                with world.busy():
+                    for hook in hooks:
+                        hook.on_end(result)
+        world.on_main(partial(self._write_result, result))
+        return result
+
+    def _train(
+        self, feed: Feed, hooks: list[Hook], saver: Checkpointer, log: MetricsLog, stopper: Stopper
+    ) -> Result:
+        world, state = self._world, self._state
+
+        def should_stop(step: int) -> bool:
+            return world.any(stopper.reason(step) is not None or saver.has_failed)
+
+        try:
+            if not stopper.is_past(state.step):
+                run_steps(
+                    self._worker, feed, self._prepared.timeline, state, [*hooks, saver], should_stop
+                )
+            if state.step < self._prepared.steps:
+                reason = next(filter(None, world.gather(stopper.reason(state.step))))
+                return self._results.of("stopped", reason=reason)
+            if not world.on_main(self._folder.checkpoint(state.step).exists):
+                saver.save(in_background=False)
+            return self._finish(log)
+        except DivergedError as error:
+            saver.wait()
+            return self._results.of("diverged", reason=str(error))
+
+    def _finish(self, log: MetricsLog) -> Result:
+        """Everything here is done from a checkpoint, so a kill during it loses nothing."""
+        prepared, world, step = self._prepared, self._world, self._state.step
+        if prepared.recipe.train.final_model == "best" and self._state.best:
+            step = self._state.best[0][1]
+        final = open_checkpoint(self._folder.checkpoint(step))
+        world.on_each(partial(final.verify, world.rank, world.size))
+        if step != self._state.step:
+            world.on_each(partial(load_tensors, self._worker, final))
+        details: dict[str, Any] = {"model_step": step}
+        if prepared.corpus.validation:
+            held_out = self._validator.measure(prepared.corpus.validation)
+            if not math.isfinite(held_out.loss):
+                raise DivergedError("the final validation loss is not finite")
+            details["val_loss"], details["val_losses"] = held_out.loss, held_out.by_source
+            details["val_bits_per_byte"] = held_out.bits_per_byte
+            if step == self._state.step:
+                world.on_main(partial(log.add_to_last_line, held_out.metrics()))
+        if prepared.corpus.test:
+            details["test_loss"] = self._validator.measure(prepared.corpus.test).loss
+        world.on_main(partial(self._write_model, final))
+        return self._results.of("finished", **details)
+
+    def _write_model(self, final: StoredCheckpoint) -> None:
+        prepared = self._prepared
+        with atomic_folder(self._folder.model) as scratch:
+            weights = final.model_weights()
+            write_model(scratch, prepared.shape, weights, prepared.tokenizer, **final.traits)
+        try:
+            write_samples(prepared.recipe, self._folder, prepared.corpus)
+        except TreadleError as error:
+            warn(f"the report has no samples: {error}")
+
+    def _write_result(self, result: Result) -> None:
+        self._folder.write_result(result)
+        if self._prepared.recipe.logging.report:
+            write_run_report([self._folder.path], self._folder.report)
+
+    def _facts(self) -> dict[str, Any]:
+        prepared = self._prepared
+        return {
+            "steps": prepared.steps,
+            "recipe": prepared.recipe.to_dict(),
+            "fingerprints": prepared.fingerprints,
+            "traits": prepared.traits,
+            "stream": self._stream.state(),
+            "choices": record(self._choices, prepared, self._world),
+        }
+
+    def _announce(self) -> None:
+        prepared, choices, world = self._prepared, self._choices, self._world
+        where = (
+            f"{world.size} x {world.device.type} ({choices.layout})"
+            if world.size > 1
+            else world.device.type
+        )
+        note(
+            f"Training {short_count(prepared.shape.parameters)} parameters for {prepared.steps} "
+            f"steps with {prepared.recipe.optimizer.name} on {where}: {choices.precision}, "
+            f"{'compiled' if choices.compile else 'eager'}, micro-batch {choices.micro_batch_size}."
+        )

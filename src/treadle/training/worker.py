@@ -1,0 +1,81 @@
+"""A process's model, optimizers and rows: one worker, or several packed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from treadle.model.decoder import Decoder
+from treadle.model.parts import Part
+from treadle.model.steps import Controls, StepAction
+from treadle.optim.optimizer import Optimizer
+from treadle.parallel.sharding import set_last_micro_batch
+from treadle.parallel.world import World
+from treadle.training.feed import Readers, Work
+
+
+@dataclass
+class Worker:
+    model: Decoder
+    parts: list[Part]
+    optimizers: list[Optimizer]
+    """One for each packed worker."""
+    actions: list[StepAction]
+    readers: Readers
+    world: World
+    _last_work: Work | None = field(default=None, init=False)
+
+    def accumulate(self, work: Work) -> Tensor:
+        """Sum the gradients of all passes, and return each packed worker's scaled loss."""
+        self._last_work = work
+        losses = []
+        for number, inputs in enumerate(work.passes, 1):
+            set_last_micro_batch(self.model, number == len(work.passes))
+            inputs = inputs.to(self.world.device, work.scales)
+            sums = self.model(inputs.tokens, inputs.documents, inputs.targets)
+            sums.sum().backward()
+            losses.append(sums.detach())
+            self.world.ticks += 1
+        totals = torch.stack(losses).sum(dim=0)
+        return torch.stack(
+            [total * scale for total, scale in zip(totals, work.scales, strict=True)]
+        )
+
+    def update(self, controls: Controls, losses: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the loss and the gradient norm: the batch's, or the mean of all workers'."""
+        independent = self.readers.are_independent
+        shares = losses if independent else losses / self.world.size
+        pairs = zip(self.optimizers, shares, strict=True)
+        totals = torch.stack(
+            [torch.stack(rule.update(controls, loss)) for rule, loss in pairs]
+        ).mean(0)
+        self.model.zero_grad()
+        if independent and self.world.size > 1:
+            dist.all_reduce(totals.div_(self.world.size))
+        return totals[0], totals[1]
+
+    def settle(self) -> None:
+        for action in self.actions:
+            action.settle()
+
+    @contextmanager
+    def rerun(self) -> Iterator[None]:
+        """An uncompiled pass over the last step's first rows, whose gradients are then dropped."""
+        work = self._last_work
+        assert work is not None
+        try:
+            with eagerly():
+                self.accumulate(Work(work.passes[:1], work.scales, work.tokens))
+            yield
+        finally:
+            self.model.zero_grad()
+
+
+@contextmanager
+def eagerly() -> Iterator[None]:
+    """Run compiled blocks as they were written, so that a side task compiles nothing new."""
+    with torch.compiler.set_stance("force_eager"):
+        yield
