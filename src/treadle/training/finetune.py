@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from treadle.data.corpus import open_corpus
 from treadle.data.examples.reading import holds_examples
-from treadle.data.examples.source import longest_example, open_examples
+from treadle.data.examples.source import longest_example
 from treadle.data.examples.tables import TABLE_SUFFIXES, table_suffix
 from treadle.hub import is_hub_id
 from treadle.model.stored import find_model
@@ -43,22 +44,15 @@ def finetune_recipe(
     tokenizer = stored.load_tokenizer() if own_tokenizer else load_tokenizer(recipe.tokenizer or "")
 
     data = recipe.data
-    specs = {
-        name: spec for name, spec in data.sources.items() if holds_examples(spec, data.cache_dir)
-    }
-    held_out = [
-        spec
-        for spec in (data.validation, data.test)
-        if spec and holds_examples(spec, data.cache_dir)
-    ]
-    longest = max(longest_example(spec, data, tokenizer) for spec in [*specs.values(), *held_out])
+    specs = filter(None, [*data.sources.values(), data.validation, data.test])
+    of_examples = [spec for spec in specs if holds_examples(spec, data.cache_dir)]
+    longest = max((longest_example(spec, data, tokenizer) for spec in of_examples), default=1)
     most = min(_LONGEST_ROW, max(stored.context, 1024), stored.sliding_window or _LONGEST_ROW)
     defaults: dict[str, Any] = {"data.seq_len": min(most, 128 * math.ceil(max(longest, 1) / 128))}
 
-    splits = open_examples(specs, recipe_with(defaults).data, tokenizer).values()
-    rows = sum(len(split.train) for split in splits)
-    validating = sum(len(split.validation or ()) for split in splits)
-    can_choose = data.validation is not None or validating >= _FEWEST_TO_CHOOSE_BY
+    corpus = open_corpus(resolve(recipe_with(defaults)), tokenizer)
+    rows = sum(map(len, corpus.sources.values()))
+    can_choose = sum(map(len, corpus.validation.values())) >= _FEWEST_TO_CHOOSE_BY
     # Wider models need lower rates: this gives 1e-4 at 135M parameters and 1.5e-5 at 8B.
     rate = 0.06 / stored.shape.width * (5 if recipe.lora else 1)
     defaults |= {
@@ -71,7 +65,7 @@ def finetune_recipe(
         "checkpoint.keep": 1,
         "logging.samples": 10,
     }
-    steps = count_steps(resolve(recipe_with(defaults)), rows) or 1
+    steps = count_steps(resolve(recipe_with(defaults)), corpus) or 1
     defaults["eval.every"] = min(200, max(5, math.ceil(steps / _VALIDATIONS)))
     defaults["logging.every"] = 1 if steps < 50 else 10
     return recipe_with(defaults)
