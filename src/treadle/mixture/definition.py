@@ -7,15 +7,19 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from treadle.recipe.data import SourceSpec
+from treadle.campaign.definition import Execution
 from treadle.recipe.fields import Count, LocalPath, NonNegative, Positive, Section
 from treadle.recipe.housekeeping import Task
+from treadle.recipe.schema import Recipe
 from treadle.recipe.validation import validate
 from treadle.recipe.yaml_files import read_yaml
 
 PredictorName = Literal["gp", "lightgbm", "ridge"]
+USUAL_MAX_EPOCHS = 4.0
 FEWEST_RUNS = 5
 """A predictor is fitted to no fewer."""
+_FIXED_BY_SEARCH = ("seed", "tokenizer", "data", "eval")
+_FREE_DATA_KEYS = ("data.seq_len", "data.document_masking", "eval.every", "eval.max_rows")
 
 
 def _text_keys(value: Any) -> Any:
@@ -24,34 +28,32 @@ def _text_keys(value: Any) -> Any:
 
 
 class Target(Section):
-    """What the mixture should be good at: held-out text, or a benchmark. A bare path is text.
+    """What the mixture should be good at: held-out text, or a benchmark. A bare path is text."""
 
-    Half of a target steers the search. The other half is read only for the verdict.
-    """
-
-    text: SourceSpec | None = None
-    """Held-out text, with the keys of a source. Its score is the loss."""
+    text: LocalPath | None = None
+    """A file, folder or glob of held-out text. It stands for `task: loss=PATH`."""
     task: Task | None = None
     """A benchmark, as in `eval.tasks`."""
+    verdict: LocalPath | None = None
+    """Other examples of the same kind, for the verdict. Default: every other row or example is
+    kept from the search for it."""
     metric: str | None = None
-    """The benchmark's metric. Default: `acc_norm`, `acc`, `exact_match` or `loss`, the first that
-    it reports."""
+    """Default: the first that the task reports of `acc_norm`, `acc`, `exact_match`, `loss` and
+    `nll`."""
     weight: Positive = 1.0
     """The target's part of the objective, relative to the others."""
 
     @model_validator(mode="before")
     @classmethod
     def _bare_path(cls, value: Any) -> Any:
-        return {"text": value} if isinstance(value, str | list | os.PathLike) else value
+        return {"text": value} if isinstance(value, str | os.PathLike) else value
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
         if (self.text is None) == (self.task is None):
             raise ValueError("give either text or task")
-        if self.text and self.metric:
-            raise ValueError("metric applies only to a task")
-        if self.text and self.text.weight is not None:
-            raise ValueError("put weight beside text, not inside it")
+        if self.task and (self.task.half or self.task.label):
+            raise ValueError("the search sets a task's half and label; leave them out")
         return self
 
 
@@ -82,10 +84,13 @@ class Confirm(Section):
     def _distinct(self) -> Self:
         if len(set(self.seeds)) < len(self.seeds):
             raise ValueError("seeds must differ")
+        for key in self.overrides:
+            if key.partition(".")[0] in _FIXED_BY_SEARCH and key not in _FREE_DATA_KEYS:
+                raise ValueError(f"overrides: the search decides {key}; leave it out")
         return self
 
 
-class Search(Section):
+class Search(Execution):
     """A search over the weights of a recipe's `data.sources`."""
 
     recipe: LocalPath | dict[str, Any]
@@ -94,7 +99,7 @@ class Search(Section):
     """What the proxies are scored on, by name."""
     budget: Count
     """The tokens of the final run that the mixture is for."""
-    max_epochs: Positive | None = 4.0
+    max_epochs: Positive | None = USUAL_MAX_EPOCHS
     """The most passes over any source within `budget`; null for no cap."""
     rounds: list[Annotated[Count, Field(le=10_000)]] = Field([64, 32, 16], min_length=1)
     """Proxies in each round. One round is RegMix, and several are CLIMB."""
@@ -105,6 +110,8 @@ class Search(Section):
     """A Gaussian process, LightGBM or ridge regression, fitted to each target."""
     seed: int = Field(0, ge=0, lt=2**63)
     """Decides which mixtures are drawn. The proxies train with the recipe's seed."""
+    overlap_tokens: Count | None = 10**9
+    """The most tokens of each source that are searched for the targets' text; null for all."""
     confirm: Confirm = Field(default_factory=Confirm)
 
     @model_validator(mode="after")
@@ -123,4 +130,13 @@ class Search(Section):
         cls, values: Mapping[str, Any], *, folder: Path | None = None, origin: str = "search"
     ) -> Self:
         """Check nested values. Paths are relative to `folder`; errors start with `origin`."""
-        return validate(cls, values, folder=folder, origin=origin)
+        search = validate(cls, values, folder=folder, origin=origin)
+        if isinstance(search.recipe, str):
+            return search
+        recipe = Recipe.from_dict(search.recipe, folder=folder, origin=f"{origin}: recipe")
+        stated = recipe.model_dump(mode="json", by_alias=True, exclude_unset=True)
+        return search.model_copy(update={"recipe": stated})
+
+    def proxy_recipe(self) -> Recipe:
+        stated = self.recipe
+        return Recipe.load(stated) if isinstance(stated, str) else Recipe.from_dict(stated)

@@ -1,0 +1,1 @@
+"""Turning a pile of text into sources: embed, k-means, prune, merge."""

@@ -1,0 +1,200 @@
+"""`treadle mix cluster`. Each stage leaves its progress on disk, and goes on from there."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import load_file, save
+
+from treadle import extras, hub
+from treadle.console import note
+from treadle.data.documents import check_field_applies, read_records
+from treadle.data.inputs import expand_paths, file_stamps
+from treadle.errors import InputError
+from treadle.files import atomic_file, json_sha256, read_manifest, write_json, write_text
+from treadle.locks import folder_lock
+from treadle.mixture.clustering import shards
+from treadle.mixture.clustering.description import describe
+from treadle.mixture.clustering.settings import ClusterSettings
+from treadle.recipe.yaml_files import dump_yaml
+
+if TYPE_CHECKING:
+    from treadle.mixture.clustering.grouping import Grouping
+
+FORMAT = 1
+_MODEL_FILES = ("*.json", "*.safetensors", "*.model", "vocab.txt", "merges.txt")
+
+
+@dataclass
+class _Progress:
+    """What `work/progress.json` holds, in the order in which the stages fill it in."""
+
+    embedding: dict[str, Any]
+    documents: int | None = None
+    grouping: dict[str, Any] | None = None
+    shards_written: int = 0
+    sizes: dict[str, list[int]] | None = None
+    """The documents and bytes of each cluster's file after `shards_written`."""
+
+    def save(self, work: Path) -> None:
+        write_json(work / "progress.json", {"format_version": FORMAT, **vars(self)})
+
+
+def cluster_documents(
+    inputs: Sequence[str | Path], out: Path, settings: ClusterSettings, *, regroup: bool = False
+) -> dict[str, Any]:
+    """Write one JSONL source for each cluster into `out`, and return `clusters.json`."""
+    for module in ("sklearn", "transformers"):
+        extras.require(module, extra="mix", purpose="`mix cluster`")
+    files = expand_paths(inputs, outside=out)
+    check_field_applies(files, settings.field)
+    if next(_documents(files, settings), None) is None:
+        raise InputError(f"{inputs[0]} holds no text.")
+    work, summary = out / "work", out / "clusters.json"
+    if not (work / "progress.json").exists() and any(p != work for p in out.glob("[!.]*")):
+        raise InputError(f"{out} holds other files. Choose an empty folder.")
+    model = _model_folder(settings.model)
+    with folder_lock(out):
+        progress = _resume(out, files, model, settings, regroup)
+        if summary.exists():
+            note(f"{out} is already done.")
+            return read_manifest(summary, FORMAT)
+        if progress.documents is None:
+            embed = _LazyEmbedder(model, settings.max_tokens)
+            documents = _documents(files, settings)
+            progress.documents = shards.embed_documents(
+                documents, work, embed, settings.score_field
+            )
+            progress.save(work)
+        paths = list(shards.shard_paths(work, progress.documents))
+        grouping = _grouping(work, paths, progress, settings)
+        counts = _write_clusters(out, _documents(files, settings), paths, grouping, progress)
+        clusters = describe({name: out / f"{name}.jsonl" for name in counts}, counts)
+        sources = {name: {"path": str((out / f"{name}.jsonl").absolute())} for name in counts}
+        write_text(out / "sources.yaml", dump_yaml({"data": {"sources": sources}}))
+        result = {
+            "format_version": FORMAT,
+            "documents": progress.documents,
+            "pruned": progress.documents - sum(counts.values()),
+            "clusters": clusters,
+        }
+        write_json(summary, result)
+        return result
+
+
+def _documents(files: Sequence[Path], settings: ClusterSettings) -> Iterator[shards.Document]:
+    return (document for document in read_records(files, settings.field) if document[0].strip())
+
+
+def _model_folder(name: str) -> Path:
+    if hub.is_hub_id(name):
+        return hub.snapshot(name, _MODEL_FILES)
+    if not Path(name, "config.json").is_file():
+        raise InputError(f"--model: {name} is neither a hub id nor a folder with a config.json.")
+    return Path(name).resolve()
+
+
+class _LazyEmbedder:
+    """Loads the model at its first use, which comes after the first shard has been checked."""
+
+    def __init__(self, model: Path, max_tokens: int | None) -> None:
+        self._arguments = (model, max_tokens)
+        self._embed: shards.Embed | None = None
+
+    def __call__(self, texts: list[str]) -> NDArray[np.float32]:
+        from treadle.mixture.clustering.embedding import Embedder
+
+        self._embed = self._embed or Embedder(*self._arguments)
+        return self._embed(texts)
+
+
+def _resume(
+    out: Path, files: Sequence[Path], model: Path, settings: ClusterSettings, regroup: bool
+) -> _Progress:
+    work = out / "work"
+    work.mkdir(exist_ok=True)
+    embedding = settings.of_embedding() | {
+        "input": json_sha256(file_stamps(files)),
+        "--model": str(model),
+    }
+    progress = _Progress(embedding)
+    if any(work.glob("[!.]*.safetensors")):  # Until then, nothing binds the settings.
+        stored = read_manifest(work / "progress.json", FORMAT)
+        progress = _Progress(**{key: stored[key] for key in vars(progress)})
+    if changed := [key for key in embedding if embedding[key] != progress.embedding[key]]:
+        raise InputError(f"{out} was embedded with another {changed[0]}. Choose another folder.")
+    if progress.grouping not in (None, settings.of_grouping()):
+        if not regroup:
+            raise InputError(
+                f"{out} was grouped with {json.dumps(progress.grouping)}. Add --regroup to replace "
+                "its clusters, which keeps the embeddings, or choose another folder."
+            )
+        (out / "clusters.json").unlink(missing_ok=True)
+        progress = _Progress(embedding, progress.documents)
+    progress.save(work)
+    return progress
+
+
+def _grouping(
+    work: Path, paths: Sequence[Path], progress: _Progress, settings: ClusterSettings
+) -> "Grouping":
+    from treadle.mixture.clustering.grouping import Grouping, find_grouping
+
+    path = work / "grouping.safetensors"
+    if progress.grouping is None:
+        note(f"Grouping {progress.documents:,} documents.")
+        grouping = find_grouping(paths, progress.documents or 0, settings)
+        with atomic_file(path) as scratch:
+            scratch.write_bytes(save(vars(grouping)))
+        for stale in work.parent.glob("cluster-*.jsonl"):
+            stale.unlink()
+        progress.grouping = settings.of_grouping()
+        progress.save(work)
+    return Grouping(**load_file(path))
+
+
+def _write_clusters(
+    out: Path,
+    documents: Iterator[shards.Document],
+    paths: Sequence[Path],
+    grouping: "Grouping",
+    progress: _Progress,
+) -> dict[str, int]:
+    """Append each document to its cluster's file, and return how many each holds."""
+    count = int(grouping.groups.max()) + 1
+    names = [f"cluster-{number:0{len(str(count))}}" for number in range(1, count + 1)]
+    sizes = progress.sizes = progress.sizes or {name: [0, 0] for name in names}
+    documents = islice(documents, progress.shards_written * shards.SHARD_DOCUMENTS, None)
+    with ExitStack() as stack:
+        files = {name: stack.enter_context((out / f"{name}.jsonl").open("ab")) for name in names}
+        for name, file in files.items():
+            if file.tell() < sizes[name][1]:
+                raise InputError(f"{file.name} has been cut short. Choose another folder.")
+            file.truncate(sizes[name][1])  # Drops what a killed process wrote after its last word.
+        for path in paths[progress.shards_written :]:
+            chunk = islice(documents, shards.SHARD_DOCUMENTS)
+            for (text, record), group in zip(chunk, grouping.assign(path), strict=True):
+                if group >= 0:
+                    name = names[group]
+                    sizes[name][0] += 1
+                    sizes[name][1] += files[name].write(_line(text, record))
+            for file in files.values():
+                file.flush()
+                os.fsync(file.fileno())
+            progress.shards_written += 1
+            progress.save(out / "work")
+    return {name: held for name, (held, _) in sizes.items()}
+
+
+def _line(text: str, record: dict[str, Any]) -> bytes:
+    """The text under `text`, wherever it came from, and the record's other fields."""
+    others = {key: value for key, value in record.items() if key != "text" and value != text}
+    line = json.dumps({"text": text, **others}, ensure_ascii=False, default=str)
+    return line.encode(errors="replace") + b"\n"

@@ -1,0 +1,208 @@
+"""Everything about a search that is known, and checked, before a proxy trains."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from treadle.console import note, short_count, warn
+from treadle.data.rows import Ids
+from treadle.data.token_source import TokenSource
+from treadle.errors import InputError, RecipeError
+from treadle.files import json_sha256
+from treadle.mixture.definition import FEWEST_RUNS, Candidate, Search
+from treadle.mixture.overlap import Overlap, measure_overlap, passage_length
+from treadle.mixture.predictors import require_predictor
+from treadle.mixture.proposals import sample_mixtures
+from treadle.mixture.tables import read_mixtures
+from treadle.mixture.targets import target_task, task_tokens
+from treadle.mixture.weights import Array, limit_shares, normalise, token_limits
+from treadle.recipe.schema import Recipe
+from treadle.recipe.validation import validate
+from treadle.training.preflight import Prepared, preflight
+
+_NOTABLE_OVERLAP = 0.1
+_NEVER = 2**62
+
+
+@dataclass(frozen=True)
+class Setup:
+    search: Search
+    proxy: Recipe
+    """Scored on the targets' parts for the search. Its sources have no weights yet."""
+    judge: Recipe
+    """The same for the confirming runs, which are scored on the parts for the verdict."""
+    proxy_tokens: int
+    judge_tokens: int
+    sources: dict[str, TokenSource]
+    limits: dict[str, int]
+    """The most tokens that each source may give to the final run."""
+    target_tokens: dict[str, list[Ids]]
+    passage_tokens: int
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: source.token_count for name, source in self.sources.items()}
+
+    @property
+    def natural(self) -> Array:
+        return normalise(np.array(list(self.sizes.values()), dtype=np.float64))
+
+    @property
+    def caps(self) -> Array:
+        return limit_shares(self.limits, self.search.budget)
+
+    def named(self, mixture: Array) -> dict[str, float]:
+        return dict(zip(self.sources, mixture.tolist(), strict=True))
+
+    def vector(self, weights: dict[str, float]) -> Array:
+        return normalise(np.array([weights.get(name, 0.0) for name in self.sources]))
+
+    def identity(self) -> dict[str, str]:
+        """What must stay as it is for the proxies' scores to be comparable."""
+        digest = hashlib.sha256()
+        for ids in (ids for rows in self.target_tokens.values() for ids in rows):
+            digest.update(ids.tobytes())
+        tasks = [task.model_dump(exclude={"path"}) for task in self.proxy.eval.tasks]
+        return {
+            "recipe": json_sha256(self.proxy.identity()),
+            "pool": json_sha256({name: one.fingerprint for name, one in self.sources.items()}),
+            "set of targets": json_sha256([tasks, digest.hexdigest()]),
+        }
+
+    def first_round(self) -> dict[str, dict[str, float]]:
+        """Shares by candidate and then source."""
+        if self.search.candidates is None:
+            rng = np.random.default_rng([self.search.seed, 1])
+            return self.number(1, sample_mixtures(self.natural, self.search.rounds[0], rng))
+        given = read_candidates(self.search.candidates, list(self.sources))
+        return {one.name: self.named(self.vector(one.weights)) for one in given}
+
+    def number(self, round_number: int, mixtures: Array) -> dict[str, dict[str, float]]:
+        return {
+            f"round{round_number}-{place:0{len(str(len(mixtures)))}}": self.named(mixture)
+            for place, mixture in enumerate(mixtures, 1)
+        }
+
+    def measure_overlap(self) -> Overlap:
+        overlap = measure_overlap(
+            self.target_tokens, self.sources, self.passage_tokens, self.search.overlap_tokens
+        )
+        for target, share in overlap.found_anywhere.items():
+            if share >= _NOTABLE_OVERLAP:
+                source = max(self.sources, key=lambda name: overlap.found[target][name])
+                warn(
+                    f"{share:.0%} of the target '{target}' is also in the pool, most of all in "
+                    f"'{source}'. The search will reward memorising it. Remove it from the pool."
+                )
+        return overlap
+
+
+def set_up(search: Search) -> Setup:
+    """Tokenize the pool and the targets, once for all proxies, and refuse what cannot work."""
+    require_predictor(search.predictor)
+    stated = search.proxy_recipe()
+    _check_recipe(stated)
+    if search.candidates is not None:
+        read_candidates(search.candidates, list(stated.data.sources))
+    base = with_weights(stated, None)
+    # A proxy's report and samples can take as long as its training.
+    quiet = {"report": False, "samples": 0}
+    base = base.with_overrides(
+        {f"logging.{k}": v for k, v in quiet.items() if k not in stated.logging.model_fields_set}
+    )
+    larger = Recipe.from_dict(base.to_dict(), search.confirm.overrides, origin="confirm.overrides")
+    proxy = _scored(base, search, base.data.seq_len, for_verdict=False)
+    judge = _scored(larger, search, base.data.seq_len, for_verdict=True)
+    prepared, judge_prepared = preflight(proxy), preflight(judge)
+    tokenizer = prepared.tokenizer
+    if judge_prepared.tokenizer.fingerprint != tokenizer.fingerprint:
+        raise RecipeError("confirm.overrides: that model has another tokenizer than the proxy.")
+    sources = _text_sources(prepared)
+    sizes = {name: source.token_count for name, source in sources.items()}
+    note(f"The pool holds {short_count(sum(sizes.values()))} tokens in {len(sizes)} sources.")
+    target_tokens = {
+        name: [ids for task in tasks for ids in task_tokens(task, proxy.data, tokenizer)]
+        for name, *tasks in zip(search.targets, proxy.eval.tasks, judge.eval.tasks, strict=True)
+    }
+    sample = np.concatenate([source.row(0).tokens for source in sources.values()])
+    return Setup(
+        search,
+        proxy,
+        judge,
+        _run_tokens(prepared),
+        _run_tokens(judge_prepared),
+        sources,
+        token_limits(sizes, search.budget, search.max_epochs),
+        target_tokens,
+        passage_length(max(1.0, float(tokenizer.token_bytes().take(sample, mode="clip").mean()))),
+    )
+
+
+def with_weights(recipe: Recipe, weights: dict[str, float] | None) -> Recipe:
+    """Weights are shares of the tokens. None mixes by size."""
+    values = recipe.to_dict()
+    values["data"]["weights_count"] = "tokens"
+    for name, source in values["data"]["sources"].items():  # A name may hold a dot.
+        source["weight"] = weights and weights[name]
+    return Recipe.from_dict(values)
+
+
+def read_candidates(given: list[Candidate] | str, sources: list[str]) -> list[Candidate]:
+    if isinstance(given, str):
+        table = read_mixtures(Path(given), sources)
+        rows: list[dict[str, Any]] = [
+            {"name": name, "weights": dict(zip(sources, row.tolist(), strict=True))}
+            for name, row in zip(table.names, table.values, strict=True)
+        ]
+        given = [validate(Candidate, row, folder=None, origin=given) for row in rows]
+    seen = set()
+    for candidate in given:
+        if unknown := [name for name in candidate.weights if name not in sources]:
+            raise RecipeError(
+                f"candidates: {candidate.name} has a weight for '{unknown[0]}', and the recipe's "
+                f"sources are {', '.join(sources)}."
+            )
+        if candidate.name in seen:
+            raise RecipeError(f"candidates: two are named {candidate.name}. Rename one.")
+        seen.add(candidate.name)
+    if len({json_sha256(candidate.weights) for candidate in given}) < FEWEST_RUNS:
+        raise RecipeError(f"candidates: give at least {FEWEST_RUNS} different mixtures.")
+    return given
+
+
+def _check_recipe(recipe: Recipe) -> None:
+    if len(recipe.data.sources) < 2:
+        raise RecipeError(
+            "recipe: a search needs at least two data.sources. `treadle mix cluster` splits one."
+        )
+    if recipe.eval.tasks or recipe.eval.tasks_every:
+        raise RecipeError("recipe: leave eval.tasks out, and list the tasks under `targets`.")
+    if any(source.weight is not None for source in recipe.data.sources.values()):
+        warn("the recipe's weights are replaced. The natural mixture is that of the sizes.")
+
+
+def _scored(recipe: Recipe, search: Search, seq_len: int, *, for_verdict: bool) -> Recipe:
+    tasks = [
+        target_task(name, target, seq_len, for_verdict=for_verdict).model_dump()
+        for name, target in search.targets.items()
+    ]
+    return recipe.with_overrides({"eval.tasks": tasks, "eval.tasks_every": _NEVER})
+
+
+def _text_sources(prepared: Prepared) -> dict[str, TokenSource]:
+    sources = {}
+    for name, source in prepared.corpus.sources.items():
+        if not isinstance(source, TokenSource):
+            raise InputError(
+                f"recipe: data.sources.{name} holds questions or chats, whose weights count "
+                "examples. A search mixes tokens, so give it text."
+            )
+        sources[name] = source
+    return sources
+
+
+def _run_tokens(prepared: Prepared) -> int:
+    return prepared.steps * prepared.recipe.train.batch_size * prepared.recipe.data.seq_len
