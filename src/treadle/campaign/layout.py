@@ -16,8 +16,9 @@ from treadle.optim.schedule import Timeline
 from treadle.recipe.overrides import apply_overrides
 from treadle.recipe.schema import HARDWARE_KEYS, HOUSEKEEPING_KEYS, Recipe, is_under
 from treadle.recipe.training import LENGTH_KEYS
-from treadle.training.plan import plan
-from treadle.training.resolve import count_steps, resolve, with_warmup
+from treadle.training.memory import GIB, checkpoint_bytes
+from treadle.training.preflight import preflight
+from treadle.training.resolve import count_steps, resolve, with_shape, with_warmup
 
 _PER_RUN_KEYS = ("seed", *(f"train.{key}" for key in LENGTH_KEYS))
 _SCORED_ON = ("tokenizer", "data.seq_len", "data.validation", "data.validation_fraction")
@@ -78,7 +79,7 @@ def lay_out(campaign: Campaign, file: Path, warmup_length: Length | None = None)
     """`file` is where the campaign came from: paths in the grid are relative to it."""
     base = campaign.base_recipe()
     settings = combinations(campaign.grid)
-    recipes = [resolve(_with_settings(base, setting, file)) for setting in settings]
+    recipes = [_resolve(_with_settings(base, setting, file)) for setting in settings]
     if campaign.horizons:
         unit, horizons = campaign.horizons.unit, campaign.horizons.values
     else:
@@ -98,7 +99,8 @@ def lay_out(campaign: Campaign, file: Path, warmup_length: Length | None = None)
 
 def shared_identity(recipe: Recipe) -> dict[str, Any]:
     """What decides a run's result, apart from its seed and its length."""
-    return {key: value for key, value in recipe.identity().items() if key not in _PER_RUN_KEYS}
+    keys = recipe.identity().items()
+    return {key: value for key, value in keys if value is not None and key not in _PER_RUN_KEYS}
 
 
 def _with_settings(base: Recipe, settings: dict[str, Any], file: Path) -> Recipe:
@@ -113,14 +115,19 @@ def _with_settings(base: Recipe, settings: dict[str, Any], file: Path) -> Recipe
     return Recipe.from_dict(values, folder=file.parent, origin=origin)
 
 
+def _resolve(recipe: Recipe) -> Recipe:
+    """A stated vocabulary spares the tokenizer, which a replay may not have."""
+    if recipe.model.vocab_size and not recipe.model.from_:
+        return with_shape(recipe, recipe.model.shape())
+    return resolve(recipe)
+
+
 def _steps(recipe: Recipe, length: Length) -> int:
     unit, value = length
     recipe = recipe.with_overrides({f"train.{unit}": value})
     if (steps := count_steps(recipe)) is not None:
         return steps
-    from treadle.training.preflight import preflight  # Only the data can tell an epoch's length.
-
-    return preflight(recipe).steps
+    return preflight(recipe).steps  # Only the data can tell an epoch's length.
 
 
 def _pin_warmup(recipe: Recipe, length: Length) -> Recipe:
@@ -168,8 +175,8 @@ def _cells(
 
 def stored_gib(recipe: Recipe) -> tuple[float, float]:
     """The size of one checkpoint, and that of `model/`."""
-    planned = plan(recipe.with_overrides({"train.steps": 1_000_000}))
-    return planned.checkpoint_gib, 4 * planned.parameters / 2**30
+    recipe = _resolve(recipe)
+    return checkpoint_bytes(recipe) / GIB, 4 * recipe.model.shape().parameters / GIB
 
 
 def _last_branch(recipe: Recipe, limit: int, every: BranchEvery) -> int:

@@ -56,6 +56,8 @@ class StoredGrid:
         }
         policy = Policy(layout.campaign.policy, layout.campaign.race)
         base = shared_identity(layout.campaign.base_recipe())
+        if base.get("model.from") and not any(is_under("model.from", [k]) for k in space.grid):
+            base["model.revision"] = layout.recipes[0].model.revision  # A hub branch may move.
         stems |= earlier.stems if earlier else {}
         return cls(space, policy, base, layout.warmup_length, stems)
 
