@@ -38,7 +38,7 @@ if ending == "signalled":
 if ending == "overdue":
     signal.sigwait([signal.SIGTERM])
     sys.exit(1)
-folder.checkpoint(attempt + 1).mkdir(parents=True)
+folder.checkpoint(attempt + 1).mkdir(parents=True, exist_ok=True)
 folder.write_result(Result(ending, attempt + 1, 0))
 sys.exit({"finished": 0, "stopped": 75}.get(ending, 1))
 """

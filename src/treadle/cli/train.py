@@ -10,8 +10,8 @@ from cyclopts import Parameter
 from treadle.cli.output import JsonFlag, show
 from treadle.cli.slurm_options import NO_SLURM, SlurmFlags, submit_and_show
 from treadle.console import short_count
-from treadle.errors import EXIT_FAILED, EXIT_STOPPED, FolderBusyError, InputError
-from treadle.launch.local import check_run, train_here
+from treadle.errors import EXIT_FAILED, EXIT_STOPPED, InputError
+from treadle.launch.local import busy_error, check_run, train_here
 from treadle.launch.slurm.job import job_folder
 from treadle.launch.slurm.submission import poll
 from treadle.launch.slurm.training import training_job
@@ -82,19 +82,28 @@ def run_recipe(
     """Train here or submit a job, print what came of it, and return the exit code."""
     if stop_at is not None and stop_at < 1:
         raise InputError(f"--stop-at must be at least 1, the first update, not {stop_at}.")
+    out = out.expanduser()
+    continue_from = continue_from and continue_from.expanduser()
     options = slurm.options(nproc)
     if options is None:
         result = train_here(recipe, out, nproc=nproc, stop_at=stop_at, continue_from=continue_from)
         # Launchers kill all ranks when one exits with a code, so only rank 0 has one.
         return _show_result(result, out, as_json) if os.environ.get("RANK", "0") == "0" else 0
     resolved, done = check_run(recipe, out, options.processes, continue_from)
+    done = done or _stopped_past(RunFolder(out), stop_at)
     if done:
         return _show_result(done, out, as_json)
     if not slurm.dry_run and is_locked(out) and not poll([job_folder(out)]):
-        raise FolderBusyError(f"Another process is training in {out}. Stop it before you submit.")
+        raise busy_error(out)
     job = training_job(resolved, out, options, stop_at=stop_at, continue_from=continue_from)
     submit_and_show(job, dry_run=slurm.dry_run, as_json=as_json)
     return 0
+
+
+def _stopped_past(folder: RunFolder, stop_at: int | None) -> Result | None:
+    result = folder.read_result()
+    has_stopped = result and result.status == "stopped" and stop_at and result.steps >= stop_at
+    return result if has_stopped else None
 
 
 def _show_result(result: Result, out: Path, as_json: bool) -> int:

@@ -3,12 +3,13 @@
 import os
 from pathlib import Path
 
-from treadle.errors import InputError
+from treadle.errors import FolderBusyError, InputError
 from treadle.launch.processes import train_in_processes
 from treadle.launch.rank import train_as_rank
 from treadle.launch.signals import handling
 from treadle.launch.slurm.ranks import rank_variables
 from treadle.launch.slurm.training import side_job_spawner
+from treadle.locks import is_locked
 from treadle.recipe.schema import Recipe
 from treadle.run_folder import Result
 
@@ -40,7 +41,11 @@ def train_here(
             spawn = side_job_spawner()
             return train(recipe, out, stop_at=stop_at, continue_from=continue_from, spawn=spawn)
         resolved, result = check_run(recipe, out, nproc, continue_from)
-        return result or train_in_processes(
+        if result:
+            return result
+        if is_locked(out):
+            raise busy_error(out)
+        return train_in_processes(
             resolved, out, nproc, stop_at=stop_at, continue_from=continue_from
         )
 
@@ -55,10 +60,19 @@ def check_run(
     from treadle.training.plan import plan
     from treadle.training.preflight import preflight
     from treadle.training.resume import check_folder
+    from treadle.training.run import train
 
-    prepared = preflight(recipe)
-    plan(prepared.recipe, devices=devices)
-    return prepared.recipe, check_folder(prepared, out, continue_from)
+    prepared = preflight(recipe, out)
+    if check_folder(prepared, out, continue_from):
+        return prepared.recipe, train(prepared.recipe, out)  # Says so, and takes in late scores.
+    plan(prepared.recipe, devices=devices)  # Refuses a layout that these devices cannot have.
+    return prepared.recipe, None
+
+
+def busy_error(out: Path) -> FolderBusyError:
+    return FolderBusyError(
+        f"{out} is in use by another process. Stop it, or choose another folder."
+    )
 
 
 def _interrupt(_number: int) -> None:

@@ -13,16 +13,18 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from treadle.console import note
 from treadle.errors import EXIT_BAD_INPUT, InputError, TreadleError
 from treadle.files import read_json, write_json
 from treadle.launch.rank import error_path
-from treadle.launch.signals import STOP_SIGNALS, handling
+from treadle.launch.signals import handling
 from treadle.locks import folder_lock
 from treadle.recipe.schema import Recipe
 from treadle.run_folder import Result, RunFolder
+from treadle.training.stopping import STOP_SIGNALS
 
 _POLL_SECONDS = 0.05
 Process = subprocess.Popen[bytes]
@@ -47,7 +49,7 @@ def train_in_processes(
         with _ranks(mailbox, nproc) as ranks:
             codes = _wait(ranks, received, recipe.parallel.timeout)
         if any(codes):
-            raise _record_failure(folder, _first_failure(codes, mailbox))
+            raise _record_failure(folder, _first_failure(codes, mailbox, folder))
     result = folder.read_result()
     if result is None:
         raise TreadleError(f"The ranks ended without writing {folder.result}.")
@@ -110,7 +112,7 @@ def _wait(ranks: list[Process], received: list[int], timeout: float) -> list[int
         time.sleep(_POLL_SECONDS)
 
 
-def _first_failure(codes: list[int | None], mailbox: Path) -> TreadleError:
+def _first_failure(codes: list[int | None], mailbox: Path, folder: RunFolder) -> TreadleError:
     """The cause, and not the broken connections that the other ranks then report."""
     for rank, code in enumerate(codes):
         if code is not None and code < 0:
@@ -120,6 +122,9 @@ def _first_failure(codes: list[int | None], mailbox: Path) -> TreadleError:
     paths = {rank: error_path(mailbox, rank) for rank in range(len(codes))}
     reported = sorted((p.stat().st_mtime_ns, rank) for rank, p in paths.items() if p.exists())
     if not reported:
+        verdict = folder.read_result()  # The watchdog leaves one, and exits.
+        if verdict and verdict.status == "failed" and verdict.reason:
+            return TreadleError(verdict.reason)
         rank, code = next((rank, code) for rank, code in enumerate(codes) if code)
         return TreadleError(f"rank {rank} exited with code {code}.")
     rank = reported[0][1]
@@ -137,9 +142,10 @@ def _record_failure(folder: RunFolder, error: TreadleError) -> TreadleError:
     if isinstance(error, InputError):
         return error
     with suppress(InputError, OSError), folder_lock(folder.path):
-        earlier = folder.read_result()
-        if earlier is None or earlier.status == "failed":
-            last = (folder.read_metrics() or [{}])[-1]
-            steps, tokens = last.get("step", 0), last.get("tokens", 0)
-            folder.write_result(Result("failed", steps, tokens, reason=str(error)))
+        last = (folder.read_metrics() or [{}])[-1]
+        result = folder.read_result() or Result(
+            "failed", last.get("step", 0), last.get("tokens", 0)
+        )
+        if result.status == "failed":
+            folder.write_result(replace(result, reason=str(error)))
     return error

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from treadle.errors import EXIT_FAILED, TreadleError
 from treadle.files import read_json, write_json
-from treadle.launch.signals import STOP_SIGNALS
 from treadle.launch.slurm.training import side_job_spawner
 from treadle.recipe.schema import Recipe
 from treadle.run_folder import Result
 from treadle.training.hooks import Hook, RunInfo
+from treadle.training.stopping import STOP_SIGNALS
 
 _PR_SET_PDEATHSIG = 1
 

@@ -1,11 +1,11 @@
-"""The signals that ask a run to save and stop."""
+"""The signals that ask a run to save and stop, in the processes around the run."""
 
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT)
+from treadle.training.stopping import STOP_SIGNALS
 
 
 @contextmanager

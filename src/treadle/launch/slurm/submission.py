@@ -27,13 +27,17 @@ class Submission:
     log: Path
 
 
-def submit(job: Job) -> Submission:
-    """Queue `job`, unless the queue holds its folder's job; that one is then left as it is."""
+def submit(job: Job, *, check_queue: bool = True) -> Submission:
+    """Queue `job`, unless the queue holds its folder's job; that one is then left as it is.
+
+    `check_queue=False` spares the query, for a caller that has just seen `poll` miss this folder
+    and holds a lock that keeps others from submitting it.
+    """
     arguments = sbatch_arguments(job)
     script = job.folder / "job.sbatch"
     job = replace(job, code=job.code or freeze_code(job.folder))
     with folder_lock(job.folder, wait=True):
-        if queued := _settled_job(job.folder):
+        if check_queue and (queued := _settled_job(job.folder)):
             _require_same_work(job, queued)
             return Submission(queued.id, False, queued.state, script, log_path(job, queued.id))
         for name, text in job.files.items():
