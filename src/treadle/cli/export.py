@@ -64,7 +64,12 @@ def export(
         f"{done.bytes / 1e6:,.1f} MB, {done.bits_per_weight:.3g} bits a weight in the blocks)."
     ]
     if outcome := done.verification:
-        result |= {"verified": outcome.passed, **result["verification"].pop("figures")}
+        result["verification"] = {
+            "runtime": outcome.runtime,
+            "findings": outcome.findings,
+            "problems": outcome.problems,
+        }
+        result |= {"verified": outcome.passed, **outcome.figures}
         verdict = {True: "Verified.", False: "Verification FAILED.", None: "Not verified."}
         lines += [*outcome.findings, *outcome.problems, verdict[outcome.passed]]
     show(result, "\n".join(lines), as_json=json)

@@ -76,4 +76,4 @@ def pack_few_level(name: str, matrix: Floats, levels: int, kind: Type) -> Bytes:
 def _nibbles(blocks: Bytes) -> Bytes:
     """The low four bits of value j and of value j + 16 share byte j."""
     first, second = np.split(blocks & 0x0F, 2, axis=-1)
-    return (first | second << 4).astype(np.uint8)
+    return np.asarray(first | second << 4, np.uint8)

@@ -50,9 +50,8 @@ def reorder(shape: Shape, name: str, tensor: Tensor, *, back: bool = False) -> T
     if architecture(shape) != "llama" or not (".q_proj." in name or ".k_proj." in name):
         return tensor
     half = shape.head_dim // 2
-    return (
-        tensor.unflatten(0, (-1, half, 2) if back else (-1, 2, half)).transpose(1, 2).flatten(0, 2)
-    )
+    heads = tensor.reshape(-1, *((half, 2) if back else (2, half)), *tensor.shape[1:])
+    return heads.transpose(1, 2).reshape(tensor.shape)
 
 
 def is_block_matrix(name: str) -> bool:

@@ -77,7 +77,7 @@ def add_tokenizer(
 def _steps(stage: _Step | None) -> Iterator[_Step]:
     """The steps of a normalizer or pre-tokenizer, with sequences flattened."""
     if stage is not None and stage["type"] == "Sequence":
-        for inner in stage.get("normalizers", stage.get("pretokenizers")):
+        for inner in stage.get("normalizers") or stage.get("pretokenizers") or ():
             yield from _steps(inner)
     elif stage is not None:
         yield stage

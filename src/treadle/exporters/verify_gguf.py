@@ -1,44 +1,39 @@
-"""Checking an exported GGUF file: its weights, and llama.cpp's tokens and perplexity."""
+"""Checking an exported GGUF file: its weights, and llama.cpp's tokens and predictions."""
 
-import json
 import math
-import re
-import shutil
-import subprocess
 import tempfile
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
-from treadle.errors import TreadleError
+from treadle.exporters import llama_cpp
 from treadle.exporters.gguf_file import GgufWeights
 from treadle.exporters.gguf_layout import is_block_matrix
 from treadle.exporters.verification import Verification
 from treadle.model.build import build_model
+from treadle.model.decoder import Decoder
 from treadle.model.stored import StoredModel
 from treadle.model.weights import Weights
-from treadle.recipe.model import Shape
 from treadle.text.tokenizer import Tokenizer
 
-_PROGRAMS = ("llama-tokenize", "llama-perplexity")
 _LONGEST_CHUNK = 512
 _SHORTEST_CHUNK = 4
 _MOST_TOKENS = 16_384
-_TOLERANCE = 0.03
-"""llama.cpp rounds activations to eight bits beside quantized weights, which moves the
-perplexity of a short text by a percent or so. A wrong layout multiplies it."""
+# Beside quantized weights llama.cpp rounds activations to eight bits, and these allow for that.
+_PERPLEXITY_TOLERANCE = 0.03
+_DIVERGENCE_TOLERANCE = 0.02
 
 
 def verify_gguf(path: Path, model: StoredModel, tokenizer: Tokenizer, text: str) -> Verification:
-    installed = all(map(shutil.which, _PROGRAMS))
-    outcome = Verification("llama.cpp" if installed else None)
+    outcome = Verification("llama.cpp" if llama_cpp.is_installed() else None)
     source, exported = model.weights(), GgufWeights(path, model.shape)
     _compare_matrices(outcome, model, source, exported)
-    if not installed:
+    if outcome.runtime is None:
         outcome.record(
-            f"llama.cpp did not run the file, because {' and '.join(_PROGRAMS)} are not on the "
-            "PATH. conda-forge and Homebrew have them in the package llama.cpp."
+            f"llama.cpp did not run the file, because {' and '.join(llama_cpp.PROGRAMS)} are not "
+            "on the PATH. conda-forge and Homebrew have them in the package llama.cpp."
         )
         return outcome
     text = text.rstrip("\n")  # llama-perplexity drops a last newline, and llama-tokenize keeps it.
@@ -49,26 +44,12 @@ def verify_gguf(path: Path, model: StoredModel, tokenizer: Tokenizer, text: str)
     if start:
         chunks[:, 0] = start[0]
     with tempfile.TemporaryDirectory() as scratch:
-        text_file = Path(scratch, "text.txt")
-        text_file.write_bytes(text.encode())
-        files = ["-m", str(path), "-f", str(text_file), "--no-escape"]
-        listed = _run("llama-tokenize", r"^(\[[\d, ]*\])$", *files, "--ids", "--no-parse-special")
-        outcome.compare_tokens("the text", ids, json.loads(listed))
-        sizes = ["-c", str(length), "-b", str(length), "--chunks", str(len(chunks))]
-        threads = ["-t", str(torch.get_num_threads())]
-        theirs = float(_run("llama-perplexity", r"estimate: PPL = (\S+)", *files, *sizes, *threads))
-    original, stored = (_perplexity(model.shape, w, chunks) for w in (source, exported))
-    outcome.figures |= {
-        "perplexity": original,
-        "perplexity_exported": stored,
-        "perplexity_llama_cpp": theirs,
-    }
-    outcome.record(
-        f"Perplexity over {len(chunks)} chunks of {length} tokens: {theirs:.4f} in llama.cpp, "
-        f"{stored:.4f} in treadle with the file's weights ({theirs / stored - 1:+.2%}), "
-        f"{original:.4f} with the model's own ({theirs / original - 1:+.2%}).",
-        fine=abs(theirs / stored - 1) <= _TOLERANCE,
-    )
+        theirs = llama_cpp.LlamaCpp(path, Path(scratch, "text"), length, torch.get_num_threads())
+        theirs.text.write_bytes(text.encode())
+        outcome.compare_tokens("the text", ids, theirs.tokens())
+        if not outcome.problems:
+            outcome.figures["perplexity"] = _perplexity(build_model(model.shape, source), chunks)
+            _compare_predictions(outcome, build_model(model.shape, exported), theirs, chunks)
     return outcome
 
 
@@ -82,26 +63,38 @@ def _compare_matrices(
     outcome.record(f"The blocks' matrices read back {detail}.", fine=not (model.levels and largest))
 
 
-@torch.inference_mode()
-def _perplexity(shape: Shape, weights: Weights, chunks: torch.Tensor) -> float:
-    """As llama-perplexity defines it: only the second half of each chunk is scored."""
-    decoder = build_model(shape, weights)
-    half = chunks.shape[1] // 2
-    losses = [
-        F.cross_entropy(decoder.logits(decoder.hidden(chunk[None])[0, half:-1]), chunk[half + 1 :])
-        for chunk in chunks
-    ]
-    return math.exp(torch.stack(losses).mean())
-
-
-def _run(program: str, answer: str, *arguments: str) -> str:
-    """What the pattern `answer` finds in the program's output."""
-    done = subprocess.run(
-        [program, *arguments], stdin=subprocess.DEVNULL, capture_output=True, check=False
+def _compare_predictions(
+    outcome: Verification, ours: Decoder, theirs: llama_cpp.LlamaCpp, chunks: Tensor
+) -> None:
+    """`ours` has the file's weights, so that what a lossy type costs is not taken for a fault."""
+    figures = outcome.figures
+    expected = figures["perplexity_exported"] = _perplexity(ours, chunks)
+    found = figures["perplexity_llama_cpp"] = theirs.perplexity(len(chunks))
+    outcome.record(
+        f"Perplexity over {len(chunks)} chunks of {chunks.shape[1]} tokens: {found:.4f} in "
+        f"llama.cpp, {expected:.4f} in treadle with the file's weights "
+        f"({found / expected - 1:+.2%}), {figures['perplexity']:.4f} with the model's own "
+        f"({found / figures['perplexity'] - 1:+.2%}).",
+        fine=abs(found / expected - 1) <= _PERPLEXITY_TOLERANCE,
     )
-    output = (done.stderr + b"\n" + done.stdout).decode(errors="replace")
-    found = re.search(answer, output, re.MULTILINE)
-    if done.returncode or found is None:
-        last_lines = "\n".join(output.strip().splitlines()[-5:])
-        raise TreadleError(f"The file is written, but {program} failed on it:\n{last_lines}")
-    return found[1]
+    # Errors of both signs cancel in a perplexity, but not here.
+    predicted = torch.from_numpy(theirs.log_probabilities(ours.shape.vocab_size))
+    target = _scored_logits(ours, chunks[0]).log_softmax(-1)
+    target = target.maximum(predicted.amin(-1, keepdim=True)).log_softmax(-1)
+    divergence = figures["kl_divergence"] = float(
+        F.kl_div(predicted.log_softmax(-1), target, reduction="batchmean", log_target=True)
+    )
+    outcome.record(
+        f"llama.cpp's predictions differ from treadle's by {divergence:.1e} nats a token (KL).",
+        fine=divergence <= _DIVERGENCE_TOLERANCE,
+    )
+
+
+def _scored_logits(model: Decoder, chunk: Tensor) -> Tensor:
+    return model.logits(model.hidden(chunk[None])[0, len(chunk) // 2 : -1])
+
+
+def _perplexity(model: Decoder, chunks: Tensor) -> float:
+    first_target = chunks.shape[1] // 2 + 1
+    losses = [F.cross_entropy(_scored_logits(model, c), c[first_target:]) for c in chunks]
+    return math.exp(torch.stack(losses).mean())

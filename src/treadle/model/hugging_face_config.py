@@ -169,7 +169,9 @@ def _refuse_other_settings(config: Mapping[str, Any], origin: str) -> None:
         value = rope.get(key, config.get(key))
         if value is not None and value not in allowed:
             raise unsupported(origin, key, value, supported)
-    if config.get("attention_bias") and config["model_type"] != "qwen2" and "treadle" not in config:
+    # In a model that we wrote, the output bias is there only as zeros.
+    may_have_bias = config["model_type"] == "qwen2" or config.get("treadle")
+    if config.get("attention_bias") and not may_have_bias:
         raise unsupported(origin, "attention_bias", "true", "models with no attention output bias")
 
 

@@ -11,6 +11,7 @@ from treadle.model.generate import GREEDY, IsDone, Sampling, new_tokens
 from treadle.model.stored import StoredModel, find_model
 from treadle.text.tokenizer import Tokenizer
 
+MOST_NEW_TOKENS = 131_072
 _UNFINISHED_CHARACTER = "\ufffd"
 _DECODING_CONTEXT = 8
 
@@ -76,8 +77,11 @@ class LoadedModel:
         stop_ids: Collection[int] | None,
         is_done: IsDone | None,
     ) -> Iterator[tuple[int, int]]:
-        if max_tokens < 1:
-            raise InputError(f"The tokens to generate must be 1 or more, not {max_tokens}.")
+        if not 1 <= max_tokens <= MOST_NEW_TOKENS:
+            raise InputError(
+                f"The tokens to generate must be 1 or more, up to a limit of {MOST_NEW_TOKENS:,}, "
+                f"not {max_tokens}."
+            )
         if not all(map(len, prompts)):
             raise InputError("The prompt is empty. Give the model some text to continue.")
         length = max(map(len, prompts), default=0) + max_tokens

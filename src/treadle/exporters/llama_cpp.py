@@ -1,0 +1,69 @@
+"""Asking llama.cpp's programs about a GGUF file and a text."""
+
+import json
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.errors import TreadleError
+
+PROGRAMS = ("llama-tokenize", "llama-perplexity")
+_ATTEMPTS = 8
+"""llama.cpp logs from a thread, and with a small model it can exit before its last lines."""
+
+
+def is_installed() -> bool:
+    return all(map(shutil.which, PROGRAMS))
+
+
+@dataclass(frozen=True)
+class LlamaCpp:
+    """The text is cut into chunks, and the second half of each is scored."""
+
+    model: Path
+    text: Path
+    chunk_length: int
+    threads: int
+
+    def tokens(self) -> list[int]:
+        listed = self._run("llama-tokenize", r"^(\[[\d, ]*\])$", "--ids", "--no-parse-special")
+        return list(json.loads(listed[1]))
+
+    def perplexity(self, chunks: int) -> float:
+        return float(self._run("llama-perplexity", r"PPL = (\S+)", *self._scoring(chunks))[1])
+
+    def log_probabilities(self, vocab_size: int) -> NDArray[np.float32]:
+        """For the scored tokens of the first chunk. None is more than 16 below its row's best."""
+        saved = self.text.with_name("logits")
+        self._run("llama-perplexity", "", *self._scoring(1), "--save-all-logits", str(saved))
+        # A mark, three sizes and the tokens come first. Each row is then linear in 16 bits.
+        codes = ("codes", "u2", vocab_size + vocab_size % 2)
+        row = np.dtype([("scale", "f4", (1,)), ("lowest", "f4", (1,)), codes])
+        rows = np.fromfile(saved, row, offset=8 + 4 * (3 + self.chunk_length))
+        return np.asarray(rows["lowest"] + rows["scale"] * rows["codes"][:, :vocab_size])
+
+    def _scoring(self, chunks: int) -> list[str]:
+        length = str(self.chunk_length)
+        # From 32 tokens at a time, builds with BLAS leave the kernels that generation uses.
+        batches = ["-c", length, "-b", length, "-ub", "16"]
+        return [*batches, "--chunks", str(chunks), "-t", str(self.threads)]
+
+    def _run(self, program: str, answer: str, *options: str) -> re.Match[str]:
+        """Where the pattern `answer` matches the program's output."""
+        command = [program, "-m", str(self.model), "-f", str(self.text), "--no-escape", *options]
+        for _ in range(_ATTEMPTS):
+            done = subprocess.run(
+                command, stdin=subprocess.DEVNULL, capture_output=True, check=False
+            )
+            output = (done.stderr + b"\n" + done.stdout).decode(errors="replace")
+            if done.returncode:
+                break
+            if found := re.search(answer, output, re.MULTILINE):
+                return found
+        last_lines = "\n".join(output.strip().splitlines()[-5:])
+        raise TreadleError(f"The file is written, but {program} failed on it:\n{last_lines}")
