@@ -99,7 +99,7 @@ def prepare(
     eos_id
         The id that ends a document, where it is not the tokenizer's EOS.
     shard
-        I/N: do the I-th of N shares of the work, counted from 0.
+        I/N: do the I-th of N shares of the work, with I from 0 to N - 1 (or from 1 to N).
     shards
         With --slurm, the number of tasks in the job array. Default: 1.
     """

@@ -17,6 +17,7 @@ from treadle.data.held_out import hold_out_all, hold_out_part, without
 from treadle.data.hub_datasets import pin
 from treadle.data.manifest import TOKENIZER, find_manifest
 from treadle.data.rows import Source
+from treadle.data.shuffle import window_extents
 from treadle.data.text_sources import (
     is_cached_dataset,
     names_tokens,
@@ -88,7 +89,7 @@ def open_corpus(recipe: Recipe, tokenizer: Tokenizer) -> Corpus:
         else:
             rest = without(texts[key], list(held.values()))
             _check_enough(key, texts[key], rest, held[key].text if key in held else None, data)
-            sources[name], tokens[name] = _rows(rest, data, training=True), rest.tokens
+            sources[name], tokens[name] = _rows(rest, data, window_extents(len(keys))), rest.tokens
             part = _rows(held[key].text, data) if key in held else None
         if part:
             validation[name] = part
@@ -216,8 +217,8 @@ def _check_enough(key: str, text: Text, rest: Text, part: Text | None, data: Dat
         warn(f"{key}: {cut:,} tokens are also in the held-out data, and are not trained on.")
 
 
-def _rows(text: Text, data: Data, *, training: bool = False) -> TokenSource:
-    return TokenSource(text, data.seq_len, masking=data.document_masking, training=training)
+def _rows(text: Text, data: Data, window: int | None = None) -> TokenSource:
+    return TokenSource(text, data.seq_len, masking=data.document_masking, window=window)
 
 
 def _held_out_rows(text: Text, data: Data) -> TokenSource:

@@ -21,7 +21,12 @@ def expand_paths(inputs: Inputs, *, outside: Path | None = None) -> list[Path]:
     files: dict[Path, Path] = {}
     for name in inputs:
         path = Path(name).expanduser()
-        found = [file for match in _matches(path) for file in _walk(match, set(skipped))]
+        if path.resolve() in skipped:
+            raise InputError(f"{path} is both read and written. Choose another output folder.")
+        matches = _matches(path)
+        if skipped.isdisjoint(path.resolve().parents):
+            matches = [match for match in matches if skipped.isdisjoint(match.resolve().parents)]
+        found = [file for match in matches for file in _walk(match, set(skipped))]
         if not found:
             problem = "holds no files" if path.exists() else "matches no file"
             raise InputError(f"{path} {problem}. Give a file, a folder or a glob.")

@@ -41,6 +41,8 @@ def prepare(
 
 
 def plan_parts(inputs: Inputs, out: Path, field: str | None, limit: int | None) -> list[Part]:
+    if out.is_file():
+        raise InputError(f"{out} is a file. Name a folder to write the token files in.")
     files = expand_paths(inputs, outside=out)
     if holds_tokens(files):
         raise InputError(f"{files[0]}: these are token files. Name them in a recipe as they are.")
@@ -57,8 +59,9 @@ def prepare_parts(
     parts: Sequence[Part], encoder: Encoder, out: Path, shard: tuple[int, int] = (0, 1)
 ) -> Manifest | None:
     task, tasks = shard
-    if not 0 <= task < tasks:
-        raise InputError(f"There is no shard {task}/{tasks}: I in I/N runs from 0 to N - 1.")
+    if tasks < 1 or not 0 <= task <= tasks:
+        raise InputError(f"There is no shard {task}/{tasks}. Give I/N, with I from 0 to N - 1.")
+    task %= tasks  # Counting from 1 to N covers the same shares.
     if manifest := finished(parts, encoder, out):
         note(f"{out} is already prepared.")
         return manifest

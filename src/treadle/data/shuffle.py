@@ -12,7 +12,8 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-WINDOW_EXTENTS = 64
+_WIDEST_WINDOW = 64
+_EXTENTS_IN_MEMORY = 768
 _ROUNDS = 6
 
 Words = NDArray[np.uint64]
@@ -54,13 +55,18 @@ def permute(positions: NDArray[np.int64], count: int, key: int) -> NDArray[np.in
     return values.astype(np.int64)
 
 
-class Shuffle:
-    """The order of `rows` rows, of which every `extent_rows` lie together."""
+def window_extents(sources: int) -> int:
+    """Each source's window is held in memory, so many sources get narrower ones."""
+    return min(max(_EXTENTS_IN_MEMORY // sources, 2), _WIDEST_WINDOW)
 
-    def __init__(self, rows: int, extent_rows: int, key: int) -> None:
+
+class Shuffle:
+    """The order of `rows` rows, in extents of `extent_rows` and windows of `window` extents."""
+
+    def __init__(self, rows: int, extent_rows: int, window: int, key: int) -> None:
         self._rows, self._extent_rows, self._key = rows, extent_rows, key
         self._extents = -(-rows // extent_rows)
-        self._windows = -(-self._extents // WINDOW_EXTENTS)
+        self._windows = -(-self._extents // window)
         self._window = lru_cache(2)(self._window_rows)
 
     def locate(self, draw: int) -> tuple[int, int]:

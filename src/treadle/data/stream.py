@@ -6,7 +6,7 @@ from typing import Any
 
 from treadle.data.mixing import Phase, whole_weights
 from treadle.data.rows import Row, Source
-from treadle.data.shuffle import Shuffle, derive_key
+from treadle.data.shuffle import Shuffle, derive_key, window_extents
 from treadle.errors import InputError
 from treadle.files import NewerFormatError
 
@@ -36,14 +36,19 @@ class Stream:
             )
         self._sources = sources
         self._seed: int = state["seed"] if state else seed
-        # A source that is costly to read at random says how many of its rows lie together.
-        self._layouts: dict[str, list[int]] = dict(state["layouts"] if state else {}) | {
-            name: [len(source), getattr(source, "extent_rows", 1)]
-            for name, source in sources.items()
-        }
+        self._layouts: dict[str, dict[str, int]] = dict(state["layouts"] if state else {})
+        for name, source in sources.items():
+            window = self._layouts.get(name, {}).get("window", window_extents(len(sources)))
+            # A source that is costly to read at random says how many of its rows lie together.
+            extent_rows = getattr(source, "extent_rows", 1)
+            self._layouts[name] = {
+                "rows": len(source),
+                "extent_rows": extent_rows,
+                "window": window,
+            }
         self._shuffles = {
-            name: Shuffle(rows, extent_rows, derive_key(self._seed, name))
-            for name, (rows, extent_rows) in self._layouts.items()
+            name: Shuffle(**layout, key=derive_key(self._seed, name))
+            for name, layout in self._layouts.items()
         }
         self._phases: list[Phase] = []
         for stored in state["phases"] if state else ():

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.data.rows import IGNORED, Ids, Row
-from treadle.data.shuffle import WINDOW_EXTENTS
 from treadle.data.token_files import TokenFile, content_digest
 from treadle.files import json_sha256
 
@@ -98,17 +97,18 @@ class Text:
 class TokenSource:
     """Row i is the `seq_len` tokens from i * seq_len on, so that each token is a target once.
 
-    For training, the last row is padded, which keeps every batch the same shape, and reads are
-    large and cached. Held-out rows are read one by one, and the last is short.
+    For training, `window` large extents are kept in memory, and the last row is padded, which
+    keeps every batch the same shape. Without a window, rows are read one by one and the last is
+    short.
     """
 
-    def __init__(self, text: Text, seq_len: int, *, masking: bool, training: bool) -> None:
+    def __init__(self, text: Text, seq_len: int, *, masking: bool, window: int | None) -> None:
         self.text, self.seq_len = text, seq_len
         self.token_count = text.tokens
-        self.extent_rows = -(-EXTENT_TOKENS // seq_len) if training else 1
-        self._masking, self._padded = masking, training
+        self.extent_rows = -(-EXTENT_TOKENS // seq_len) if window else 1
+        self._masking, self._padded = masking, window is not None
         read = partial(_read_extent, text, self.extent_rows * seq_len, masking)
-        self._extent = lru_cache(WINDOW_EXTENTS + 4)(read)
+        self._extent = lru_cache(window or 1)(read)
 
     @cached_property
     def fingerprint(self) -> str:
