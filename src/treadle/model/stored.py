@@ -150,8 +150,7 @@ def _from_checkpoint(name: str, path: Path) -> StoredModel:
     checkpoint = open_checkpoint(path)
     return StoredModel(
         shape=checkpoint.shape,
-        context=checkpoint.recipe.data.seq_len,
-        levels=checkpoint.levels,
+        **checkpoint.traits,
         name=name,
         files=_CheckpointFiles(path),
         tokenizer=str(path / "tokenizer"),
