@@ -5,13 +5,13 @@
 
 import gzip
 import json
-import lzma
 import random
 import re
 import shutil
 import subprocess
 import sys
 import tempfile
+import zlib
 from pathlib import Path
 
 import pytest
@@ -74,11 +74,11 @@ def package_texts(package, pattern):
 
 
 def r_strings(database):
-    """The lines in an R package's data: LZMA streams of strings, each after its length."""
+    """The lines in an R package's data: zlib streams of strings, each after its length."""
     lines = []
     while database:
-        stream = lzma.LZMADecompressor(lzma.FORMAT_RAW, filters=[{"id": lzma.FILTER_LZMA2}])
-        content, database = stream.decompress(database[5:]), stream.unused_data
+        stream = zlib.decompressobj()
+        content, database = stream.decompress(database[4:]), stream.unused_data
         for start in re.finditer(rb"\0\x04\0\x09(\0\0..)", content, re.DOTALL):
             lines.append(content[start.end() : start.end() + int.from_bytes(start[1])])
     return b"\n".join(lines)

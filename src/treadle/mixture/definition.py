@@ -15,6 +15,7 @@ from treadle.recipe.validation import validate
 from treadle.recipe.yaml_files import read_yaml
 
 PredictorName = Literal["gp", "lightgbm", "ridge"]
+TEXT_METRICS = ("loss", "bits_per_byte", "perplexity")
 USUAL_MAX_EPOCHS = 4.0
 FEWEST_RUNS = 5
 """A predictor is fitted to no fewer."""
@@ -52,6 +53,8 @@ class Target(Section):
     def _one_kind(self) -> Self:
         if (self.text is None) == (self.task is None):
             raise ValueError("give either text or task")
+        if self.text and self.metric not in (None, *TEXT_METRICS):
+            raise ValueError(f"the metric of text is one of {', '.join(TEXT_METRICS)}")
         if self.task and (self.task.half or self.task.label):
             raise ValueError("the search sets a task's half and label; leave them out")
         return self
@@ -75,7 +78,7 @@ class Candidate(Section):
 class Confirm(Section):
     """The runs that compare the chosen mixture with the uniform and the natural one."""
 
-    seeds: list[Annotated[int, Field(ge=0, lt=2**63)]] = Field([1, 2, 3], min_length=2)
+    seeds: list[Annotated[int, Field(ge=0, lt=2**63)]] = Field(default=[1, 2, 3], min_length=2)
     """Each mixture is trained once with each."""
     overrides: dict[str, Any] = {}
     """Dotted keys that change the proxy's recipe for these runs, such as `model.width`."""

@@ -49,7 +49,7 @@ class GaussianProcess:
         points = (inputs - self._centre) / self._lengths
         parts = np.array_split(points, 1 + len(points) // _ROWS_AT_ONCE)
         means = [_kernel(part, self._points) @ self._coefficients for part in parts]
-        return self._mean + self._deviation * np.concatenate(means)
+        return np.asarray(self._mean + self._deviation * np.concatenate(means))
 
 
 def negative_log_posterior(logs: Array, points: Array, targets: Array) -> tuple[float, Array]:

@@ -19,7 +19,8 @@ def sample_mixtures(shares: Array, count: int, rng: np.random.Generator) -> Arra
     The root is RegMix's, and gives small sources a hearing. The strength grows with the number
     of sources, so that a draw is about as sparse with 5 as with 50.
     """
-    strengths = len(shares) * np.exp(rng.uniform(*np.log(_STRENGTH_PER_SOURCE), size=(count, 1)))
+    weakest, strongest = np.log(_STRENGTH_PER_SOURCE)
+    strengths = len(shares) * np.exp(rng.uniform(weakest, strongest, size=(count, 1)))
     return _dirichlet(strengths * normalise(np.sqrt(shares)), rng)
 
 

@@ -134,7 +134,8 @@ def _effects(outcome: Outcome) -> Html:
 
 def _rounds(outcome: Outcome) -> Html:
     sources = outcome.analysis.measured.sources
-    rows, series, proxies = [], [], []
+    rows, series = [], []
+    proxies: list[list[object]] = []
     for number, one in enumerate(outcome.rounds, 1):
         summary = one.summary()
         counts = [number, summary["proxies"], len(one.left_out)]

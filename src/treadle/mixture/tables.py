@@ -16,7 +16,7 @@ from treadle.mixture.weights import Array, normalise
 from treadle.recipe.fields import parse_count
 
 _MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-", "inf")
-_PLAINLY_DECIMAL_COMMA = re.compile(r"[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,})).?(e[-+]?\d+)?")
+_PLAINLY_DECIMAL_COMMA = re.compile(r"[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,}))%?(e[-+]?\d+)?")
 
 
 @dataclass(frozen=True)

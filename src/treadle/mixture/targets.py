@@ -9,7 +9,7 @@ from treadle.data.corpus import open_held_out
 from treadle.data.rows import Ids
 from treadle.errors import InputError
 from treadle.evals.tasks import LOSS, ExampleTask, LossTask, chosen, open_task
-from treadle.mixture.definition import Target
+from treadle.mixture.definition import TEXT_METRICS, Target
 from treadle.mixture.weights import Array, normalise
 from treadle.recipe.data import Data
 from treadle.recipe.housekeeping import Task
@@ -17,12 +17,12 @@ from treadle.reports.scores import is_score
 from treadle.text.tokenizer import Tokenizer
 
 _USUAL_METRICS = ("acc_norm", "acc", "exact_match", "loss", "nll")
-_LESS_IS_BETTER = ("loss", "nll", "perplexity", "bits_per_byte")
+_LESS_IS_BETTER = (*TEXT_METRICS, "nll")
 _ACCURACIES = ("acc", "exact_match", "f1")
 
 
 def target_task(name: str, target: Target, seq_len: int, *, for_verdict: bool) -> Task:
-    task = target.task or Task(name=LOSS, path=target.text)
+    task = target.task or Task(name=LOSS, label=name, path=target.text)
     changes: dict[str, Any] = {"label": name}
     if task.name == LOSS:
         # Other rows would cut the text elsewhere, and mix the halves.

@@ -15,7 +15,7 @@ from safetensors.numpy import load_file, save
 
 from treadle import extras, hub
 from treadle.console import note
-from treadle.data.documents import check_field_applies, read_records
+from treadle.data.documents import Document, check_field_applies, read_records
 from treadle.data.inputs import expand_paths, file_stamps
 from treadle.errors import InputError
 from treadle.files import atomic_file, json_sha256, read_manifest, write_json, write_text
@@ -89,8 +89,8 @@ def cluster_documents(
         return result
 
 
-def _documents(files: Sequence[Path], settings: ClusterSettings) -> Iterator[shards.Document]:
-    return (document for document in read_records(files, settings.field) if document[0].strip())
+def _documents(files: Sequence[Path], settings: ClusterSettings) -> Iterator[Document]:
+    return (document for document in read_records(files, settings.field) if document.text.strip())
 
 
 def _model_folder(name: str) -> Path:
@@ -162,7 +162,7 @@ def _grouping(
 
 def _write_clusters(
     out: Path,
-    documents: Iterator[shards.Document],
+    documents: Iterator[Document],
     paths: Sequence[Path],
     grouping: "Grouping",
     progress: _Progress,
@@ -180,7 +180,7 @@ def _write_clusters(
             file.truncate(sizes[name][1])  # Drops what a killed process wrote after its last word.
         for path in paths[progress.shards_written :]:
             chunk = islice(documents, shards.SHARD_DOCUMENTS)
-            for (text, record), group in zip(chunk, grouping.assign(path), strict=True):
+            for (text, record, _), group in zip(chunk, grouping.assign(path), strict=True):
                 if group >= 0:
                     name = names[group]
                     sizes[name][0] += 1

@@ -5,20 +5,18 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load_file, save
 
 from treadle.console import note
+from treadle.data.documents import Document
 from treadle.data.examples.tables import find_column
 from treadle.errors import InputError
 from treadle.files import atomic_file
 
 SHARD_DOCUMENTS = 2048
-Document = tuple[str, dict[str, Any]]
-"""Its text, and all its fields."""
 Embed = Callable[[list[str]], NDArray[np.float32]]
 
 
@@ -30,13 +28,11 @@ def embed_documents(
     count, remaining, told = 0, iter(documents), time.monotonic()
     while chunk := list(islice(remaining, SHARD_DOCUMENTS)):
         path = _shard(folder, count // SHARD_DOCUMENTS)
-        first, count = count + 1, count + len(chunk)
+        count += len(chunk)
         if path.exists():
             continue
-        scores = np.array(
-            [_score(record, score_field, n) for n, (_, record) in enumerate(chunk, first)]
-        )
-        vectors = embed([text for text, _ in chunk]).astype(np.float16)
+        scores = np.array([_score(document, score_field) for document in chunk])
+        vectors = embed([document.text for document in chunk]).astype(np.float16)
         with atomic_file(path) as scratch:
             scratch.write_bytes(save({"vectors": vectors, "scores": scores}))
         if time.monotonic() - told > 10:
@@ -61,9 +57,10 @@ def _shard(folder: Path, index: int) -> Path:
     return folder / f"{index:06}.safetensors"
 
 
-def _score(record: dict[str, Any], field: str | None, number: int) -> float:
+def _score(document: Document, field: str | None) -> float:
     if field is None:
         return 0.0
+    record = document.record
     value = record.get(find_column(record, field) or field)
     try:
         score = float(str(value))
@@ -71,7 +68,7 @@ def _score(record: dict[str, Any], field: str | None, number: int) -> float:
         score = math.nan
     if not math.isfinite(score):
         raise InputError(
-            f"Document {number:,} of the input: --score-field '{field}' must hold a number, not "
+            f"{document.place}: --score-field '{field}' must hold a number, not "
             f"{str(value)[:40]}. The keys here are {', '.join(record)}."
         )
     return score

@@ -1,0 +1,141 @@
+import json
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from support.domains import write_examples, write_jsonl
+from treadle.mixture.clustering import cluster, shards
+from treadle.mixture.clustering.description import telling_words
+from treadle.recipe.schema import Recipe
+from treadle.recipe.yaml_files import read_yaml
+
+TOPICS = {
+    "sea": ["whale", "ship", "wave", "sail"],
+    "code": ["import", "class", "return", "self"],
+    "spam": ["buy", "cheap", "click", "offer"],
+}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """A random encoder, which still tells texts apart that share no word."""
+    import torch
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import BertConfig, BertModel, PreTrainedTokenizerFast
+
+    folder = tmp_path_factory.mktemp("encoder")
+    words = ["[PAD]", "[UNK]", *(word for own in TOPICS.values() for word in own)]
+    backend = Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, "[UNK]"))
+    backend.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="[PAD]").save_pretrained(folder)
+    torch.manual_seed(0)
+    shape = {"hidden_size": 48, "num_hidden_layers": 1, "intermediate_size": 32}
+    BertModel(BertConfig(vocab_size=len(words), **shape)).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def run(cli, model, tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "SHARD_DOCUMENTS", 25)
+    rng = random.Random(0)
+    records = [
+        {"body": " ".join(rng.choices(TOPICS[topic], k=rng.randint(20, 24))), "topic": topic}
+        | {"quality": rng.gauss(1 if topic == "spam" else 4, 0.5)}
+        for topic in list(TOPICS) * 40
+    ]
+    pile = write_jsonl(tmp_path / "pile.jsonl", records)
+    flags = ("--model", model, "--field", "body", "--json")
+    return lambda out, *more: cli("mix", "cluster", pile, "--out", tmp_path / out, *flags, *more)
+
+
+def members(folder, key):
+    return [
+        Counter(json.loads(line)[key] for line in path.read_bytes().splitlines())
+        for path in sorted(folder.glob("cluster-*.jsonl"))
+    ]
+
+
+def test_topics_become_sources_with_their_words(run, tmp_path):
+    result = run("out", "--clusters", 3).json
+    for counts, facts in zip(
+        members(tmp_path / "out", "topic"), result["clusters"].values(), strict=True
+    ):
+        [(topic, count)] = counts.items()
+        assert count == facts["documents"] == 40
+        assert set(facts["words"]) == set(TOPICS[topic])
+        assert facts["samples"][0].split()[0] in TOPICS[topic]
+    block = read_yaml(tmp_path / "out" / "sources.yaml")
+    recipe = Recipe.from_dict({"model": {"width": 64, "layers": 1}, **block})
+    assert list(recipe.data.sources) == ["cluster-1", "cluster-2", "cluster-3"]
+    assert "already done" in run("out", "--clusters", 3).err
+
+
+def test_pruning_and_regrouping_keep_the_embeddings(run, tmp_path, monkeypatch):
+    scored = ("--score-field", "quality", "--min-score")
+    assert run("out", "--clusters", 3, *scored, 0).json["pruned"] == 0
+    monkeypatch.setattr(cluster._LazyEmbedder, "__call__", None)
+    assert "--regroup" in run("out", "--clusters", 2, *scored, 3).err
+    assert run("out", "--clusters", 2, *scored, 3, "--regroup").json["pruned"] == 40
+    assert sorted(map(list, members(tmp_path / "out", "topic"))) == [["code"], ["sea"]]
+    assert "another --max-tokens" in run("out", *scored, 3, "--max-tokens", 8).err
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "calls"), [(cluster._LazyEmbedder, "__call__", 2), (cluster, "_line", 60)]
+)
+def test_an_interrupted_run_ends_with_the_same_files(
+    run, tmp_path, monkeypatch, owner, name, calls
+):
+    whole = run("whole", "--clusters", 3).json
+    original, made = getattr(owner, name), []
+
+    def interrupted_once(*arguments):
+        made.append(1)
+        if len(made) == calls + 1:
+            raise KeyboardInterrupt
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, name, interrupted_once)
+    assert run("out", "--clusters", 3).code == 75
+    assert run("out", "--clusters", 3).json == whole
+    assert len(made) == {"__call__": 5 + 1, "_line": 61 + 70}[name]  # Only one shard again.
+    for path in (tmp_path / "whole").glob("*.jsonl"):
+        assert (tmp_path / "out" / path.name).read_bytes() == path.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("--min-score", 3), "go together"),
+        (("--score-field", "topic", "--min-score", 3), "pile.jsonl, line 1: --score-field"),
+        (("--score-field", "quality", "--min-score", 9), "lower --min-score"),
+        (("--clusters", 200), "120 documents, too few"),
+    ],
+)
+def test_bad_input(run, flags, message):
+    outcome = run("out", *flags)
+    assert outcome.code == 2
+    assert message in outcome.err
+
+
+def test_padding_and_order_do_not_change_an_embedding(model):
+    from treadle.mixture.clustering.embedding import Embedder
+
+    embed, texts = Embedder(model), ["whale ship wave sail buy", "self", "buy cheap"]
+    np.testing.assert_allclose(embed(texts), [embed([text])[0] for text in texts], atol=1e-5)
+
+
+def test_words_of_a_script_without_spaces():
+    words = telling_words({"ja": ["このファイルを削除する the"] * 3, "en": ["the file"] * 3})
+    assert words["ja"][:2] == ["ファイル", "削除"]
+
+
+@pytest.mark.acceptance
+def test_six_real_domains_are_recovered(cli, tmp_path):
+    pile = write_examples(tmp_path) / "pile.jsonl"
+    result = cli("mix", "cluster", pile, "--clusters", 6, "--out", tmp_path / "out", "--json").json
+    purity = sum(max(c.values()) for c in members(tmp_path / "out", "domain")) / result["documents"]
+    print(f"purity: {purity:.3f}")
+    assert purity >= 0.85
