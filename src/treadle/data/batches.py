@@ -1,5 +1,6 @@
 """Laying rows out as the arrays of forward passes."""
 
+import heapq
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,18 +12,21 @@ _LENGTH_MULTIPLE = 16
 
 def lay_out(rows: Sequence[Row], seq_len: int, sequences_per_batch: int) -> list[Batch]:
     """Short rows share a sequence without seeing each other. Full rows keep their order."""
-    sequences = _pack(rows, seq_len)
+    by_length = sorted(rows, key=lambda row: -len(row.tokens))
+    sequences = _first_fit(by_length, seq_len)
+    if len(sequences) < len(rows):
+        sequences = min(sequences, _spread(by_length, len(sequences)), key=_longest)
     return [
         _batch(sequences[start : start + sequences_per_batch], seq_len)
         for start in range(0, len(sequences), sequences_per_batch)
     ]
 
 
-def _pack(rows: Sequence[Row], seq_len: int) -> list[list[Row]]:
-    """Each row, from the longest to the shortest, goes into the first sequence with room."""
+def _first_fit(rows: Sequence[Row], seq_len: int) -> list[list[Row]]:
+    """Each row goes into the first sequence with room."""
     sequences: list[list[Row]] = []
     room: dict[int, int] = {}
-    for row in sorted(rows, key=lambda row: -len(row.tokens)):
+    for row in rows:
         length = len(row.tokens)
         at = next((at for at, free in room.items() if free >= length), len(sequences))
         if at == len(sequences):
@@ -35,8 +39,23 @@ def _pack(rows: Sequence[Row], seq_len: int) -> list[list[Row]]:
     return sequences
 
 
+def _spread(rows: Sequence[Row], count: int) -> list[list[Row]]:
+    """Each row goes into the emptiest of `count` sequences, which leaves less to pad."""
+    sequences: list[list[Row]] = [[] for _ in range(count)]
+    filled = [(0, at) for at in range(count)]
+    for row in rows:
+        length, at = filled[0]
+        sequences[at].append(row)
+        heapq.heapreplace(filled, (length + len(row.tokens), at))
+    return sequences
+
+
+def _longest(sequences: list[list[Row]]) -> int:
+    return max(sum(len(row.tokens) for row in rows) for rows in sequences)
+
+
 def _batch(sequences: list[list[Row]], seq_len: int) -> Batch:
-    longest = max(sum(len(row.tokens) for row in rows) for rows in sequences)
+    longest = _longest(sequences)
     shape = len(sequences), min(-(-longest // _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE, seq_len)
     tokens, targets = np.zeros(shape, np.int64), np.full(shape, IGNORED, np.int64)
     opens = np.zeros(shape, bool)

@@ -28,10 +28,8 @@ def convert_sentencepiece(content: bytes, path: Path) -> tuple[Tokenizer, dict[s
     backend.decoder = decoders.Sequence(
         [*steps, decoders.Strip(" ", left=int(spec.add_dummy_prefix))]
     )
-    whole = sorted((p.piece for p in proto.pieces if p.type == _USER_DEFINED), key=len)
-    if whole:
-        literals = ("".join(f"\\x{{{ord(c):x}}}" for c in piece) for piece in reversed(whole))
-        backend.pre_tokenizer = pre_tokenizers.Split(Regex("|".join(literals)), "isolated")
+    if splits := _splits(proto):
+        backend.pre_tokenizer = pre_tokenizers.Sequence(splits)
     specials = [piece.piece for piece in proto.pieces if piece.type in (_UNKNOWN, _CONTROL)]
     backend.add_special_tokens([AddedToken(piece, normalized=False) for piece in specials])
     roles = {
@@ -70,13 +68,21 @@ def _bpe(proto: Any) -> models.BPE:
 
 
 def _unigram(proto: Any) -> models.Unigram:
-    # Other pieces are stored with the best score, but text must never be split into them.
-    never = 100 * min(piece.score for piece in proto.pieces)
-    scored = [
-        (piece.piece, piece.score if piece.type in (_NORMAL, _USER_DEFINED) else never)
-        for piece in proto.pieces
-    ]
+    scored = [(piece.piece, piece.score) for piece in proto.pieces]
     return models.Unigram(scored, proto.trainer_spec.unk_id, proto.trainer_spec.byte_fallback)
+
+
+def _splits(proto: Any) -> list[pre_tokenizers.PreTokenizer]:
+    def literal(text: str) -> str:
+        return "".join(f"\\x{{{ord(letter):x}}}" for letter in text)
+
+    whole = sorted((p.piece for p in proto.pieces if p.type == _USER_DEFINED), key=len)
+    patterns = {"isolated": [literal(piece) for piece in reversed(whole)]}
+    if proto.trainer_spec.model_type == _UNIGRAM:
+        # `tokenizers` would match text to pieces such as <s> and <0x41>, unless it is cut apart.
+        others = [p.piece for p in proto.pieces if p.type not in (_NORMAL, _USER_DEFINED)]
+        patterns["merged_with_previous"] = [f"{literal(p[0])}(?={literal(p[1:])})" for p in others]
+    return [pre_tokenizers.Split(Regex("|".join(p)), how) for how, p in patterns.items() if p]
 
 
 def _normalizers(spec: Any) -> list[normalizers.Normalizer]:

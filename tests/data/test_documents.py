@@ -1,0 +1,95 @@
+import gzip
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from support.corpora import prose, write_jsonl
+from treadle.data.documents import read_documents, read_records
+from treadle.data.inputs import expand_paths
+from treadle.data.passages import cut_document
+from treadle.errors import InputError
+
+TEXTS = ["First, café.", "Second\nhas two lines."]
+
+
+def test_every_format_gives_the_same_documents(tmp_path):
+    lines = write_jsonl(tmp_path / "a.jsonl", TEXTS).read_bytes()
+    (tmp_path / "c4.json.gz").write_bytes(gzip.compress(lines))
+    with pyarrow.output_stream(str(tmp_path / "a.jsonl.zst")) as file:
+        file.write(lines)
+    pyarrow.parquet.write_table(pyarrow.table({"content": TEXTS}), tmp_path / "a.parquet")
+    (tmp_path / "a.json").write_text(json.dumps([{"text": text} for text in TEXTS], indent=1))
+    for path in tmp_path.iterdir():
+        assert list(read_documents([path])) == TEXTS, path
+    assert list(read_documents([tmp_path])) == TEXTS * 5
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_text_reads_alike_however_it_was_saved(encoding, tmp_path):
+    (tmp_path / "a.txt").write_bytes("Un café,\r\ns’il vous plaît.\r\n".encode(encoding))
+    assert list(read_documents([tmp_path / "a.txt"])) == ["Un café,\ns’il vous plaît.\n"]
+
+
+def test_stray_bytes_and_half_characters_do_not_stop_a_corpus(tmp_path, capsys):
+    (tmp_path / "a.txt").write_bytes("織機織機織機 ".encode() + b"\xff!")
+    (tmp_path / "b.jsonl").write_text('{"text": "a\\ud83d"}\n{"text": null}\n{"text": " "}\n')
+    assert list(read_documents([tmp_path])) == ["織機織機織機 \ufffd!", "a\ufffd"]
+    assert "1 damaged" in capsys.readouterr().err
+
+
+def test_a_source_tree_is_text_without_its_hidden_and_binary_files(tmp_path):
+    files = {"a.py": "pass", "b.rst": "Title", "c/d.md": "# d", "package.json": '{"name": "x"}'}
+    for name, text in {
+        **files,
+        ".git/config": "x",
+        "__pycache__/a.pyc": "x",
+        "e.png": "\0",
+    }.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    (tmp_path / "c" / "loop").symlink_to(tmp_path)
+    assert list(read_documents([tmp_path])) == list(files.values())
+    with pytest.raises(InputError, match="is not text"):
+        list(read_documents([tmp_path / "e.png"]))
+
+
+def test_globs_work_below_odd_names_and_list_a_file_once(tmp_path):
+    folder = tmp_path / "it's [1] données"
+    paths = [write_jsonl(folder / name, TEXTS) for name in ("a.jsonl", "sub/b.jsonl")]
+    assert expand_paths([folder / "**/*.jsonl", paths[0]]) == paths
+    with pytest.raises(InputError, match="matches no file"):
+        expand_paths([folder / "*.txt"])
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"body": "b"}', "no field 'text', only 'body'"),
+        ("{", "not valid"),
+        ('{"text": []}', "list"),
+    ],
+)
+def test_a_bad_record_is_named_by_its_line(line, message, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "a"}\n' + line)
+    with pytest.raises(InputError, match=f"a.jsonl, line 2: .*{message}"):
+        list(read_documents([tmp_path]))
+
+
+def test_records_keep_their_other_fields(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"body": "b", "score": 3}')
+    [document] = read_records([tmp_path], "body")
+    assert (document.text, document.record["score"]) == ("b", 3)
+
+
+@settings(max_examples=15)
+@given(size=st.integers(1000, 200_000), text=st.sampled_from([prose(2500), "織" * 150_000]))
+def test_passages_do_not_depend_on_how_the_text_arrives(size, text):
+    passages = list(cut_document(text[at : at + size] for at in range(0, len(text), size)))
+    assert passages == list(cut_document([text]))
+    assert "".join(passage.text for passage in passages) == text
+    middle = [False] * (len(passages) - 1)
+    assert [p.opens for p in passages] == [p.closes for p in passages[::-1]] == [True, *middle]

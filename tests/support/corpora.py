@@ -1,0 +1,63 @@
+"""Small corpora, and ways to see what a source holds."""
+
+import json
+import random
+
+import numpy as np
+
+from treadle.data.corpus import open_corpus
+from treadle.data.rows import IGNORED
+from treadle.recipe.schema import Recipe
+from treadle.text.tokenizer import load_tokenizer
+
+BYTES = load_tokenizer("bytes")
+EOS = "<|endoftext|>"
+_WORDS = ["loom", "warp", "weft", "it's", "café", "織機", "1234", "(shed)", "reed,", "heddle."]
+
+
+def write_jsonl(path, texts):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path
+
+
+def numbered(count, prefix="document"):
+    return [f"{prefix} {number:05} says {'x' * (number % 23)}." for number in range(count)]
+
+
+def prose(lines, seed=0):
+    """Numbered lines, with the blank lines and indents on which pre-tokenizers differ."""
+    rng = random.Random(seed)
+    ends = ["\n", "\n", "\n\n", " \n", "\n    "]
+    return "".join(
+        f"Line{seed}-{number:06} {' '.join(rng.choices(_WORDS, k=8))}{rng.choice(ends)}"
+        for number in range(lines)
+    )
+
+
+def corpus_of(sources, tokenizer=BYTES, vocab_size=None, **data):
+    model = {"width": 32, "layers": 1, "heads": 2, "vocab_size": vocab_size}
+    sources = sources if isinstance(sources, dict) else {"a": sources}
+    values = {"model": model, "data": {"seq_len": 32, "sources": sources, **data}}
+    return open_corpus(Recipe.from_dict(values), tokenizer)
+
+
+def ids_of(source):
+    """Every token of a text source, in the order of its rows."""
+    rows = [source.row(index) for index in range(len(source))]
+    ids = np.concatenate([rows[0].tokens[:1], *(row.targets for row in rows)])
+    return ids[ids != IGNORED].tolist()
+
+
+def text_of(source):
+    return BYTES.decode(ids_of(source))
+
+
+def documents_of(source):
+    return text_of(source).removesuffix(EOS).split(EOS)
+
+
+def prepared_ids(folder, dtype="<u2"):
+    return [
+        id_ for path in sorted(folder.glob("*.bin")) for id_ in np.fromfile(path, dtype).tolist()
+    ]
