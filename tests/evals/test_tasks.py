@@ -68,7 +68,6 @@ def test_the_whole_file_decides_what_a_number_means(tmp_path, file, text, golds)
         ("question,A,B,answer\nx,p,q,A\ny,p,q,E\n", "row 3: 'answer' is 'E'"),
         ("question,A,B,answer\nx,p,,A\n", "row 2 has fewer than two choices"),
         ("question,A,B,answer\n,p,q,A\n", "row 2: 'question' is empty"),
-        ("question,answer\nx,y\nz,\n", "row 3"),
         ("title,text\nx,y\n", "loss=FILE"),
         ("question,answer\n", "no example"),
     ],
@@ -76,6 +75,11 @@ def test_the_whole_file_decides_what_a_number_means(tmp_path, file, text, golds)
 def test_a_file_that_cannot_be_scored_is_refused_by_row(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         from_text(tmp_path, "a.csv", text)
+
+
+def test_a_question_without_an_answer_is_named_and_skipped(tmp_path, capsys):
+    assert len(from_text(tmp_path, "a.csv", "question,answer\nx,y\nz,\n")) == 1
+    assert "a.csv, row 3" in capsys.readouterr().err
 
 
 def test_questions_keep_their_aliases_and_their_text(tmp_path):

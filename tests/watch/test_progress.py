@@ -24,7 +24,7 @@ def test_plain_lines_give_loss_speed_and_time_left(tmp_path, capsys):
         "step 10/100  loss 0.5000  12.3K tokens/s",
         "step 20/100  loss 0.2500  12.3K tokens/s  MFU 40.0%  2m40s left",
         "step 20: validation loss 3.0000, 1.500 bits per byte",
-        "step 20: nq f1 0.2500",
+        "step 20: nq: f1 0.2500",
     ]
 
 

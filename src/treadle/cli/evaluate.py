@@ -20,6 +20,7 @@ def evaluate(
     limit: int | None = None,
     shots: int | None = None,
     seq_len: int | None = None,
+    document_masking: bool | None = None,
     chat: bool | None = None,
     per_example: Path | None = None,
     device: str = "auto",
@@ -45,6 +46,8 @@ def evaluate(
         Solved examples before each question. Default: 5 for nq and simpleqa, else 0.
     seq_len
         Tokens in a row of the loss task. Default: that of the model's run, else 1024.
+    document_masking
+        For the loss task: attend only within each document. Default: as in the model's run.
     chat
         Ask your own questions through the chat template. Default: if the model has one.
     per_example
@@ -65,6 +68,7 @@ def evaluate(
         "limit": limit,
         "shots": shots,
         "seq_len": seq_len,
+        "document_masking": document_masking,
         "chat": chat,
         "per_example": per_example,
         "revision": revision,

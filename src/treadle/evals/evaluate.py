@@ -28,6 +28,7 @@ def evaluate(
     limit: int | None = None,
     shots: int | None = None,
     seq_len: int | None = None,
+    document_masking: bool | None = None,
     chat: bool | None = None,
     device: str = "auto",
     precision: str = "auto",
@@ -37,14 +38,15 @@ def evaluate(
 ) -> dict[str, dict[str, Any]]:
     """Score a model, and return `{task: {"count": ..., METRIC: ..., METRIC_stderr: ...}}`.
 
-    A task is `"NAME"`, `"NAME=FILE"`, or the keys of an entry of a recipe's `eval.tasks`. `limit`,
-    `shots`, `seq_len` and `chat` go to each task that they apply to and that does not set them.
+    A task is `"NAME"`, `"NAME=FILE"`, or the keys of an entry of a recipe's `eval.tasks`. The
+    options from `limit` to `chat` go to each task that they apply to and that does not set them.
     `per_example` is a .jsonl or .csv file for the outcome of every example.
     """
     out = None if per_example is None else _check_output(Path(per_example))
     if batch_tokens is not None and batch_tokens < 1:
         raise InputError(f"The tokens in a batch must be 1 or more, not {batch_tokens}.")
-    shared = {"limit": limit, "shots": shots, "seq_len": seq_len, "chat": chat}
+    layout = {"seq_len": seq_len, "document_masking": document_masking}
+    shared = {"limit": limit, "shots": shots, "chat": chat, **layout}
     options = _with_shared([tasks] if isinstance(tasks, str) else tasks, shared)
     if out is not None and any(task.path and Path(task.path) == out.resolve() for task in options):
         raise InputError(f"{out} is a task's own file. Choose another for the per-example output.")
@@ -84,7 +86,7 @@ def _with_shared(tasks: Sequence[TaskLike], shared: dict[str, Any]) -> list[Task
 def _takes(task: Task, key: str) -> bool:
     is_loss = task.name == LOSS
     is_own = not is_loss and task.name not in BENCHMARKS and bool(task.path or task.hub)
-    return {"limit": True, "shots": not is_loss, "seq_len": is_loss, "chat": is_own}[key]
+    return {"limit": True, "shots": not is_loss, "chat": is_own}.get(key, is_loss)
 
 
 def _score(scorer: "Scorer", task: OpenTask, label: str) -> dict[str, Scores]:

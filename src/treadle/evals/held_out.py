@@ -23,6 +23,7 @@ def score_loss(scorer: Scorer, task: LossTask) -> Scores:
         sources={"text": task.source},
         seq_len=min(DEFAULT_SEQ_LEN, scorer.window),
         bos=scorer.adds_bos,
+        validation_fraction=None,
     )
     vocab_size = loaded.model.shape.vocab_size
     loaded.stored.check_length(task.options.seq_len or data.seq_len, "seq_len")

@@ -4,6 +4,7 @@ import re
 import string
 from collections.abc import Callable, Iterable, Sequence
 
+from treadle.console import warn
 from treadle.data.examples.layouts import QUESTION_COLUMNS, UnusableRow, find_layout
 from treadle.data.examples.tables import Record, cell_text, column_key, find_column
 from treadle.errors import InputError
@@ -34,7 +35,15 @@ def read_own_file(records: Sequence[Record]) -> list[Choice] | list[Question]:
         )
     if _has_options(columns):
         return _choices(records)
-    return [_question(record) for record in records]
+    questions, skipped = [], []
+    for record in records:
+        try:
+            questions.append(_question(record))
+        except UnusableRow as reason:
+            skipped.append(f"{record.place}: {reason}")
+    if skipped:  # As fine-tuning skips them, so that one file serves both.
+        warn(f"{len(skipped)} of {len(records)} rows are not scored. {'; '.join(skipped[:5])}.")
+    return questions
 
 
 def _first_of(columns: Iterable[str], names: Sequence[str]) -> str | None:
@@ -55,11 +64,8 @@ def _has_options(columns: Sequence[str]) -> bool:
 def _question(record: Record) -> Question:
     layout = find_layout(list(record.values), _USUAL_COLUMNS)
     if layout is None:
-        raise InputError(f"{record.place} lacks its question or its answer. Add it.")
-    try:
-        *chat, reply = layout.read(record.values)[0]
-    except UnusableRow as error:
-        raise InputError(f"{record.place}: {error}. Correct the row, or delete it.") from error
+        raise UnusableRow("the question or the answer is missing")
+    *chat, reply = layout.read(record.values)[0]
     answers: tuple[str, ...] = (reply["content"],)
     if layout.answer and len(chat) <= 2 and len(aliases := list_cell(record, layout.answer)) > 1:
         answers = aliases

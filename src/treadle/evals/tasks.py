@@ -22,6 +22,7 @@ from treadle.recipe.housekeeping import Task
 from treadle.text.tokenizer import Tokenizer
 
 LOSS = "loss"
+LAYOUT_OPTIONS = ("seq_len", "document_masking")
 HARNESS_PREFIX = "lm_eval:"
 _RESERVED_LABELS = ("step", "format_version")
 
@@ -107,7 +108,8 @@ class LossTask:
         self, data: Data, tokenizer: Tokenizer, vocab_size: int | None
     ) -> tuple[Source, range]:
         """The text in rows as `data` lays them out, and the numbers of those to score."""
-        layout = data.model_copy(update={"seq_len": self.options.seq_len or data.seq_len})
+        stated = self.options.model_dump(include=set(LAYOUT_OPTIONS), exclude_none=True)
+        layout = data.model_copy(update=stated)
         rows = open_held_out(self.source, layout, tokenizer, vocab_size)
         return rows, chosen(self.options, len(rows))
 
@@ -163,7 +165,7 @@ def open_task(task: Task) -> OpenTask:
         task.name in BENCHMARKS or task.path or task.hub
     ):
         return _open_examples(task, BENCHMARKS.get(task.name, _OWN_FILE))
-    _refuse_options(task, "path", "hub", "config", "split", "revision", "seq_len", "chat")
+    _refuse_options(task, "path", "hub", "config", "split", "revision", "chat", *LAYOUT_OPTIONS)
     if importlib.util.find_spec("lm_eval") is None:
         raise InputError(
             f"{_unknown_task(task.name)} For lm-eval's tasks, run in a clone of treadle: "
@@ -207,7 +209,7 @@ def _hub_source(task: Task, hub: str, split: str) -> SourceSpec:
 
 
 def _open_examples(task: Task, protocol: Protocol) -> ExampleTask:
-    _refuse_options(task, "seq_len")
+    _refuse_options(task, *LAYOUT_OPTIONS)
     records, revision = _read_records(task, protocol)
     examples = protocol.read(records) if records else []
     if not examples:
@@ -230,5 +232,5 @@ def _read_records(task: Task, protocol: Protocol) -> tuple[list[Record], str | N
         files = expand_paths([task.path])
         return [row for file in files for row in iter_records(file, protocol.is_header)], None
     source = _hub_source(task, task.hub or protocol.hub or "", protocol.split)
-    rows = enumerate(cached_hub_rows(source), 1)
+    rows = enumerate(cached_hub_rows(source))
     return [Record(row, str(source.hub), number) for number, row in rows], source.revision

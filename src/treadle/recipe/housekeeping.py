@@ -48,6 +48,8 @@ class Task(Section):
     """Score only every other example, from the first or the second on. It goes before `limit`."""
     seq_len: Count | None = None
     """For `loss`: tokens in a row. Default: that of the model's run, else 1024."""
+    document_masking: bool | None = None
+    """For `loss`: attend only within each document. Default: as in the model's run, else false."""
     chat: bool | None = None
     """For your own questions: ask through the chat template. Default: if the model has one."""
 

@@ -25,7 +25,7 @@ class Curves:
     def training(self) -> Html:
         return grid(
             *self._losses(),
-            self._by_source("Validation loss by source", "val_loss/", "joined", least=2),
+            self._by_source("Validation loss", "val_loss/", "joined"),
             self._metric("Validation bits per byte", "val_bits_per_byte", "joined"),
             self._metric("Learning rate", "lr", from_zero=True),
             self._metric("Gradient norm", "grad_norm", log=True),
@@ -46,8 +46,8 @@ class Curves:
 
     def data(self) -> Html:
         return grid(
-            self._by_source("Delivered share", "share/", "line", least=2),
-            self._by_source("Epochs", "epochs/", "line", least=2),
+            self._by_source("Delivered share", "share/", "line"),
+            self._by_source("Epochs", "epochs/", "line"),
         )
 
     def low_bit(self) -> Html:
@@ -90,15 +90,15 @@ class Curves:
         limits = (0, 1.05 * highest) if from_zero else (None, None)
         return line_plot(title, series, x_label=self._x, log_y=log, y_limits=limits)
 
-    def _by_source(self, title: str, prefix: str, style: Style, least: int) -> Html:
-        names = dict.fromkeys(name for run in self._runs for name in run.names_under(prefix))
-        if len(names) < least:
+    def _by_source(self, title: str, prefix: str, style: Style) -> Html:
+        names = sorted({name for run in self._runs for name in run.names_under(prefix)})
+        if len(names) < 2:
             return Html()
         if len(self._runs) > 1:
             plots = (self._metric(f"{title}: {name}", prefix + name, style) for name in names)
             return Html("".join(plots))
         series = [self._series(self._runs[0], prefix + name, name, style) for name in names]
-        return line_plot(title, series, x_label=self._x)
+        return line_plot(f"{title} by source", series, x_label=self._x)
 
     def _series(self, run: RunData, key: str, label: str, style: Style) -> Series:
         records = run.having(key)
@@ -128,6 +128,6 @@ def probe_plots(run: RunData) -> Html:
             if name.startswith("model.layers.") and name.endswith("_proj") and tensor in tensors:
                 spreads.setdefault(parts[-1], {})[int(parts[2])] = tensors[tensor]["std"]
         series = [Series(k, list(v), list(v.values()), "joined") for k, v in spreads.items()]
-        title = f"Standard deviation of each {tensor.replace('_', ' ')} at step {probe['step']}"
+        title = f"Std of each {tensor.replace('_', ' ')} at step {probe['step']}"
         plots.append(line_plot(title, series, x_label="block", log_y=True))
     return grid(*plots)

@@ -21,7 +21,7 @@ COLORS = (
     *("#8d6e4a", "#15aabf", "#b59a00", "#5b6575", "#e57fb0"),
 )
 MAX_POINTS = 600
-_SIZE_INCHES = (6.0, 3.2)
+_SIZE_INCHES = (4.6, 2.9)
 Numbers = Sequence[float | None]
 
 
@@ -47,16 +47,28 @@ def swatch(color: int, *, dashed: bool = False) -> Html:
 
 
 def plot(
-    title: str, draw: "Callable[[Axes], object]", *, legend: Sequence[Html] = (), tall: float = 1.0
+    title: str,
+    draw: "Callable[[Axes], object]",
+    *,
+    legend: Sequence[Html] = (),
+    tall: float = 1.0,
+    fit_labels: bool = True,
 ) -> Html:
-    """A figure in the page's style, whose content `draw` puts on the axes."""
+    """A figure in the page's style, whose content `draw` puts on the axes.
+
+    Without `fit_labels` the margins are fixed: that suits numbers, and takes half the time.
+    """
     import matplotlib as mpl
     from matplotlib.figure import Figure
 
     # Text stays text, which the browser draws in any script; a dollar sign is not mathematics.
     with mpl.rc_context({"svg.fonttype": "none", "text.parse_math": False, "font.size": 9}):
         mpl.rcParams["svg.hashsalt"] = "treadle"
-        figure = Figure(figsize=(_SIZE_INCHES[0], _SIZE_INCHES[1] * tall), layout="constrained")
+        figure = Figure(figsize=(_SIZE_INCHES[0], _SIZE_INCHES[1] * tall))
+        if fit_labels:
+            figure.set_layout_engine("constrained")
+        else:
+            figure.subplots_adjust(left=0.165, right=0.97, bottom=0.16, top=0.97)
         axes = figure.add_subplot(axisbelow=True)
         axes.spines[["top", "right"]].set_visible(False)
         axes.spines[["left", "bottom"]].set_color("#aab2bd")
@@ -113,7 +125,7 @@ def line_plot(
         for one, color, _ in shown
         if one.label
     }
-    return plot(title, draw, legend=list(legend.values())) if shown else Html()
+    return plot(title, draw, legend=list(legend.values()), fit_labels=False) if shown else Html()
 
 
 def bar_plot(
@@ -131,14 +143,14 @@ def bar_plot(
         axes.grid(axis="y", visible=False)
 
     legend = [tag("span", swatch(index), name) for index, name in enumerate(groups) if name]
-    tall = max(1.0, len(labels) * (1 + len(groups)) / 36)
+    tall = max(1.0, len(labels) * (1 + len(groups)) / 32)
     return plot(title, draw, legend=legend, tall=tall) if labels and groups else Html()
 
 
 def _points(series: Series, log_x: bool, log_y: bool) -> NDArray[np.float64]:
     """Rows of x, y and error."""
     errors = [0.0] * len(series.x) if series.error is None else series.error
-    points = np.array([series.x, series.y, errors], dtype=float)
+    points: NDArray[np.float64] = np.array([series.x, series.y, errors], dtype=float)
     usable = np.isfinite(points[:2]).all(axis=0)
     usable &= (points[0] > 0 if log_x else True) & (points[1] > 0 if log_y else True)
     points = np.nan_to_num(points[:, usable])
@@ -163,7 +175,7 @@ def _label_ticks(axes: "Axes", *, whole_x: bool) -> None:
                 axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
             axis.set_minor_locator(ticker.NullLocator())
         # Three digits tell ticks apart only when the axis is not a narrow band far from zero.
-        short = high >= 1e4 and high - low > 0.1 * high
-        axis.set_major_formatter(
-            lambda value, _, short=short: short_count(value) if short else f"{value:,.7g}"
-        )
+        if high >= 1e4 and high - low > 0.1 * high:
+            axis.set_major_formatter(lambda value, _: short_count(value))
+        else:
+            axis.set_major_formatter("{x:,.7g}")

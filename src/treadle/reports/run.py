@@ -24,14 +24,14 @@ def write_run_report(folders: Sequence[Path], out: Path) -> dict[str, dict[str, 
         out,
         runs[0].name if alone else f"{len(runs)} runs",
         _overview(runs[0]) if alone else _comparison(runs),
-        page.section("Training", curves.training()),
+        page.section("Training", curves.training(), _final_validation_hint(runs)),
+        page.section("Answers", *_under_names(runs, [_answers(run) for run in runs])),
+        page.section("Samples", *_under_names(runs, [_samples(run) for run in runs])),
         page.section("Benchmarks", _scores(runs), curves.benchmarks()),
         page.section("Few-level weights", curves.low_bit()),
         page.section("Gossip", curves.gossip()),
         page.section("Data", _sources(runs), curves.data() if alone else ""),
         page.section("Layers", probe_plots(runs[0]) if alone else ""),
-        page.section("Samples", *_under_names(runs, [_samples(run) for run in runs])),
-        page.section("Answers", *_under_names(runs, [_answers(run) for run in runs])),
         page.section("Settings", *(_settings(run) for run in runs)),
     )
     return {run.name: _summary(run) for run in runs}
@@ -54,6 +54,7 @@ def _figures(run: RunData) -> dict[str, object]:
         "status": tag("span", run.status, style=run.status),
         "steps": summary["steps"],
         "tokens": summary["tokens"] and short_count(summary["tokens"]),
+        "validation loss before": run.last("initial_val_loss"),
         "validation loss": summary["val_loss"],
         "bits per byte": summary["val_bits_per_byte"],
         "test loss": summary["test_loss"],
@@ -83,6 +84,11 @@ def _comparison(runs: Sequence[RunData]) -> Html:
     )
 
 
+def _final_validation_hint(runs: Sequence[RunData]) -> Html:
+    hint = "A run's final validation uses all the held-out rows, and earlier ones eval.max_rows."
+    return tag("p", hint, style="soft") if any(run.having("val_loss") for run in runs) else Html()
+
+
 def _scores(runs: Sequence[RunData]) -> Html:
     """The newest value of each score."""
     rows = []
@@ -95,6 +101,7 @@ def _scores(runs: Sequence[RunData]) -> Html:
                     record.get(f"{key}_stderr"),
                     record.get(f"{SCORE_PREFIX}{task}/count"),
                 )
+                error = error and float(f"{error:.2g}")
                 rows.append([run.name, task, metric, record[key], error, count, record["step"]])
     return _table(runs, ["task", "metric", "value", "standard error", "count", "step"], rows)
 

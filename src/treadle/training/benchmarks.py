@@ -16,7 +16,7 @@ from typing import Any
 
 from treadle.console import note, warn
 from treadle.errors import InputError
-from treadle.files import to_json, write_json, write_text
+from treadle.files import write_json
 from treadle.recipe.schema import Recipe
 from treadle.reports.run import write_run_report
 from treadle.reports.scores import SCORES_FORMAT, read_scores, scored_steps
@@ -92,7 +92,7 @@ def join_scores(folder: RunFolder) -> list[dict[str, Any]]:
             records[step] |= scores
             joined.append({"step": step, **scores})
     if joined:
-        write_text(folder.metrics, "".join(to_json(record) + "\n" for record in records.values()))
+        folder.write_metrics(records.values())
     return joined
 
 
@@ -132,25 +132,25 @@ class BenchmarkHook(Hook):
         if report.step in self._steps:
             report.metrics["lr"] = report.lr  # Makes the step have a line for its scores.
         if self._unjoined and report.step % self._run.recipe.logging.every == 0:
-            self._advance(before_step=report.step)
+            self._advance()
 
     def on_checkpoint(self, step: int, path: Path) -> None:
         due = self._run.rank == 0 and step in self._steps and step not in self._unjoined
         if due and not self._run.folder.scores(step).exists():
             self._waiting.append(step)
             self._unjoined.add(step)
-            self._advance(before_step=step)
+            self._advance()
 
     def on_end(self, result: Result) -> None:
-        self._advance(before_step=result.steps + 1, ending=True)
+        self._advance(ending=True)
         if self._unjoined:
             note(
                 f"No scores yet for step {', '.join(map(str, sorted(self._unjoined)))}. "
                 "Once they are in evals/, the same command adds them to the metrics and the report."
             )
 
-    def _advance(self, *, before_step: int, ending: bool = False) -> None:
-        """Start what waits, and take in what has arrived for steps whose lines are written."""
+    def _advance(self, *, ending: bool = False) -> None:
+        """Start what waits, and take in the scores that have arrived."""
         folder = self._run.folder
         steps = self._waiting
         try:
@@ -162,7 +162,7 @@ class BenchmarkHook(Hook):
                 self._start(steps)
         except Exception as error:
             _warn_unscored(_arguments(folder, steps), str(error))
-        arrived = {s for s in self._unjoined if s < before_step and folder.scores(s).exists()}
+        arrived = {step for step in self._unjoined if folder.scores(step).exists()}
         self._unjoined -= arrived
         try:
             for record in join_scores(folder) if arrived else ():

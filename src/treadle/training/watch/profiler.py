@@ -1,5 +1,7 @@
 """Scheduled `torch.profiler` traces."""
 
+import warnings
+
 from torch import profiler
 
 from treadle.console import note
@@ -32,6 +34,8 @@ class ProfilerHook(Hook):
             with_stack=options.stack,
             with_flops=options.flops,
         )
+        # Torch warns that each recording drops the one before it, which is what we want.
+        warnings.filterwarnings("ignore", ".*Profiler clears events")
         self._profiler.start()
 
     def on_step(self, report: StepReport) -> None:

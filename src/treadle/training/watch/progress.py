@@ -115,11 +115,12 @@ def _validation(record: dict[str, Any]) -> str:
 
 
 def _scores(record: dict[str, Any]) -> str:
-    return ", ".join(
-        f"{name.replace('/', ' ')} {_number(value)}"
-        for name, value in _under(record, SCORE_PREFIX).items()
-        if is_score(name)
-    )
+    by_task: dict[str, list[str]] = {}
+    for name, value in _under(record, SCORE_PREFIX).items():
+        task, _, metric = name.rpartition("/")
+        if is_score(name):
+            by_task.setdefault(task, []).append(f"{metric} {_number(value)}")
+    return "; ".join(f"{task}: {', '.join(scores)}" for task, scores in by_task.items())
 
 
 def _under(record: dict[str, Any], prefix: str) -> dict[str, Any]:

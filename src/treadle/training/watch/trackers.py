@@ -71,7 +71,11 @@ class WandbSink:
             id_file.parent.mkdir(exist_ok=True)
             write_text(id_file, uuid.uuid4().hex[:12])
         self._run = wandb.init(
-            **options.model_dump() | {"name": options.name or run.folder.path.resolve().name},
+            project=options.project,
+            entity=options.entity,
+            name=options.name or run.folder.path.resolve().name,
+            group=options.group,
+            mode=options.mode,
             id=id_file.read_text().strip(),
             resume="allow",
             reinit="create_new",

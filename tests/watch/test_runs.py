@@ -1,0 +1,121 @@
+"""Watching real runs, with the trackers' own readers."""
+
+import json
+import struct
+
+import pytest
+
+from support.evals import hellaswag_rows, write_rows
+from support.tiny import tiny_recipe
+from treadle.run_folder import RunFolder
+from treadle.training.run import train
+from treadle.training.watch import trackers
+
+
+def stopped_and_resumed(tmp_path, overrides):
+    swag = write_rows(tmp_path / "swag.jsonl", hellaswag_rows(2))
+    benchmarks = {"eval.every": 4, "eval.tasks": [f"hellaswag={swag}"], "logging.every": 2}
+    recipe = tiny_recipe(tmp_path, benchmarks | overrides)
+    run = RunFolder(tmp_path / "run")
+    assert train(recipe, run.path, stop_at=6).status == "stopped"
+    assert train(recipe, run.path).status == "finished"
+    return run
+
+
+def curve(records, key):
+    return {record["step"]: record[key] for record in records if key in record}
+
+
+KEYS = ("loss", "lr", "grad_norm", "tokens_per_second", "val_loss", "eval/hellaswag/acc_norm")
+
+
+def test_tensorboard_sees_the_metrics(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    run = stopped_and_resumed(tmp_path, {"logging.tensorboard": True})
+    events = EventAccumulator(str(run.path / "tensorboard")).Reload()
+    for key in KEYS:
+        expected = curve(run.read_metrics(), key)
+        assert [event.step for event in events.Scalars(key)] == list(expected)
+        assert {e.step: e.value for e in events.Scalars(key)} == pytest.approx(expected)
+
+
+def wandb_records(path):
+    """A .wandb file is a LevelDB log: blocks of 32 KiB that hold pieces of protobuf records."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, at, pieces = path.read_bytes(), 7, b""
+    while at + 7 <= len(data):
+        if (left := -at % 32768) in range(1, 7):
+            at += left
+            continue
+        _, length, kind = struct.unpack_from("<IHB", data, at)
+        pieces += data[at + 7 : at + 7 + length]
+        at += 7 + length
+        if kind in (1, 4):  # A whole record, or the last piece of one.
+            yield Record.FromString(pieces)
+            pieces = b""
+
+
+@pytest.mark.external
+def test_weights_and_biases_sees_the_metrics_offline(tmp_path, monkeypatch):
+    import wandb
+
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
+    options = {"mode": "offline", "project": "loom", "group": "weft", "entity": "mill"}
+    try:
+        run = stopped_and_resumed(tmp_path, {"logging.wandb": options})
+    finally:
+        wandb.teardown()
+    files = sorted(run.path.glob("wandb/offline-run-*/*.wandb"))
+    records = [record for path in files for record in wandb_records(path)]
+    starts = [record.run for record in records if record.HasField("run")]
+    (identity,) = {(s.run_id, s.project, s.run_group, s.entity, s.display_name) for s in starts}
+    assert identity[1:] == ("loom", "weft", "mill", "run")
+    history = [
+        {item.key or item.nested_key[0]: json.loads(item.value_json) for item in r.history.item}
+        for r in records
+        if r.HasField("history")
+    ]
+    for key in KEYS:
+        assert len(curve(history, key)) >= 3
+        assert curve(history, key) == pytest.approx(curve(run.read_metrics(), key))
+
+
+@pytest.mark.parametrize("method", ["__init__", "write", "close"])
+def test_a_failing_sink_only_warns_once(tmp_path, monkeypatch, capsys, method):
+    def fail(*_):
+        raise ConnectionError("the line is dead")
+
+    for name in ("__init__", "write", "close"):
+        monkeypatch.setattr(trackers.WandbSink, name, fail if name == method else lambda *_: None)
+    recipe = tiny_recipe(tmp_path, {"logging.wandb": {"mode": "offline"}, "train.steps": 4})
+    assert train(recipe, tmp_path / "run").status == "finished"
+    assert capsys.readouterr().err.count("the line is dead") == 1
+
+
+def test_watching_leaves_the_weights_alone_and_fills_the_report(tmp_path):
+    watched = {
+        "logging.probe_every": 4,
+        "logging.profile": {"wait": 2, "memory": True, "shapes": True, "flops": True},
+        "logging.gc_every": 12,
+        "logging.peak_tflops": 0.001,
+        "logging.report": True,
+    }
+    plain, run = RunFolder(tmp_path / "plain"), RunFolder(tmp_path / "watched")
+    train(tiny_recipe(tmp_path), plain.path)
+    train(tiny_recipe(tmp_path, watched), run.path)
+    weights = [(folder.model / "model.safetensors").read_bytes() for folder in (plain, run)]
+    assert weights[0] == weights[1]
+    layers = json.loads((run.path / "probe/step-8.json").read_text())["modules"]
+    for kind in ("input", "output", "output_gradient", "weight", "gradient"):
+        assert layers["model.layers.0.self_attn.q_proj"][kind]["std"] > 0
+    assert (run.path / "profile/step-6-rank-0.json").exists()
+    last = run.read_metrics()[-1]
+    # PaLM's count: 6 for each multiplied weight, and 12 x layers x width x length for attention.
+    flops = 6 * (2 * 9280 + 320 * 32) + 12 * 2 * 32 * 32
+    assert last["mfu"] == pytest.approx(last["tokens_per_second"] * flops / 1e9, rel=0.01)
+    assert "each gradient at step 12" in run.report.read_text()
