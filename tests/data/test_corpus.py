@@ -94,6 +94,15 @@ def test_a_held_out_file_of_questions_inside_a_source_is_not_trained_on(tmp_path
     assert (len(corpus.sources["a"]), len(corpus.validation["validation"])) == (9, 9)
 
 
+def test_a_table_in_a_source_tree_does_not_make_it_a_file_of_questions(tmp_path):
+    files = {"a.py": "import this", "b.csv": "x,y\n1,2", "c.md": "# Title"}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert documents_of(corpus_of(tmp_path, validation_fraction=0).sources["a"]) == [
+        *files.values()
+    ]
+
+
 def test_a_source_that_is_all_held_out_is_refused(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", numbered(10))
     with pytest.raises(InputError, match="holds only held-out text"):

@@ -12,12 +12,11 @@ from treadle.cli.output import JsonFlag
 from treadle.cli.output import show as show_result
 from treadle.cli.slurm_options import NO_SLURM, SlurmFlags, submit_and_show
 from treadle.data.examples.inspection import inspect_examples
-from treadle.data.examples.reading import holds_examples
 from treadle.data.inspection import Inspection, inspect_text, inspect_tokens
 from treadle.data.manifest import Manifest
 from treadle.data.prepare import finished, plan_parts, prepare_parts
 from treadle.data.shard_writer import Encoder
-from treadle.data.text_sources import names_tokens, refuse_keys, source_files
+from treadle.data.text_sources import kind_of, source_files
 from treadle.data.train_tokenizer import DEFAULT_CHARACTERS, train_tokenizer
 from treadle.errors import InputError
 from treadle.launch.slurm.prepare import prepare_job
@@ -185,9 +184,8 @@ def inspect(
     spec = validate(SourceSpec, {"path": inputs, **keys, **columns}, folder=None, origin="inspect")
     files = source_files(spec)
     loaded = load_tokenizer(tokenizer) if tokenizer else None
-    has_tokens = names_tokens(spec, files)
-    if not has_tokens and holds_examples(spec):
-        refuse_keys(spec, ["dtype", "field"], "examples")
+    holds = kind_of(spec, files)
+    if holds == "examples":
         length = seq_len or Data.model_fields["seq_len"].default
         examples = inspect_examples(spec, loaded, length, show)
         if json:
@@ -197,7 +195,7 @@ def inspect(
         return
     if seq_len is not None:
         raise InputError("--seq-len applies only to examples. Leave it out.")
-    found = (inspect_tokens if has_tokens else inspect_text)(spec, files, loaded, show)
+    found = (inspect_tokens if holds == "tokens" else inspect_text)(spec, files, loaded, show)
     result = asdict(found)
     result |= result.pop("figures")
     show_result(result, _describe(found), as_json=json)

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from treadle.console import warn
-from treadle.data.examples.reading import holds_examples
 from treadle.data.examples.source import (
     open_all_examples,
     open_examples,
@@ -20,9 +19,8 @@ from treadle.data.rows import Source
 from treadle.data.shuffle import window_extents
 from treadle.data.text_sources import (
     is_cached_dataset,
-    names_tokens,
+    kind_of,
     open_text,
-    refuse_keys,
     source_files,
 )
 from treadle.data.token_source import Text, TokenSource
@@ -161,12 +159,9 @@ def _about(key: str) -> Iterator[None]:
 
 
 def _holds(spec: SourceSpec, data: Data, tokenizer: Tokenizer) -> str:
-    if names_tokens(spec, source_files(spec, data)):
-        return "tokens"
-    if is_cached_dataset(spec, data, tokenizer) or not holds_examples(spec, data.cache_dir):
+    if is_cached_dataset(spec, data, tokenizer):
         return "text"
-    refuse_keys(spec, ["dtype", "field"], "examples")
-    return "examples"
+    return kind_of(spec, source_files(spec, data), data.cache_dir)
 
 
 def _less_held_out_files(spec: SourceSpec, data: Data) -> SourceSpec:

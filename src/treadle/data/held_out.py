@@ -6,8 +6,10 @@ hashes, and give their tails.
 """
 
 import filecmp
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +35,13 @@ class HeldOut:
     """The hashes of its passages, in rising order."""
     tail: int = _WHOLE
     """How many tokens, at most, it takes from the end of each."""
+
+    @cached_property
+    def files_by_likeness(self) -> dict[tuple[int, bytes], list[int]]:
+        numbers = defaultdict(list)
+        for number in np.unique(self.text.spans[:, 0]).tolist():
+            numbers[self.text.files[number].likeness].append(number)
+        return numbers
 
 
 def hold_out_all(text: Text) -> HeldOut:
@@ -86,8 +95,8 @@ def _cuts(file: TokenFile, held_out: Sequence[HeldOut]) -> Iterable[NDArray[np.i
             ends = starts + lengths
             yield np.stack([np.maximum(starts, ends - held.tail), ends], axis=1)
         else:
-            for number, other in enumerate(held.text.files):
-                if other.tokens == file.tokens and _is_copy(file, other):
+            for number in held.files_by_likeness.get(file.likeness, ()):
+                if _is_copy(file, held.text.files[number]):
                     yield held.text.spans[held.text.spans[:, 0] == number, 1:]
 
 
@@ -95,7 +104,7 @@ def _is_copy(file: TokenFile, other: TokenFile) -> bool:
     if file.inode == other.inode:
         return True
     is_small = file.tokens <= _LARGEST_COMPARED_TOKENS
-    return is_small and file.head == other.head and filecmp.cmp(file.path, other.path, False)
+    return is_small and filecmp.cmp(file.path, other.path, shallow=False)
 
 
 def _lowest_passages(text: Text, wanted: int) -> HeldOut:

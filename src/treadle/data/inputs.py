@@ -40,6 +40,10 @@ def file_stamps(files: Iterable[Path]) -> list[tuple[str, int, int]]:
     return [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
 
 
+def total_bytes(files: Iterable[Path]) -> int:
+    return sum(path.stat().st_size for path in files)
+
+
 def _matches(path: Path) -> list[Path]:
     index = Path(f"{path}.idx")  # Megatron names a pair of files by their common prefix.
     if path.exists() or index.exists():

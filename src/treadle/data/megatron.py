@@ -29,9 +29,9 @@ def write_index(path: Path, lengths: Sequence[int], dtype: np.dtype[Any]) -> Non
     sizes = np.array(lengths, "<i8")
     with path.open("wb") as file:
         file.write(_HEADER.pack(_MAGIC, 1, code, len(sizes), len(sizes) + 1))
-        file.write(sizes.astype("<i4"))
-        file.write((sizes.cumsum() - sizes) * dtype.itemsize)
-        file.write(np.arange(len(sizes) + 1, dtype="<i8"))
+        file.write(sizes.astype("<i4").data)
+        file.write(((sizes.cumsum() - sizes) * dtype.itemsize).data)
+        file.write(np.arange(len(sizes) + 1, dtype="<i8").data)
 
 
 @dataclass(frozen=True)

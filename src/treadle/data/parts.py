@@ -67,7 +67,7 @@ def file_parts(files: Sequence[Path], field: str | None, limit: int | None) -> l
         filled += size
     return [
         Part(
-            str(group[0]),
+            f"{group[0]} and {len(group) - 1:,} more" if group[1:] else str(group[0]),
             [file_stamps(group), field, limit, shard_size],
             partial(read_passages, group, field, among_others=len(files) > 1),
             shard_size,

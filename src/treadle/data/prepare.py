@@ -164,7 +164,7 @@ def _finish(parts: Sequence[Part], encoder: Encoder, out: Path) -> Manifest | No
             return None
         shards += written
     if not shards:
-        raise InputError(f"{parts[0].name} holds no text.")
+        raise InputError(f"There is no text in {parts[0].name}.")
     names = {shard.name for shard in shards}
     for path in [*out.glob("shard-*-*.*"), *out.glob(".shard-*.partial")]:
         if path.stem not in names:  # Left by a killed process, or by input that has shrunk.

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle.data.inputs import expand_paths
+from treadle.data.examples.reading import holds_examples
+from treadle.data.examples.tables import TABLE_SUFFIXES, table_suffix
+from treadle.data.inputs import expand_paths, total_bytes
 from treadle.data.parts import Part, file_parts, hub_part
 from treadle.data.prepare import cache_folder, finished, prepare_once, signature
 from treadle.data.shard_writer import Encoder
@@ -17,14 +19,29 @@ from treadle.files import json_sha256
 from treadle.recipe.data import Data, SourceSpec
 from treadle.text.tokenizer import Tokenizer
 
-EXAMPLE_KEYS = ("question", "answer", "context", "system", "loss_on")
+_COLUMN_KEYS = ("question", "answer", "context", "system")
+EXAMPLE_KEYS = (*_COLUMN_KEYS, "loss_on")
 
 
 def source_files(spec: SourceSpec, data: Data | None = None) -> list[Path]:
     return expand_paths(spec.paths, outside=cache_folder(data.cache_dir if data else None))
 
 
-def names_tokens(spec: SourceSpec, files: Sequence[Path]) -> bool:
+def kind_of(spec: SourceSpec, files: Sequence[Path], cache_dir: str | None = None) -> str:
+    """Whether a source holds `text`, `tokens` or `examples`."""
+    if _names_tokens(spec, files):
+        return "tokens"
+    tables = [path for path in files if table_suffix(path) in TABLE_SUFFIXES]
+    is_told = spec.kind != "auto" or any(getattr(spec, key) for key in _COLUMN_KEYS)
+    # A tree of source code or documentation has the odd CSV file in it.
+    is_tree = 2 * len(tables) < len(files) and 2 * total_bytes(tables) < total_bytes(files)
+    if (is_tree and not is_told) or not holds_examples(spec, cache_dir):
+        return "text"
+    refuse_keys(spec, ["dtype", "field"], "examples")
+    return "examples"
+
+
+def _names_tokens(spec: SourceSpec, files: Sequence[Path]) -> bool:
     if spec.hub and spec.kind == "tokens":
         raise InputError("A hub dataset is read as text. Download token files, and give `path`.")
     return spec.kind == "tokens" or (spec.kind == "auto" and holds_tokens(files))
@@ -40,7 +57,7 @@ def open_text(spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: in
     """All the tokens of a pinned `spec`, whose ids must lie below `vocab_size`."""
     files = source_files(spec, data)
     eos_id = tokenizer.eos_id if data.eos_id is None else data.eos_id
-    if names_tokens(spec, files):
+    if _names_tokens(spec, files):
         return open_tokens(spec, files, tokenizer, vocab_size, eos_id)
     refuse_keys(spec, ["dtype", *EXAMPLE_KEYS], "raw text")
     parts, encoder, folder = _raw_work(spec, files, data, tokenizer)
@@ -50,7 +67,7 @@ def open_text(spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: in
 
 def is_cached_dataset(spec: SourceSpec, data: Data, tokenizer: Tokenizer) -> bool:
     """Whether a pinned hub dataset has been tokenized as text, and so needs no network."""
-    if not spec.hub or spec.kind == "examples" or spec.question or spec.answer:
+    if not spec.hub or spec.kind not in ("auto", "text") or spec.question or spec.answer:
         return False
     return finished(*_raw_work(spec, [], data, tokenizer)) is not None
 

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
+from treadle.data.inputs import total_bytes
 from treadle.data.manifest import MANIFEST, PROGRESS, Manifest, find_manifest
 from treadle.data.megatron import Index
 from treadle.errors import InputError
@@ -20,6 +21,7 @@ from treadle.errors import InputError
 _SUFFIXES = (".bin", ".idx", ".npy")
 _HASHED_WHOLE_BYTES = 32 << 20
 _SAMPLES, _SAMPLE_TOKENS = 3, 1 << 17
+_SOURCE_SAMPLE_TOKENS = 1 << 23  # The more files share it, the less each gives.
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,9 @@ class TokenFile:
         return status.st_dev, status.st_ino
 
     @cached_property
-    def head(self) -> bytes:
-        return self.read(0, min(self.tokens, 256)).tobytes()
+    def likeness(self) -> tuple[int, bytes]:
+        """Equal for copies, and seldom for other files."""
+        return self.tokens, self.read(0, min(self.tokens, 256)).tobytes()
 
     def read(self, start: int, end: int) -> NDArray[Any]:
         """The ids in [start, end), in one read."""
@@ -66,13 +69,13 @@ class TokenFile:
             )
         return ids
 
-    def samples(self) -> list[NDArray[Any]]:
+    def samples(self, size: int = _SAMPLE_TOKENS) -> list[NDArray[Any]]:
         """Stretches from the start, the middle and the end, or all of a small file."""
-        if self.tokens <= _SAMPLES * _SAMPLE_TOKENS:
+        if self.tokens <= _SAMPLES * size:
             return [self.read(0, self.tokens)]
-        room = self.tokens - _SAMPLE_TOKENS
+        room = self.tokens - size
         starts = (room * number // (_SAMPLES - 1) for number in range(_SAMPLES))
-        return [self.read(start, start + _SAMPLE_TOKENS) for start in starts]
+        return [self.read(start, start + size) for start in starts]
 
 
 def holds_tokens(files: Sequence[Path]) -> bool:
@@ -82,7 +85,7 @@ def holds_tokens(files: Sequence[Path]) -> bool:
         return False
     if any(_is_paired(path) for path in candidates):
         return True
-    return 2 * sum(p.stat().st_size for p in candidates) >= sum(p.stat().st_size for p in files)
+    return 2 * total_bytes(candidates) >= total_bytes(files)
 
 
 def open_token_files(
@@ -122,13 +125,14 @@ def content_digest(files: Sequence[TokenFile]) -> str:
     The checksums that `prepare` recorded cover the rest of its files.
     """
     whole = sum(file.tokens * file.dtype.itemsize for file in files) <= _HASHED_WHOLE_BYTES
+    size = min(_SOURCE_SAMPLE_TOKENS // max(len(files), 1) + 1, _SAMPLE_TOKENS)
     manifests = {id(file.manifest): file.manifest for file in files if file.manifest}
     checksums = [shard.sha256 for manifest in manifests.values() for shard in manifest.shards]
     digest = hashlib.sha256("".join(checksums).encode())
     for file in files:
         digest.update(f"{file.tokens} {file.index and file.index.documents} ".encode())
-        for ids in [file.read(0, file.tokens)] if whole else file.samples():
-            digest.update(ids)
+        for ids in [file.read(0, file.tokens)] if whole else file.samples(size):
+            digest.update(ids.data)
     return digest.hexdigest()
 
 

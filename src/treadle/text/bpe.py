@@ -37,5 +37,5 @@ def learn_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     model = json.loads(learner.to_str())["model"]
     backend = byte_level_backend(model["vocab"], map(tuple, model["merges"]))
     backend.add_special_tokens(list(SPECIAL_TOKENS))
-    eos = backend.token_to_id(END_OF_TEXT)
+    eos = backend.get_vocab()[END_OF_TEXT]
     return Tokenizer(backend, bos_id=eos, eos_id=eos, stop_ids=(eos,))
