@@ -6,7 +6,7 @@ from pathlib import Path
 from treadle.errors import FolderBusyError, InputError
 from treadle.launch.processes import train_in_processes
 from treadle.launch.rank import train_as_rank
-from treadle.launch.signals import handling
+from treadle.launch.signals import handling, interrupt
 from treadle.launch.slurm.ranks import rank_variables
 from treadle.launch.slurm.training import side_job_spawner
 from treadle.locks import is_locked
@@ -34,7 +34,7 @@ def train_here(
             )
         return train_as_rank(recipe, out, stop_at=stop_at, continue_from=continue_from)
 
-    with handling(_interrupt):  # Until the run is under way there is nothing to save.
+    with handling(interrupt):  # Until the run is under way there is nothing to save.
         if nproc in (None, 1):
             from treadle.training.run import train
 
@@ -73,7 +73,3 @@ def busy_error(out: Path) -> FolderBusyError:
     return FolderBusyError(
         f"{out} is in use by another process. Stop it, or choose another folder."
     )
-
-
-def _interrupt(_number: int) -> None:
-    raise KeyboardInterrupt

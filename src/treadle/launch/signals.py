@@ -17,3 +17,8 @@ def handling(handler: Callable[[int], None]) -> Iterator[None]:
                 earlier = signal.signal(number, lambda received, _: handler(received))
                 restore.callback(signal.signal, number, earlier)
         yield
+
+
+def interrupt(_number: int) -> None:
+    """A handler that treats every such signal as Ctrl-C."""
+    raise KeyboardInterrupt
