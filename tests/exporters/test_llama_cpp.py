@@ -95,6 +95,14 @@ def sentencepiece_bpe(folder):
     return load_tokenizer(folder / "tokenizer.model")
 
 
+def sentencepiece_as_mistral_publishes_it(folder):
+    tokenizer = sentencepiece_bpe(folder)
+    tokenizer.backend.normalizer = None
+    tokenizer.backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    tokenizer.save(folder / "saved")
+    return load_tokenizer(folder / "saved")
+
+
 def tiktoken_ranks(folder):
     tokens = [bytes([byte]) for byte in range(256)] + [b"th", b"he", b" the", b"the", b"\xd0\xb0"]
     lines = [f"{base64.b64encode(token).decode()} {rank}\n" for rank, token in enumerate(tokens)]
@@ -116,6 +124,7 @@ TOKENIZERS = {
     "qwen": with_rules(split(LLAMA3_PATTERN.replace("{1,3}", "")), normalizer=normalizers.NFC()),
     "tekken": with_rules(split(TEKKEN), ignore_merges=True),
     "sentencepiece": sentencepiece_bpe,
+    "metaspace": sentencepiece_as_mistral_publishes_it,
     "tiktoken": tiktoken_ranks,
 }
 

@@ -127,7 +127,7 @@ def test_a_trained_few_level_model_has_our_perplexity(tmp_path, levels, bits, si
     print(levels, figures)
     assert figures["max_weight_difference"] == 0
     assert figures["perplexity_llama_cpp"] == pytest.approx(figures["perplexity"], rel=0.01)
-    verified_gguf(run, tmp_path / "m.gguf")  # The built-in text has eight more languages.
+    verified_gguf(run, tmp_path / "m.gguf")  # The built-in text has nine more languages.
 
 
 @pytest.mark.acceptance

@@ -88,10 +88,10 @@ def test_streamed_pieces_are_whole_characters_that_add_up_to_the_text(prompt, te
 
 
 def test_the_command_prints_the_prompt_and_its_continuation(cli, folder, loaded):
-    arguments = ("generate", folder, "007 é", "--max-tokens", 9, "--precision", "fp32")
-    text = loaded.complete("007 é", max_tokens=9, sampling=Sampling(0.8, seed=0))
-    assert cli(*arguments, "--json").json == {"prompt": "007 é", "text": text}
-    assert cli(*arguments).out == f"007 é{text}\n"
+    arguments = ("generate", folder, "- 007 é", "--max-tokens", 9, "--precision", "fp32")
+    text = loaded.complete("- 007 é", max_tokens=9, sampling=Sampling(0.8, seed=0))
+    assert cli(*arguments, "--json").json == {"prompt": "- 007 é", "text": text}
+    assert cli(*arguments).out == f"- 007 é{text}\n"
     assert cli("generate", folder, "", "--json").json["text"]
 
 

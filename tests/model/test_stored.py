@@ -49,6 +49,12 @@ def test_rope_settings_are_read_in_the_spelling_of_transformers_4_too(tmp_path):
     assert (shape.rope_theta, shape.rope_scaling.factor) == (5e5, 8)
 
 
+def test_sizes_may_be_spelled_as_other_programs_write_them(folder):
+    shape = find_model(folder).shape
+    edit_json(folder / "config.json", hidden_size=64.0, num_attention_heads="4", rope_theta=10000)
+    assert find_model(folder).shape == shape
+
+
 def test_a_slice_is_read_in_its_stored_type(tmp_path):
     weights = find_model(write_tiny_model(tmp_path / "m", dtype="bf16")).weights()
     part = weights.read(UP, (slice(3, 9), slice(10, 12)))

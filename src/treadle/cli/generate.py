@@ -1,6 +1,8 @@
 """`treadle generate`."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
 
 from treadle.cli.output import JsonFlag, show
 from treadle.console import warn
@@ -8,7 +10,7 @@ from treadle.console import warn
 
 def generate(
     model: str,
-    prompt: str,
+    prompt: Annotated[str, Parameter(allow_leading_hyphen=True)],
     /,
     *,
     max_tokens: int = 128,
@@ -54,7 +56,7 @@ def generate(
     ids = loaded.prompt_ids(prompt)
     pieces = loaded.stream(ids, max_tokens=max_tokens, sampling=sampling)
     if len(ids) + max_tokens > loaded.stored.context:
-        warn(f"The model was trained on {loaded.stored.context} tokens; text beyond may be poor.")
+        warn(f"Text may be poor beyond the model's context of {loaded.stored.context} tokens.")
     if json:
         show({"prompt": prompt, "text": "".join(pieces)}, "", as_json=True)
         return

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from treadle import __version__
 from treadle.console import note
 from treadle.errors import InputError
 from treadle.exporters import ownership
@@ -17,6 +16,7 @@ from treadle.files import atomic_file, atomic_folder, json_sha256
 from treadle.model.stored import StoredModel, find_model
 from treadle.text.chat import reply_stop_ids
 from treadle.text.tokenizer import Tokenizer
+from treadle.version import __version__
 
 _FLOAT_TYPES: dict[str, FloatType] = {"f32": "fp32", "bf16": "bf16", "f16": "fp16"}
 _FEWEST_TOKENS_TO_VERIFY = 64

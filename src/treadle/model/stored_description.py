@@ -5,8 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+from pydantic import TypeAdapter, ValidationError
+
 from treadle.errors import InputError
 from treadle.hub import snapshot
+from treadle.recipe.fields import Count
 from treadle.recipe.model import Shape
 from treadle.recipe.validation import validate
 
@@ -64,10 +67,11 @@ def whole_number(values: Mapping[str, Any], key: str, origin: str, default: int 
     value = values.get(key)
     if value is None and default:
         return default
-    if isinstance(value, bool) or not isinstance(value, int) or not 0 < value < 2**31:
+    try:
+        return int(TypeAdapter(Count).validate_python(value))
+    except ValidationError:
         found = "is missing" if value is None else f"is {str(value)[:40]}"
-        raise InputError(f"{origin}: {key} {found}. It must be a positive whole number.")
-    return value
+        raise InputError(f"{origin}: {key} {found}. It must be a positive whole number.") from None
 
 
 def checked_shape(values: Mapping[str, Any], origin: str) -> Shape:
