@@ -35,9 +35,14 @@ def test_text_reads_alike_however_it_was_saved(encoding, tmp_path):
 
 
 def test_stray_bytes_and_half_characters_do_not_stop_a_corpus(tmp_path, capsys):
-    (tmp_path / "a.txt").write_bytes("織機織機織機 ".encode() + b"\xff!")
+    (tmp_path / "a.txt").write_bytes(
+        "織機織機織機 ".encode() + b"\xff! And a NUL, as some exports leave:\0"
+    )
     (tmp_path / "b.jsonl").write_text('{"text": "a\\ud83d"}\n{"text": null}\n{"text": " "}\n')
-    assert list(read_documents([tmp_path])) == ["織機織機織機 \ufffd!", "a\ufffd"]
+    assert list(read_documents([tmp_path])) == [
+        "織機織機織機 \ufffd! And a NUL, as some exports leave:\0",
+        "a\ufffd",
+    ]
     assert "1 damaged" in capsys.readouterr().err
 
 

@@ -1,7 +1,4 @@
-import importlib.util
 import struct
-import sys
-import types
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +6,7 @@ import pytest
 import tokenizers
 
 from support.corpora import BYTES, corpus_of, ids_of, numbered, write_jsonl
+from support.megatron import indexed_dataset
 from treadle.data.corpus import prepared_tokenizer
 from treadle.data.megatron import Index, write_index
 from treadle.data.prepare import prepare
@@ -33,18 +31,8 @@ def write_pair(prefix, documents):
 
 @pytest.fixture(scope="module")
 def megatron():
-    """megatron-core's own module, without the rest of its package, which wants a GPU."""
-    found = importlib.util.find_spec("megatron")
-    if found is None:
-        pytest.skip("needs `pip install --no-deps megatron-core`")
-    root = Path(next(iter(found.submodule_search_locations)))
-    package = types.ModuleType("megatron.core")
-    package.__path__ = [str(root / "core")]
-    sys.modules["megatron.core"] = package
-    importlib.import_module("megatron.core.parallel_state")  # First, for a cycle of imports.
-    yield importlib.import_module("megatron.core.datasets.indexed_dataset")
-    for name in [name for name in sys.modules if name.startswith("megatron")]:
-        del sys.modules[name]
+    with indexed_dataset() as module:
+        yield module
 
 
 @pytest.mark.parametrize(("eos_id", "dtype"), [(65_535, np.uint16), (65_536, np.int32)])

@@ -134,7 +134,8 @@ def _is_binary(path: Path) -> bool:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return False
-    return b"\0" in head or head.startswith(b"%PDF")
+    odd = head.count(0) + head.decode("utf-8", "replace").count("\ufffd")
+    return head.startswith(b"%PDF") or (0 in head and odd > len(head) // 20)
 
 
 def _blocks(path: Path) -> Iterator[str]:
