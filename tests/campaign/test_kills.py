@@ -65,7 +65,6 @@ def test_a_campaign_survives_the_death_of_its_driver_and_of_a_job(cli, tmp_path,
         jobs=2,
     )
     folder = CampaignFolder(tmp_path / "it's a campaign")
-    earlier_jobs = set(cluster.job_ids()) if cluster else set()
 
     with driver(command(file, folder, cluster)):
         [pilot] = wait_until(lambda: under_way(folder), "the pilot")
@@ -79,19 +78,21 @@ def test_a_campaign_survives_the_death_of_its_driver_and_of_a_job(cli, tmp_path,
         finally:
             orphan.resume()
         victim, *_ = wait_until(lambda: [n for n in under_way(folder) if n != pilot], "a run")
-        trainer_of(folder, victim).kill()
+        trainer = trainer_of(folder, victim)
+        trainer.suspend()
+        if cluster:  # Otherwise the job would requeue itself, and the driver notice nothing.
+            call("scancel", History.load(folder, victim).attempts[0].id)
+        trainer.kill()
     status = cli(*command(file, folder, cluster), "--json").json
 
     assert status["states"]["finished"] == status["runs"] == 4
     assert status["tokens"] == 2 * (150 + 200 - 120) * 4 * 32
     attempts = {name: History.load(folder, name).attempts for name in folder.receipted()}
     assert len(attempts[pilot]) == 1
-    if cluster:  # The killed job has requeued itself.
-        assert len(set(cluster.job_ids()) - earlier_jobs) == 4
-        assert cluster.job(attempts[victim][0].id)["Restarts"] == "1"
-    else:
-        assert attempts[victim][0].ending == "lost"
-        assert attempts[victim][1].first_step >= 20
+    assert attempts[victim][0].ending in ("lost", "stopped")
+    assert attempts[victim][1].first_step >= 20
+    if cluster:  # Slurm makes a log for each job.
+        assert len(list(folder.path.glob("jobs/*/slurm/*.log"))) == 5
     assert cli("campaign", "audit", folder.path).code == 0
     run = folder.run(victim)
     assert train(Recipe.load(run.recipe), tmp_path / "calm").val_loss == run.read_result().val_loss

@@ -111,7 +111,7 @@ def test_race_looks_further_when_its_leader_diverges_on_another_seed():
     [
         ([(3.2, 3.21), (3.0, 3.01), (3.3, 3.31)], []),
         ([(3.0, 3.04), (2.99, 3.03), (3.3, 3.31)], ["within seed noise"]),
-        ([(3.2, 3.21), (3.1, 3.11), (3.0, 3.01)], ["optimizer.lr is the highest tried"]),
+        ([(3.2, 3.21), (3.1, 3.11), (3.0, 3.01)], ["edge of the grid: highest lr"]),
         ([(3.2, 3.21), (3.1, 3.11), (3.0, math.inf)], []),
     ],
 )

@@ -65,7 +65,7 @@ class History:
         if not folder.attempts(name).exists():
             return cls()
         stored = read_record(folder.attempts(name))
-        return cls(**stored | {"attempts": [Attempt(**one) for one in stored["attempts"]]})
+        return cls([Attempt(**one) for one in stored.pop("attempts")], **stored)
 
     def save(self, folder: CampaignFolder, name: str) -> None:
         write_record(folder.attempts(name), asdict(self))

@@ -67,7 +67,7 @@ def audit_campaign(folder: CampaignFolder) -> Audit:
 
 def _kept_files(folder: CampaignFolder, receipts: dict[str, Receipt]) -> dict[Path, dict[str, Any]]:
     deleted = folder.read_deletions()
-    files = {}
+    files: dict[Path, dict[str, Any]] = {}
     for name, receipt in receipts.items():
         gone = {path for step in deleted[name] for path in receipt.checkpoint_files(step)}
         root = folder.run(name).path

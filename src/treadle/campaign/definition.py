@@ -186,7 +186,7 @@ def plain_number(value: float) -> float:
 
 def _dotted(grid: Any, prefix: str = "") -> dict[str, Any]:
     """`optimizer: {lr: [...]}` as `optimizer.lr: [...]`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, values in grid.items() if isinstance(grid, dict) else ():
         if isinstance(values, dict) and values:
             flat |= _dotted(values, f"{prefix}{key}.")

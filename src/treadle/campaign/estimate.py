@@ -1,7 +1,7 @@
 """What each policy may cost, before anything is trained."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from treadle.campaign.definition import RATE_KEY, PolicyName, Retention
@@ -38,11 +38,12 @@ def estimate(layout: Layout, jobs: int) -> dict[PolicyName, tuple[Cost, Cost]]:
         policy = Policy(name, layout.campaign.race)
         return _cost(space, policy, layout.retention, lambda p: slope * place[p.setting], working)
 
-    return {
-        name: (cost(name, 1e6), cost(name, -1e-12))
-        for name in names
-        if name != "lr_ceiling" or RATE_KEY in space.grid
-    }
+    def bounds(name: PolicyName) -> tuple[Cost, Cost]:
+        most = cost(name, -1e-12)
+        least = most if name == "full" else cost(name, 1e6)
+        return replace(least, disk_gib=min(least.disk_gib, most.disk_gib)), most
+
+    return {name: bounds(name) for name in names if name != "lr_ceiling" or RATE_KEY in space.grid}
 
 
 def _cost(

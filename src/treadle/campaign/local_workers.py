@@ -5,10 +5,11 @@ import select
 import shutil
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from treadle.campaign.folder import CampaignFolder
+from treadle.launch.processes import core_count
 
 _CORES_FOR_A_JOB = 4
 Process = subprocess.Popen[bytes]
@@ -26,11 +27,7 @@ def visible_gpus() -> list[str]:
 
 
 def default_jobs() -> int:
-    return len(visible_gpus()) or max(1, _cores() // _CORES_FOR_A_JOB)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return len(visible_gpus()) or max(1, core_count() // _CORES_FOR_A_JOB)
 
 
 class LocalWorkers:
@@ -40,12 +37,13 @@ class LocalWorkers:
         self._folder = folder
         self._gpus = visible_gpus()
         self._processes: dict[int, Process] = {}
-        self._retired: list[Process] = []
         path = os.pathsep.join(filter(None, (str(code), os.environ.get("PYTHONPATH"))))
         # Inside an allocation, a worker must not take itself for one of srun's ranks.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("SLURM_STEP_")}
-        threads = str(max(1, _cores() // slots))
-        self._environment = {"OMP_NUM_THREADS": threads, **inherited, "PYTHONPATH": path}
+        threads = max(1, core_count() // slots)
+        if (most := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+            threads = min(threads, max(1, int(most)))
+        self._environment = inherited | {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": path}
 
     def ready(self, slot: int) -> Process:
         """The slot's worker, started if need be."""
@@ -59,7 +57,7 @@ class LocalWorkers:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 bufsize=0,
-                process_group=0,  # Ctrl-C reaches the driver alone, which then asks for a save.
+                start_new_session=True,  # Ctrl-C reaches only the driver, which asks for a save.
             )
         return self._processes[slot]
 
@@ -79,17 +77,13 @@ class LocalWorkers:
     def retire(self, slot: int) -> None:
         """End a slot's worker. One that is training saves first."""
         if process := self._processes.pop(slot, None):
-            process.terminate()
-            self._retired.append(process)
-            self._reap()
+            _end([process])
 
     def close(self) -> None:
-        for process in self._processes.values():
-            process.terminate()
-        self._retired += self._processes.values()
-        self._processes.clear()
-        self._reap()
+        _end([self._processes.pop(slot) for slot in list(self._processes)])
 
-    def _reap(self) -> None:
-        while self._retired:
-            self._retired.pop().communicate()
+
+def _end(processes: list[Process]) -> None:
+    with ExitStack() as waits:
+        for process in processes:
+            waits.enter_context(process).terminate()

@@ -8,7 +8,7 @@ import numpy as np
 
 from treadle.campaign.definition import RATE_KEY
 from treadle.campaign.ranking import Standing, leader
-from treadle.campaign.space import Point, Space, describe_settings, is_number, value_text
+from treadle.campaign.space import Point, Space, describe_settings, is_number, short_key, value_text
 from treadle.reports.page import Html
 from treadle.reports.plots import COLORS, Series, line_plot, plot
 from treadle.run_folder import RunFolder
@@ -108,12 +108,7 @@ def loss_curves(
 
 def _other_keys(space: Space, setting: int, key: str) -> str:
     varied = {k: v for k, v in space.settings[setting].items() if len(space.grid[k]) > 1}
-    return describe_settings({_short(k, space): v for k, v in varied.items() if k != key})
-
-
-def _short(key: str, space: Space) -> str:
-    last = key.rpartition(".")[2]
-    return last if sum(other.rpartition(".")[2] == last for other in space.grid) == 1 else key
+    return describe_settings({short_key(k, space.grid): v for k, v in varied.items() if k != key})
 
 
 def _by_other_keys(

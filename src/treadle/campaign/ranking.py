@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.campaign.space import Losses, Space, is_number
+from treadle.campaign.space import Losses, Space, is_number, short_key
 
 NOISE_ERRORS = 2.0
 """A lead of fewer standard errors than this is within seed noise."""
@@ -75,10 +75,11 @@ class Winner:
     within_noise: bool | None
     """None if there is no runner-up, or one seed only."""
     on_edge: dict[str, str]
-    """The keys whose winning value is the `lowest`, `highest` or `only value` tried here."""
+    """The keys whose winning value is the `lowest`, `highest` or `only` one tried here."""
 
     def caveats(self) -> list[str]:
-        notes = [f"{key} is the {side} tried" for key, side in self.on_edge.items()]
+        edges = [f"{side} {short_key(key, self.settings)}" for key, side in self.on_edge.items()]
+        notes = [f"edge of the grid: {', '.join(edges)}"] if edges else []
         if self.within_noise:
             return ["within seed noise", *notes]
         return ["one seed: noise unknown", *notes] if self.spread is None else notes
@@ -111,7 +112,7 @@ def _edges(space: Space, ranking: Sequence[Standing]) -> dict[str, str]:
         if len(values) > 1 and all(map(is_number, values)):
             tried = [space.settings[standing.setting][key] for standing in ranking]
             if min(tried) == max(tried):
-                edges[key] = "only value"
+                edges[key] = "only"
             elif tried[0] in (min(tried), max(tried)):
                 edges[key] = "lowest" if tried[0] == min(tried) else "highest"
     return edges

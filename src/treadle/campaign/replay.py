@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -37,6 +38,8 @@ def read_losses(space: Space, path: Path) -> dict[Point, float]:
     """The table's rows that lie in the space."""
     names = [*space.grid, "seed", "horizon", "val_loss"]
     table = read_table(path, lambda row: all(find_column(row, name) for name in names))
+    if not table.records:
+        raise InputError(f"{path} has no rows of results.")
     columns = [column for name in names if (column := table.column(name))]
     if len(columns) < len(names):
         missing = next(name for name in names if not table.column(name))
@@ -60,12 +63,12 @@ def read_losses(space: Space, path: Path) -> dict[Point, float]:
 
 
 def _number(value: Any) -> float | None:
-    text = cell_text(value).strip()
+    text = unicodedata.normalize("NFKC", cell_text(value)).strip()
     if re.fullmatch(r"-?(0,\d+|\d+,(\d{1,2}|\d{4,})|\d,\d+[eE][-+]?\d+)", text):
         text = text.replace(",", ".")  # A comma that cannot be separating thousands.
     for parse in (int, float, parse_count):
         with suppress(ValueError):
-            return parse(text)  # type: ignore[no-any-return]
+            return parse(text)
     return None
 
 

@@ -19,7 +19,7 @@ from treadle.campaign.local_workers import LocalWorkers, default_jobs
 from treadle.console import note, warn
 from treadle.errors import EXIT_STOPPED, InputError, TreadleError
 from treadle.files import json_sha256
-from treadle.launch.signals import handling
+from treadle.launch.signals import handling, interrupt
 from treadle.launch.slurm.client import SlurmError
 from treadle.launch.slurm.frozen_code import freeze_code
 from treadle.launch.slurm.job import Job, job_folder
@@ -96,13 +96,9 @@ def open_runner(
         if not folder.manifest.exists():
             write_record(folder.manifest, {})
         runner = Runner(CampaignFolder.open(out), execution, slurm)
-        stack.enter_context(handling(_interrupt))
+        stack.enter_context(handling(interrupt))
         stack.callback(runner.close)
         yield runner
-
-
-def _interrupt(_number: int) -> None:
-    raise KeyboardInterrupt
 
 
 class Runner:
@@ -296,6 +292,7 @@ class Runner:
         if self._slurm:
             return self._submit(name, self._slurm)
         self._workers.assign(attempt.slot or 0, name)
+        note(f"{name}: started")
         return True
 
     def _submit(self, name: str, options: SlurmOptions) -> bool:

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -115,6 +115,12 @@ def value_text(value: Any) -> str:
 
 def describe_settings(settings: Mapping[str, Any]) -> str:
     return " ".join(f"{key}={value_text(value)}" for key, value in settings.items())
+
+
+def short_key(key: str, keys: Iterable[str]) -> str:
+    """`lr` for `optimizer.lr`, unless another of `keys` ends alike."""
+    last = key.rpartition(".")[2]
+    return last if sum(other.rpartition(".")[2] == last for other in keys) == 1 else key
 
 
 def setting_cells(settings: Mapping[str, Any]) -> list[Any]:

@@ -6,12 +6,14 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import psutil
 
 from treadle.campaign.attempts import History, observe, saved_step, unfinished_histories
 from treadle.campaign.folder import CampaignFolder
+from treadle.campaign.space import Point
 from treadle.campaign.stored_grid import StoredGrid
 from treadle.campaign.summary import Summary, summarise
 from treadle.console import warn
@@ -42,6 +44,8 @@ class Status:
     has_driver: bool
     summary: Summary | None
     """None for a plain list of trials."""
+    best_run: Path | None
+    """The first seed's run of the longest horizon's winner."""
 
     @property
     def counts(self) -> dict[str, int]:
@@ -56,6 +60,7 @@ class Status:
         return (self.summary.to_dict() if self.summary else {"winners": []}) | {
             "runs": len(self.runs),
             "tokens": self.tokens,
+            "best_run": self.best_run,
             "done": self.is_done,
             "driver": self.has_driver,
             "states": self.counts,
@@ -70,16 +75,21 @@ def campaign_status(folder: CampaignFolder) -> Status:
     receipts = folder.read_receipts()
     runs = {name: _state(folder, name, one, active) for name, one in histories.items()}
     runs |= {name: RunState(receipt.status) for name, receipt in receipts.items()}
-    summary = None
+    summary, best_run = None, None
     if grid := StoredGrid.load(folder):
         progress = grid.progress(receipts)
         summary = summarise(progress, grid.policy)
+        for winner in summary.winners[-1:]:
+            space = grid.space
+            setting = space.settings.index(winner.settings)
+            best = Point(setting, space.seeds[0], space.horizons.index(winner.horizon))
+            best_run = folder.run(grid.name(best)).path
         wanted = map(grid.name, grid.policy.decide(grid.space, progress.losses).wanted)
         # What the grid or its policy no longer wants counts only while it uses the machine.
         kept = [*active, *(receipt.name for _, receipt in grid.ended(receipts))]
         runs = {name: runs.get(name, RunState("waiting")) for name in (*wanted, *kept)}
     tokens = sum(receipts[name].tokens_trained for name in runs if name in receipts)
-    return Status(runs, tokens, is_locked(folder.path), summary)
+    return Status(runs, tokens, is_locked(folder.path), summary, best_run)
 
 
 def _state(

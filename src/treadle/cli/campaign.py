@@ -176,7 +176,10 @@ def _describe(summary: Summary) -> str:
         f"{summary.policy}: {summary.runs:,} runs, {summary.tokens:,} tokens "
         f"({summary.tokens / summary.full_tokens:.1%} of the full grid from scratch)"
     )
-    return f"{spent}\n\n{text_table(*summary.winners_table())}" if summary.winners else spent
+    parts = [spent, text_table(*summary.winners_table())] if summary.winners else [spent]
+    if sum(horizon["decided"] for horizon in summary.horizons) > len(summary.winners):
+        parts.append("A horizon has no winner, because every setting diverged.")
+    return "\n\n".join(parts)
 
 
 def _show_status(folder: Path, as_json: bool) -> "Status":
@@ -197,6 +200,7 @@ def _show_status(folder: Path, as_json: bool) -> "Status":
     if len(rows) > _MOST_LISTED:
         parts.append(f"--json lists {len(rows) - _MOST_LISTED:,} more.")
     parts += [_describe(found.summary)] if found.summary else []
+    parts += [f"Best run: {found.best_run}"] if found.best_run else []
     show(found.to_dict(), "\n\n".join(parts), as_json=as_json)
     return found
 
@@ -237,7 +241,7 @@ def _show_dry_run(
     parts = [
         f"{len(space.settings):,} settings x {len(space.seeds)} seeds x {len(horizons)} horizons: "
         f"{short_count(space.full_tokens())} tokens from scratch. Runs at once: {found.jobs}.",
-        text_table([space.unit, "steps", "branch step"], [list(h.values()) for h in horizons]),
+        text_table(["horizon", "steps", "branch step"], [list(h.values()) for h in horizons]),
         text_table(["policy", "runs", "tokens", "disk, GiB"], rows),
     ]
     if found.reused_runs:
