@@ -10,21 +10,15 @@ from cyclopts import Parameter
 from treadle.cli.output import JsonFlag, show
 from treadle.cli.slurm_options import NO_SLURM, SlurmFlags, submit_and_show
 from treadle.console import short_count
-from treadle.errors import EXIT_FAILED, EXIT_STOPPED, InputError
+from treadle.errors import InputError
 from treadle.launch.local import busy_error, check_run, train_here
-from treadle.launch.slurm.job import job_folder
+from treadle.launch.outcome import exit_code
+from treadle.launch.slurm.job import JOB_VARIABLE, job_folder
 from treadle.launch.slurm.submission import poll
 from treadle.launch.slurm.training import training_job
 from treadle.locks import is_locked
 from treadle.recipe.schema import Recipe
 from treadle.run_folder import Result, RunFolder
-
-EXIT_CODES = {
-    "finished": 0,
-    "stopped": EXIT_STOPPED,
-    "diverged": EXIT_FAILED,
-    "failed": EXIT_FAILED,
-}
 
 NprocFlag = Annotated[
     int | None,
@@ -115,6 +109,7 @@ def _show_result(result: Result, out: Path, as_json: bool) -> int:
         lines += [f"Report: {folder.report}"] if folder.report.exists() else []
     else:
         lines = [f"{result.status.capitalize()} after {progress}: {result.reason}"]
-        lines += ["Run the command again to continue."] if result.status == "stopped" else []
+        if result.status == "stopped" and JOB_VARIABLE not in os.environ:
+            lines.append("Run the command again to continue.")
     show({"out": out, **asdict(result)}, "\n".join(lines), as_json=as_json)
-    return EXIT_CODES[result.status]
+    return exit_code(result)

@@ -19,6 +19,7 @@ from pathlib import Path
 from treadle.console import note
 from treadle.errors import EXIT_BAD_INPUT, InputError, TreadleError
 from treadle.files import read_json, write_json
+from treadle.launch.outcome import NextResult
 from treadle.launch.rank import error_path
 from treadle.launch.signals import handling
 from treadle.locks import folder_lock
@@ -42,14 +43,16 @@ def train_in_processes(
         "stop_at": stop_at,
         "continue_from": continue_from,
     }
+    next_result = NextResult(folder)
     received: list[int] = []
     with tempfile.TemporaryDirectory(prefix="treadle-") as name, handling(received.append):
         mailbox = Path(name)
         write_json(mailbox / "request.json", request)
         with _ranks(mailbox, nproc) as ranks:
             codes = _wait(ranks, received, recipe.parallel.timeout)
-        if any(codes):
-            raise _record_failure(folder, _first_failure(codes, mailbox, folder))
+        recorded = next_result.read()
+        if any(codes) and (recorded is None or recorded.status == "failed"):
+            raise _record_failure(folder, _first_failure(codes, mailbox, recorded))
     result = folder.read_result()
     if result is None:
         raise TreadleError(f"The ranks ended without writing {folder.result}.")
@@ -116,7 +119,7 @@ def _wait(ranks: list[Process], received: list[int], timeout: float) -> list[int
         time.sleep(_POLL_SECONDS)
 
 
-def _first_failure(codes: list[int | None], mailbox: Path, folder: RunFolder) -> TreadleError:
+def _first_failure(codes: list[int | None], mailbox: Path, recorded: Result | None) -> TreadleError:
     """The cause, and not the broken connections that the other ranks then report."""
     for rank, code in enumerate(codes):
         if code is not None and code < 0:
@@ -126,9 +129,8 @@ def _first_failure(codes: list[int | None], mailbox: Path, folder: RunFolder) ->
     paths = {rank: error_path(mailbox, rank) for rank in range(len(codes))}
     reported = sorted((p.stat().st_mtime_ns, rank) for rank, p in paths.items() if p.exists())
     if not reported:
-        verdict = folder.read_result()  # The watchdog leaves one, and exits.
-        if verdict and verdict.status == "failed" and verdict.reason:
-            return TreadleError(verdict.reason)
+        if recorded and recorded.reason:  # The watchdog writes down its verdict, and exits.
+            return TreadleError(recorded.reason)
         rank, code = next((rank, code) for rank, code in enumerate(codes) if code)
         return TreadleError(f"rank {rank} exited with code {code}.")
     rank = reported[0][1]

@@ -11,6 +11,7 @@ from pathlib import Path
 from treadle.console import note, warn
 from treadle.errors import EXIT_BAD_INPUT, EXIT_FAILED
 from treadle.files import read_manifest, write_json
+from treadle.launch.outcome import NextResult, exit_code
 from treadle.launch.signals import handling
 from treadle.launch.slurm.client import SlurmError, call, describe
 from treadle.launch.slurm.job import JOB_FORMAT, JOB_VARIABLE, Job
@@ -29,16 +30,15 @@ class Attempt:
         self.job_id = job_id
         self.run = RunFolder(job.run) if job.run else None
         self.first_step = self._saved_step()
-        self.earlier_result = self._result_stamp()
+        self.next_result = NextResult(self.run) if self.run else None
 
-    def is_final(self, code: int) -> bool:
-        """Whether the command ended in a way that another attempt would only repeat."""
-        has_result = self.run and self._result_stamp() != self.earlier_result
-        result = self.run.read_result() if self.run and has_result else None
+    def conclude(self, code: int) -> tuple[int, bool]:
+        """The job's exit code, and whether another attempt could get further."""
+        result = self.next_result.read() if self.next_result else None
         if result is None or result.status == "failed":
-            return code in (0, EXIT_BAD_INPUT)
+            return (code if code >= 0 else EXIT_FAILED), code not in (0, EXIT_BAD_INPUT)
         reached_stop = self.job.stop_at is not None and result.steps >= self.job.stop_at
-        return result.status != "stopped" or reached_stop
+        return exit_code(result), result.status == "stopped" and not reached_stop
 
     def requeue(self) -> None:
         """Go back into the queue, unless the job was cancelled or keeps getting nowhere."""
@@ -65,11 +65,6 @@ class Attempt:
     def _saved_step(self) -> int:
         return max(self.run.checkpoint_steps(), default=0) if self.run else 0
 
-    def _result_stamp(self) -> int | None:
-        if self.run is None or not self.run.result.exists():
-            return None
-        return self.run.result.stat().st_mtime_ns
-
 
 def supervise(attempt: Attempt, command: Sequence[str]) -> int:
     received: list[int] = []
@@ -85,9 +80,10 @@ def supervise(attempt: Attempt, command: Sequence[str]) -> int:
                     _requeue_patiently(attempt)
                     is_decided = True
             time.sleep(_POLL_SECONDS)
-        if not is_decided and not attempt.is_final(step.returncode):
+        code, can_go_on = attempt.conclude(step.returncode)
+        if can_go_on and not is_decided:
             _requeue_patiently(attempt)
-    return step.returncode if step.returncode >= 0 else EXIT_FAILED
+    return code
 
 
 def _is_ending(job_id: str) -> bool:
