@@ -22,7 +22,8 @@ BATCH_SIZE = 8
 RATE = 2e-5
 TRL_SETTINGS = {
     "trl": {},
-    "trl-packing": {"packing": True},
+    # TRL counts packed sequences. Two of 1,024 tokens hold about nine GSM8K examples.
+    "trl-packing": {"packing": True, "per_device_train_batch_size": 2},
     "trl-no-recompute": {"gradient_checkpointing": False},
 }
 CONTENDERS = ["treadle", *TRL_SETTINGS]
@@ -74,12 +75,11 @@ def train_with_trl(options, out):
     config = SFTConfig(
         output_dir=str(out),
         num_train_epochs=1,
-        per_device_train_batch_size=BATCH_SIZE,
         learning_rate=RATE,
         bf16=options.precision == "bf16",
         use_cpu=not torch.cuda.is_available(),
         report_to="none",
-        **TRL_SETTINGS[options.contender],
+        **{"per_device_train_batch_size": BATCH_SIZE} | TRL_SETTINGS[options.contender],
     )
     clock = StepClock()
     trainer = SFTTrainer(

@@ -151,6 +151,15 @@ def test_text_is_not_taken_for_examples(tmp_path):
     assert not holds_examples(SourceSpec(path=str(path), field="answer"))
 
 
+def test_a_replacement_character_is_valid_utf8(tmp_path):
+    assert chats(write_csv(tmp_path / "qa.csv", [("\ufffd", "a")])) == [chat("\ufffd", "a")]
+
+
+def test_an_unnamed_first_column_is_the_index(tmp_path):
+    table = read_table(write_csv(tmp_path / "t.csv", [("7", "x", "y")], header=("", "a", "b")))
+    assert table.records[0].values == {"index": "7", "a": "x", "b": "y"}
+
+
 def test_quotes_are_text_in_a_plain_tsv(tmp_path):
     (tmp_path / "qa.tsv").write_text('question\tanswer\n"Hi" means?\t"Hello\nb\tc\n')
     assert chats(tmp_path / "qa.tsv") == [chat('"Hi" means?', '"Hello'), chat("b", "c")]

@@ -77,8 +77,13 @@ def _encoding_of(path: Path) -> str:
                 break
             sample = file.read(_CHUNK)
         sample += file.read(_CHUNK)
-    beyond_ascii = re.sub(r"[\x00-\x7f]+", "", sample.decode("utf-8", "replace"))
-    if beyond_ascii.count("\ufffd") <= len(beyond_ascii) // 4:
+    # U+FFFD that the file itself holds is valid UTF-8, unlike that which the decoder puts in.
+    decoded = sample.replace("\ufffd".encode(), "é".encode()).decode("utf-8", "replace")
+    beyond_ascii = re.sub(r"[\x00-\x7f]+", "", decoded)
+    cut_off = len(sample) > _CHUNK  # The sample may end inside a character.
+    if beyond_ascii.count("\ufffd") <= len(beyond_ascii) // 4 + (
+        cut_off and decoded[-1] == "\ufffd"
+    ):
         return "utf-8"
     return _code_page(path, sample[: sample.rfind(b"\n")] if len(sample) > _CHUNK else sample)
 

@@ -120,7 +120,7 @@ def _parquet_records(path: Path) -> Iterator[Record]:
     import pyarrow.parquet
 
     try:
-        with pyarrow.parquet.ParquetFile(path) as file:
+        with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
             rows = (row for batch in file.iter_batches(256) for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
                 yield Record(row, str(path), number)
@@ -215,7 +215,8 @@ def _records(path: Path, rows: Iterator[list[str]], header: int) -> Iterator[Rec
     names = next(islice(rows, header, None), [])
     seen: Counter[str] = Counter()
     columns = {}
-    for position, name in enumerate(names):
+    for position, heading in enumerate(names):
+        name = heading or ("index" if position == 0 else "")  # pandas leaves its index unnamed.
         seen[name] += 1
         if name:
             columns[name if seen[name] == 1 else f"{name} ({seen[name]})"] = position
