@@ -40,8 +40,24 @@ def response_plot(space: Space, ranking: Sequence[Standing], horizon: int, key: 
         color = colors.index(label) if len(colors) <= len(COLORS) else None
         series.append(Series(label, x, y, "joined", error, color))
     log_x = min(space.grid[key]) > 0 and max(space.grid[key]) >= 2 * min(space.grid[key])
-    title = f"Horizon {space.horizons[horizon]:,}"
-    return line_plot(title, series, x_label=key, y_label="validation loss", log_x=log_x)
+    return line_plot(
+        f"Horizon {space.horizons[horizon]:,}",
+        series,
+        x_label=key,
+        y_label="validation loss",
+        log_x=log_x,
+        y_limits=_without_outliers([standing.mean for standing in ranking]),
+    )
+
+
+def _without_outliers(losses: Sequence[float]) -> tuple[float | None, float | None]:
+    """Limits that let a run which nearly diverged leave the plot."""
+    finite = [loss for loss in losses if math.isfinite(loss)] or [0.0]
+    low = min(finite)
+    usual = float(np.quantile(finite, 0.8, method="higher")) - low
+    return (
+        (low - 0.3 * usual, low + 3 * usual) if 0 < 4 * usual < max(finite) - low else (None, None)
+    )
 
 
 def heat_map(space: Space, ranking: Sequence[Standing], horizon: int, key: str) -> Html:
@@ -79,7 +95,8 @@ def heat_map(space: Space, ranking: Sequence[Standing], horizon: int, key: str) 
                 )
         ceiling = high + 0.15 * (high - low)
         axes.pcolormesh(means, cmap="Blues_r", vmin=low, vmax=ceiling, edgecolors="white")
-        axes.set_xticks(np.arange(len(columns)) + 0.5, [value_text(v)[:24] for v in columns])
+        named = range(0, len(columns), math.ceil(len(columns) / _MOST_HEAT_COLUMNS))
+        axes.set_xticks([i + 0.5 for i in named], [value_text(columns[i])[:24] for i in named])
         axes.set_yticks(np.arange(len(rows)) + 0.5, [label[:40] for label in rows])
         axes.set(xlabel=key, ylim=(len(rows), 0))
         axes.grid(visible=False)

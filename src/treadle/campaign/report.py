@@ -12,7 +12,7 @@ from treadle.campaign.progress import Progress
 from treadle.campaign.ranking import Standing, leader
 from treadle.campaign.space import Point, describe_settings, setting_cells
 from treadle.campaign.stored_grid import StoredGrid
-from treadle.campaign.summary import Summary, rankings, summarise
+from treadle.campaign.summary import Summary, rankings, rough, summarise
 from treadle.console import short_count
 from treadle.errors import InputError
 from treadle.reports import page
@@ -49,7 +49,7 @@ def write_report(
     """Write `report.html` and the tables into `out`, by default the campaign's folder."""
     results, out = _Results.load(folder), out or folder.path
     tables = {
-        "winners": results.summary.winners_table(),
+        "winners": results.summary.winners_table(exact=True),
         "rankings": _rankings_table(results),
         "runs": _runs_table(results),
         "tokens": _tokens_table(results),
@@ -67,7 +67,7 @@ def write_report(
         paths[0],
         f"Campaign {folder.path.name}",
         _headline(results.summary),
-        _winners(results.summary, tables["winners"]),
+        _winners(results.summary),
         comparison,
         *_figures(results),
         page.section("Tokens", page.table(*tables["tokens"])),
@@ -155,20 +155,30 @@ def _headline(summary: Summary) -> page.Html:
     )
 
 
-def _winners(summary: Summary, table: Table) -> page.Html:
+def _winners(summary: Summary) -> page.Html:
     explanation = (
         f"Horizons are in {summary.unit.replace('_', ' ')}. The loss is the mean over seeds, the "
         "spread their standard deviation, and the lead the distance to the runner-up."
     )
     if not summary.winners:
         explanation = "No horizon has a winner yet."
-    return page.section("Winners", page.table(*table), page.paragraph(explanation))
+    return page.section(
+        "Winners", page.table(*summary.winners_table()), page.paragraph(explanation)
+    )
 
 
 def _comparison(pairs: list[Pair], folder: CampaignFolder, other: CampaignFolder) -> page.Html:
     header = ["horizon", "pairing", "pairs", "won", "difference", "standard error", "within noise"]
     rows = [
-        [v.horizon, v.kind, v.pairs, v.first_wins, v.difference, v.error, v.within_noise]
+        [
+            v.horizon,
+            v.kind,
+            v.pairs,
+            v.first_wins,
+            rough(v.difference),
+            rough(v.error),
+            v.within_noise,
+        ]
         for v in verdicts(pairs)
     ]
     return page.section(

@@ -265,13 +265,15 @@ class Runner:
     def _request(self, trial: Trial) -> None:
         # A receipt covers the scores, so no run may leave them to a job of their own.
         recipe = trial.recipe.with_overrides({"eval.separate": False})
+        if self._slurm:  # Its job will be offline, so the hub's commits are settled here.
+            recipe = preflight(recipe, self.folder.run(trial.name).path).recipe
         parent: dict[str, Any] | None = asdict(trial.parent) if trial.parent else None
         path = self.folder.request(trial.name)
         if path.exists() and saved_step(self.folder, trial.name):
             parent = read_record(path)["parent"]  # Its checkpoints descend from that one.
         request = {
             "identity": json_sha256(trial.recipe.identity()),
-            "recipe": (preflight(recipe).recipe if self._slurm else recipe).to_dict(),
+            "recipe": recipe.to_dict(),
             "parent": parent,
         }
         write_record(path, request)

@@ -27,16 +27,22 @@ class Summary:
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
-    def winners_table(self) -> tuple[list[str], list[list[Any]]]:
+    def winners_table(self, *, exact: bool = False) -> tuple[list[str], list[list[Any]]]:
         keys = self.winners[0].settings if self.winners else ()
         rows = [
             [
                 *(winner.horizon, *setting_cells(winner.settings), winner.val_loss),
-                *(winner.spread, winner.lead, "; ".join(winner.caveats())),
+                *(gap if exact else rough(gap) for gap in (winner.spread, winner.lead)),
+                "; ".join(winner.caveats()),
             ]
             for winner in self.winners
         ]
         return ["horizon", *keys, "val_loss", "spread", "lead", "caveats"], rows
+
+
+def rough(gap: float | None) -> float | None:
+    """Two digits are all that a few seeds can support."""
+    return None if gap is None else float(f"{gap:.2g}")
 
 
 def rankings(progress: Progress) -> list[list[Standing]]:
