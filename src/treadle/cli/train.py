@@ -82,11 +82,11 @@ def run_recipe(
     if options is None:
         result = train_here(recipe, out, nproc=nproc, stop_at=stop_at, continue_from=continue_from)
         # Launchers kill all ranks when one exits with a code, so only rank 0 has one.
-        return _show_result(result, out, as_json) if os.environ.get("RANK", "0") == "0" else 0
+        return show_result(result, out, as_json) if os.environ.get("RANK", "0") == "0" else 0
     resolved, done = check_run(recipe, out, options.processes, continue_from)
     done = done or _stopped_past(RunFolder(out), stop_at)
     if done:
-        return _show_result(done, out, as_json)
+        return show_result(done, out, as_json)
     if not slurm.dry_run and is_locked(out) and not poll([job_folder(out)]):
         raise busy_error(out)
     job = training_job(resolved, out, options, stop_at=stop_at, continue_from=continue_from)
@@ -100,7 +100,7 @@ def _stopped_past(folder: RunFolder, stop_at: int | None) -> Result | None:
     return result if has_stopped else None
 
 
-def _show_result(result: Result, out: Path, as_json: bool) -> int:
+def show_result(result: Result, out: Path, as_json: bool) -> int:
     folder = RunFolder(out)
     progress = f"{result.steps} steps, {short_count(result.tokens)} tokens"
     if result.status == "finished":

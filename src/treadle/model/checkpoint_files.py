@@ -82,7 +82,7 @@ class StoredCheckpoint:
 
     @property
     def traits(self) -> dict[str, Any]:
-        """`context`, `sliding_window`, `stop_ids`, `sampling` and `levels`, as `model/` has them."""
+        """What `model/` says beyond the shape: its context, stop ids, levels and so on."""
         traits = self.manifest["traits"]
         return {**traits, "stop_ids": tuple(traits["stop_ids"]), "levels": self.levels}
 

@@ -15,7 +15,7 @@ class DivergedError(Exception):
 
 
 class Health(Hook):
-    """Goes first: on the steps where other hooks act, it waits for the device and updates `state`."""
+    """Goes first. On steps where other hooks act, it waits for the device and updates `state`."""
 
     def __init__(self, state: RunState, cadence: Cadence, max_bad_steps: int) -> None:
         self._state, self._cadence, self._limit = state, cadence, max_bad_steps

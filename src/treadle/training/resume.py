@@ -55,9 +55,8 @@ def find_start(
     if own:
         return _resume(prepared, folder, own, damaged, result if has_ended else None)
     if has_ended:
-        raise InputError(
-            f"{folder.path} holds a run that has ended, and {_difference(prepared, folder)}. {_ELSEWHERE}"
-        )
+        difference = _difference(prepared, folder)
+        raise InputError(f"{folder.path} holds a run that has ended; {difference}. {_ELSEWHERE}")
     if continue_from is None:
         return Start()
     others = _readable(_checkpoints_at(continue_from), damaged)

@@ -1,0 +1,54 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
+export PATH := $(abspath $(BIN)):$(CURDIR)/.tools/llama/bin:$(PATH)
+
+.PHONY: demo test test-all test-external test-gpu acceptance bench lint docs
+
+demo: $(VENV)/.base
+	$(BIN)/treadle demo
+
+test: $(VENV)/.dev
+	$(PYTEST)
+
+test-all: test test-external
+
+test-external: $(VENV)/.dev
+	$(PYTEST) -m "external and not acceptance"
+
+test-gpu: $(VENV)/.dev
+	$(BIN)/pytest -m gpu
+
+acceptance: $(VENV)/.dev
+	$(BIN)/pytest -m acceptance --timeout 0 --capture no
+
+bench: $(VENV)/.bench
+	$(BIN)/python benchmarks/throughput.py
+	$(BIN)/python benchmarks/throughput.py --suite levels
+	$(BIN)/python benchmarks/throughput.py --suite gossip
+	$(BIN)/python benchmarks/data.py
+	$(BIN)/python benchmarks/campaign.py
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: $(VENV)/.base
+	$(BIN)/python -m treadle.recipe.reference > docs/recipe.md
+
+$(VENV)/.base: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.base
+	$(INSTALL) --editable ".[dev]"
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.dev
+	$(INSTALL) --editable ".[bench]"
+	touch $@

@@ -1,0 +1,36 @@
+import pytest
+import torch
+
+from treadle.model.decoder import Decoder
+from treadle.model.steps import Controls
+from treadle.optim.optimizer import Optimizer
+from treadle.parallel.layout import Layout
+from treadle.parallel.sharding import locate_parts
+from treadle.recipe import training
+from treadle.recipe.model import Model
+
+
+@pytest.mark.parametrize("name", ["adamw", "muon"])
+@pytest.mark.parametrize(
+    ("kind", "marks"),
+    [
+        ("matrices", "_proj.weight"),
+        ("embedding", "embed"),
+        ("head", "lm_head"),
+        ("norms", "norm"),
+        ("biases", "bias"),
+    ],
+)
+def test_only_the_chosen_parameters_decay(name, kind, marks):
+    shape = Model(width=8, layers=1, qkv_bias=True, tie_embeddings=False).shape(16)
+    model = Decoder(shape)
+    for parameter in model.parameters():
+        parameter.data.fill_(1)
+        parameter.grad = torch.zeros_like(parameter)
+    parts = locate_parts(model, shape.tensors(), Layout(), 0)
+    optimizer = Optimizer(parts, training.Optimizer(name=name, decayed=[kind]))
+    optimizer.update(
+        Controls(1, lr=0.5, weight_decay=0.5, float8=False, consensus=1), torch.tensor(1.0)
+    )
+    values = {part.name: part.weight.unique().item() for part in parts}
+    assert values == {name: 0.75 if marks in name else 1 for name in shape.tensors()}

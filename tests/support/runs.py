@@ -1,0 +1,61 @@
+"""Reading runs, and training them in several processes."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import torch
+
+from treadle.model.checkpoint_files import open_checkpoint
+from treadle.run_folder import RunFolder
+
+
+def metrics(run, key):
+    return [line[key] for line in RunFolder(run).read_metrics() if key in line]
+
+
+def tensors(run, step=None):
+    """Everything in a checkpoint, by default the newest."""
+    folder = RunFolder(run)
+    checkpoint = open_checkpoint(folder.checkpoint(step or folder.checkpoint_steps()[-1]))
+    return {key: checkpoint.read(key) for key in checkpoint.manifest["tensors"]}
+
+
+def assert_identical(run, other):
+    ours, theirs = tensors(run), tensors(other)
+    assert ours.keys() == theirs.keys()
+    assert [key for key in ours if not torch.equal(ours[key], theirs[key])] == []
+    weights = "model/model.safetensors"
+    assert (run / weights).read_bytes() == (other / weights).read_bytes()
+
+
+def train_on_ranks(count, jobs):
+    """Train (recipe, folder, stop_at) one after the other in one launch, which is the slow part."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    listed = json.dumps([(recipe.to_dict(), str(out), stop_at) for recipe, out, stop_at in jobs])
+    shared = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-P", __file__, listed],
+            env=os.environ
+            | shared
+            | {"RANK": str(n), "LOCAL_RANK": str(n), "OMP_NUM_THREADS": "1"},
+        )
+        for n in range(count)
+    ]
+    try:
+        assert [rank.wait() for rank in ranks] == [0] * count
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+if __name__ == "__main__":
+    import treadle
+
+    for values, folder, last_step in json.loads(sys.argv[1]):
+        treadle.train(treadle.Recipe.from_dict(values), folder, stop_at=last_step)

@@ -1,0 +1,127 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from support import peak_memory
+from support.tiny import tiny_recipe
+from treadle import Recipe, RecipeError
+from treadle.parallel.layout import Layout, choose_layout
+from treadle.training.plan import plan
+
+ABSENT = {"tokenizer": "./absent", "data": {"sources": {"web": "absent"}}}
+SMALL = {"width": 320, "layers": 8, "ffn": 896, "vocab_size": 32000}
+LLAMA = {
+    "width": 4096,
+    "layers": 32,
+    "heads": 32,
+    "kv_heads": 8,
+    "ffn": 14336,
+    "vocab_size": 128256,
+    "tie_embeddings": False,
+}
+
+
+def llama(*overrides):
+    values = ABSENT | {"model": LLAMA, "train": {"steps": 1000, "batch_size": 2048}}
+    return Recipe.from_dict(values, ["data.seq_len=4096", "optimizer.name=adamw", *overrides])
+
+
+def test_plan_needs_neither_data_nor_tokenizer(cli, tmp_path):
+    values = ABSENT | {"model": SMALL, "train": {"batch_size": 128}, "optimizer": {"lr": 1}}
+    (tmp_path / "r.json").write_text(
+        json.dumps(values | {"schedule": {"warmup_steps": 312, "decay_fraction": 0.1}})
+    )
+    found = cli("plan", tmp_path / "r.json", "--lr-at", "156,3000", "--json").json
+    assert [found[key] for key in ("parameters", "steps", "tokens", "tokens_per_step")] == [
+        20_403_520,
+        3113,
+        408_027_136,
+        131_072,
+    ]
+    assert found["lr_at"] == pytest.approx({"156": 0.5, "3000": 0.201873}, rel=1e-5)
+    assert "20,403,520" in cli("plan", tmp_path / "r.json").out
+    assert cli("plan", tmp_path / "r.json", "--lr-at", "0").code == 2
+
+
+def test_a_length_in_epochs_uses_the_data_where_it_is_at_hand(tmp_path):
+    recipe = tiny_recipe(tmp_path, ["train.epochs=2"])
+    assert plan(recipe).tokens == pytest.approx(2 * 27_000, rel=0.05)
+    assert plan(recipe.with_overrides(["data.sources.text.path=absent"])).steps is None
+
+
+def test_the_default_layout_shards_no_further_than_memory_demands():
+    small = Recipe.from_dict(ABSENT | {"model": SMALL})
+    assert choose_layout(small, 16, 8, 80e9) == Layout(replicate=16)
+    assert choose_layout(llama(), 512, 8, 80e9) == Layout(replicate=64, shard=8)
+    assert choose_layout(llama(), 512, 8, 24e9) == Layout(replicate=16, shard=32)
+    assert choose_layout(llama("parallel.tensor=2", "parallel.replicate=2"), 16, 8, 80e9) == Layout(
+        2, 4, 2
+    )
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("parallel.shard=8", "needs 8 processes, not 6"),
+        ("parallel.tensor=3", "must divide model.heads"),
+        ("gossip.workers=8", "cannot share evenly"),
+    ],
+)
+def test_a_layout_that_does_not_fit_the_devices_is_refused(override, message):
+    with pytest.raises(RecipeError, match=message):
+        plan(llama(override), devices=6)
+
+
+def test_plan_says_what_to_change_and_is_right():
+    assert plan(llama(), devices=512).fits
+    tight = plan(llama(), devices=8, device_memory_gib=40)
+    assert not tight.fits
+    advice = tight.notes[0].partition("set ")[2].rstrip(".").split()
+    assert plan(llama(*advice), devices=8, device_memory_gib=40).fits
+    assert "devices" in plan(llama(), devices=1).notes[0]
+
+
+def test_auto_takes_a_smaller_micro_batch_on_a_smaller_device():
+    recipe = Recipe.from_dict(ABSENT | {"model": SMALL, "train": {"batch_size": 128}})
+    small, large = (plan(recipe, device_memory_gib=size) for size in (8, 80))
+    assert small.fits
+    assert 1 < small.micro_batch_size < large.micro_batch_size == 128
+
+
+SHAPES = {
+    "long rows": {
+        "model": {"width": 128, "layers": 6, "vocab_size": 1024},
+        "data.seq_len": 512,
+        "train.batch_size": 8,
+    },
+    "wide": {
+        "model": {"width": 768, "layers": 4, "vocab_size": 1024},
+        "data.seq_len": 64,
+        "train.batch_size": 2,
+    },
+    "large vocabulary": {
+        "model": {"width": 256, "layers": 4, "vocab_size": 32000},
+        "data.seq_len": 256,
+        "train.batch_size": 4,
+        "train.recompute_every": 1,
+    },
+}
+
+
+@pytest.mark.external
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("shape", SHAPES)
+def test_planned_memory_is_within_a_quarter_of_the_measured_peak(tmp_path, shape):
+    recipe = tiny_recipe(
+        tmp_path,
+        SHAPES[shape] | {"train.steps": 3, "train.device": "cpu", "data.validation_fraction": 0},
+    )
+    (tmp_path / "recipe.yaml").write_text(recipe.to_yaml())
+    command = [sys.executable, "-P", peak_memory.__file__, tmp_path]
+    measured = float(subprocess.check_output(command, env=os.environ | {"OMP_NUM_THREADS": "1"}))
+    planned = plan(recipe).memory_per_device_gib
+    print(f"{shape}: planned {planned:.3f} GiB, measured {measured:.3f}")
+    assert planned == pytest.approx(measured, rel=0.25)

@@ -1,0 +1,200 @@
+import shutil
+
+import pytest
+
+import treadle
+from support.runs import assert_identical, metrics, tensors
+from support.tiny import tiny_recipe, write_corpus
+from treadle.errors import InputError
+from treadle.run_folder import RunFolder
+
+FEATURES = {
+    "plain": {},
+    "muon in bf16": {"optimizer.name": "muon", "train.precision": "bf16"},
+    "masked, in passes": {"data.document_masking": True, "train.micro_batch_size": 3},
+    "several epochs": {"data.sources.text.limit": 4, "data.validation_fraction": 0},
+    "few levels": {"quantize": {"levels": 3, "start_step": 4}},
+    "float8": {"float8": {"recipe": "tensorwise", "until": 0.75}},
+    "gossip": {"gossip": {"workers": 4, "scheme": "atc", "adaptive_consensus": {}}},
+}
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_resuming_in_warmup_plateau_and_decay_is_exact(tmp_path, feature):
+    recipe = tiny_recipe(tmp_path, FEATURES[feature])
+    whole = treadle.train(recipe, tmp_path / "whole")
+    for step in (1, 5, 11):
+        assert treadle.train(recipe, tmp_path / "run", stop_at=step).steps == step
+    assert treadle.train(tmp_path / "run/recipe.yaml", tmp_path / "run").val_loss == whole.val_loss
+    assert_identical(tmp_path / "run", tmp_path / "whole")
+    for key in ("step", "tokens", "lr", "loss", "epochs/text"):
+        assert metrics(tmp_path / "run", key) == metrics(tmp_path / "whole", key)
+    assert (metrics(tmp_path / "run", "epochs/text")[-1] > 3) == (feature == "several epochs")
+
+
+def test_repeating_a_command_changes_nothing(tmp_path, capsys):
+    recipe = tiny_recipe(tmp_path)
+    assert treadle.train(recipe, tmp_path / "run", stop_at=3).status == "stopped"
+    assert treadle.train(recipe, tmp_path / "run", stop_at=3).steps == 3
+    result = treadle.train(recipe, tmp_path / "run")
+    written = (tmp_path / "run/model/model.safetensors").stat().st_mtime_ns
+    assert treadle.train(recipe, tmp_path / "run") == result
+    assert (tmp_path / "run/model/model.safetensors").stat().st_mtime_ns == written
+    assert "already finished" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ("seed=1", "seed was 42, now 1"),
+        ("model.ffn=96", "model.ffn was 64, now 96"),
+        ("train.batch_size=8", "train.batch_size"),
+        ("optimizer.lr=1e-3", "step 1 would have had lr"),
+        ("train.steps=4", "train.steps was 12, now 4"),
+        ("quantize.levels=17", "quantize"),
+    ],
+)
+@pytest.mark.parametrize("stop_at", [5, None])
+def test_an_unsafe_change_is_named_and_nothing_is_touched(tmp_path, change, named, stop_at):
+    recipe = tiny_recipe(tmp_path)
+    treadle.train(recipe, tmp_path / "run", stop_at=stop_at)
+    files = [path for path in (tmp_path / "run").rglob("*") if path.is_file()]
+    before = [path.read_bytes() for path in files]
+    with pytest.raises(InputError, match=named if stop_at else change.partition("=")[0]):
+        treadle.train(recipe.with_overrides([change]), tmp_path / "run")
+    assert [path.read_bytes() for path in files] == before
+
+
+def test_changed_data_is_refused_and_moved_data_is_not(tmp_path):
+    recipe = tiny_recipe(tmp_path)
+    treadle.train(recipe, tmp_path / "whole")
+    treadle.train(recipe, tmp_path / "run", stop_at=5)
+    shutil.move(tmp_path / "corpus.jsonl", tmp_path / "moved.jsonl")
+    write_corpus(tmp_path / "corpus.jsonl", seed=1)
+    with pytest.raises(InputError, match="'text' has changed"):
+        treadle.train(recipe, tmp_path / "run")
+    moved = recipe.with_overrides({"data.sources.text.path": str(tmp_path / "moved.jsonl")})
+    treadle.train(moved, tmp_path / "run")
+    assert_identical(tmp_path / "run", tmp_path / "whole")
+
+
+def test_hardware_and_housekeeping_keys_may_change(tmp_path):
+    recipe = tiny_recipe(tmp_path)
+    whole = treadle.train(recipe, tmp_path / "whole")
+    treadle.train(recipe, tmp_path / "run", stop_at=5)
+    changed = recipe.with_overrides(
+        ["train.micro_batch_size=1", "eval.every=3", "train.recompute_every=2"]
+    )
+    result = treadle.train(changed, tmp_path / "run")
+    assert result.hardware["micro_batch_size"] == 1
+    assert result.val_loss == pytest.approx(whole.val_loss, abs=1e-5)
+
+
+def test_what_auto_chose_is_reused(tmp_path, monkeypatch):
+    recipe = tiny_recipe(tmp_path)
+    treadle.train(recipe, tmp_path / "run", stop_at=5)
+    monkeypatch.setattr("treadle.training.choices._memory_bytes", lambda _: 1)
+    assert treadle.train(recipe, tmp_path / "fresh").hardware["micro_batch_size"] == 1
+    assert treadle.train(recipe, tmp_path / "run").hardware["micro_batch_size"] == 4
+    assert treadle.Recipe.load(tmp_path / "run/recipe.yaml").train.micro_batch_size == "auto"
+
+
+def test_weights_may_change_on_resume(tmp_path, capsys):
+    other = {"path": str(write_corpus(tmp_path / "other.jsonl", seed=1)), "weight": 1}
+    recipe = tiny_recipe(tmp_path, {"data.sources.text.weight": 1, "data.sources.other": other})
+    treadle.train(recipe, tmp_path / "run", stop_at=6)
+    treadle.train(recipe.with_overrides(["data.sources.text.weight=0"]), tmp_path / "run")
+    assert "data.sources.text.weight was 1.0, now 0.0" in capsys.readouterr().err
+    shares = metrics(tmp_path / "run", "share/text")
+    assert shares[-1] == pytest.approx(shares[5] / 2)
+
+
+def test_a_cooldown_follows_its_new_curve(tmp_path):
+    recipe = tiny_recipe(tmp_path, {"train.steps": 100})
+    cooldown = recipe.with_overrides(
+        ["train.steps=10", "schedule.decay_fraction=0.4", "schedule.decay_shape=linear"]
+    )
+    treadle.train(recipe, tmp_path / "long", stop_at=6)
+    treadle.train(cooldown, tmp_path / "branch", continue_from=tmp_path / "long")
+    treadle.train(cooldown, tmp_path / "fresh")
+    assert metrics(tmp_path / "branch", "lr")[5:] == pytest.approx(
+        [3e-3, 2.25e-3, 1.5e-3, 0.75e-3, 0]
+    )
+    assert_identical(tmp_path / "branch", tmp_path / "fresh")
+
+
+@pytest.mark.parametrize("feature", [{}, {"gossip.workers": 2}, {"schedule.name": "constant"}])
+def test_a_finished_run_is_extended_from_before_its_decay(tmp_path, feature):
+    short = tiny_recipe(tmp_path, {"checkpoint": {"every": 2, "keep": 1}} | feature)
+    long = short.with_overrides(["train.steps=20"])
+    treadle.train(long, tmp_path / "fresh")
+    first = treadle.train(short, tmp_path / "run")
+    treadle.train(long, tmp_path / "run")
+    assert_identical(tmp_path / "run", tmp_path / "fresh")
+    assert metrics(tmp_path / "run", "loss") == metrics(tmp_path / "fresh", "loss")
+    kept = RunFolder(tmp_path / "run/earlier/steps-12")
+    assert kept.read_result() == first
+    assert kept.model.is_dir()
+    assert metrics(kept.path, "step")[-1] == 12
+
+
+def test_an_extension_that_would_not_equal_a_fresh_run_is_refused(tmp_path):
+    recipe = tiny_recipe(tmp_path, {"schedule.name": "cosine"})
+    treadle.train(recipe, tmp_path / "run")
+    with pytest.raises(InputError, match="would not equal a fresh run"):
+        treadle.train(recipe.with_overrides(["train.steps=20"]), tmp_path / "run")
+
+
+def test_carrying_everything_over_is_a_resume(tmp_path):
+    recipe = tiny_recipe(tmp_path, {"checkpoint.keep_at": [5]})
+    treadle.train(recipe, tmp_path / "whole")
+    start = {"model.from": str(tmp_path / "whole/checkpoints/step-5")}
+
+    def losses(name, **carry):
+        treadle.train(recipe.with_overrides(start | {"model.carry": carry}), tmp_path / name)
+        return metrics(tmp_path / name, "loss")
+
+    rest = metrics(tmp_path / "whole", "loss")[5:]
+    assert losses("all", optimizer=True, data=True, step=True) == rest
+    fresh_moments = losses("no optimizer", data=True, step=True)
+    assert fresh_moments[0] == rest[0]
+    assert fresh_moments[1] != rest[1]
+    from_step_one = losses("no step", optimizer=True, data=True)
+    assert (len(from_step_one), from_step_one[0]) == (12, rest[0])
+    assert losses("no data", optimizer=True, step=True)[0] != rest[0]
+
+
+def test_a_run_outlives_the_model_that_it_started_from(tmp_path):
+    treadle.train(tiny_recipe(tmp_path), tmp_path / "base")
+    recipe = tiny_recipe(tmp_path, {"model": {"from": str(tmp_path / "base")}, "tokenizer": None})
+    treadle.train(recipe, tmp_path / "whole")
+    treadle.train(recipe, tmp_path / "run", stop_at=5)
+    shutil.rmtree(tmp_path / "base")
+    treadle.train(recipe, tmp_path / "run")
+    assert_identical(tmp_path / "run", tmp_path / "whole")
+
+
+def test_a_folder_of_the_users_is_not_overwritten(tmp_path):
+    (tmp_path / "work/model").mkdir(parents=True)
+    with pytest.raises(InputError, match="would overwrite model"):
+        treadle.train(tiny_recipe(tmp_path), tmp_path / "work")
+    given = "# mine\n" + tiny_recipe(tmp_path).to_yaml()
+    (tmp_path / "recipe.yaml").write_text(given)
+    treadle.train(tmp_path / "recipe.yaml", tmp_path)
+    assert (tmp_path / "recipe-as-given.yaml").read_text() == given
+
+
+def test_retention_keeps_newest_every_nth_best_and_the_last_before_the_decay(tmp_path):
+    settings = {"every": 1, "keep": 2, "keep_every": 7, "keep_best": 1, "keep_at": [3]}
+    # The text to validate on is unlike the corpus, so that its loss rises again.
+    (tmp_path / "other.txt").write_text("Zebras quickly vex jumpy wolves, 1234567890! " * 9)
+    changes = {"checkpoint": settings, "train.steps": 20, "eval.every": 1, "optimizer.lr": 0.02}
+    changes |= {"data.validation": str(tmp_path / "other.txt"), "train.final_model": "best"}
+    result = treadle.train(tiny_recipe(tmp_path, changes), tmp_path / "run")
+    losses = metrics(tmp_path / "run", "val_loss")
+    best = losses.index(min(losses)) + 1
+    assert best < 14
+    assert RunFolder(tmp_path / "run").checkpoint_steps() == sorted({best, 3, 7, 14, 16, 19, 20})
+    assert (result.model_step, result.val_loss) == (best, min(losses))
+    final = treadle.load(tmp_path / "run", precision="fp32").model.model.embed_tokens.weight
+    assert final.equal(tensors(tmp_path / "run", best)["0/weights/model.embed_tokens.weight"])
