@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 
-from support.slurm import wait_until
+from support.slurm import PREEMPTIBLE, wait_until
 from treadle.errors import InputError
 from treadle.launch.slurm.client import call
 from treadle.launch.slurm.frozen_code import freeze_code
@@ -21,7 +21,7 @@ from treadle.run_folder import RunFolder
 pytestmark = pytest.mark.external
 
 TRAINER = """
-import os, signal, sys
+import os, signal, sys, time
 from pathlib import Path
 from treadle.run_folder import Result, RunFolder
 
@@ -34,6 +34,8 @@ if ending.isdigit():
     sys.exit(int(ending))
 if ending == "signalled":
     signal.sigwait([signal.SIGTERM, signal.SIGUSR1])
+    time.sleep(1)  # Nothing may cut a save short.
+    print("saved", flush=True)
     ending = "stopped"
 if ending == "overdue":
     signal.sigwait([signal.SIGTERM])
@@ -111,12 +113,12 @@ def test_a_job_that_is_being_cancelled_does_not_stand_in_for_a_new_one(job, slur
 
 
 def test_preempted_jobs_save_and_come_back(job, slurm_cluster):
-    runs = [job(p, "signalled", "finished", partition=p) for p in ("main", "scavenge")]
+    runs = [job(p, "signalled", "finished", partition=p) for p in PREEMPTIBLE]
     for run in runs:
         start(run)
     call("srun", "--partition=urgent", "--nodes=2", "--ntasks=8", "true")
     slurm_cluster.wait()
-    assert [RunFolder(run.run).checkpoint_steps() for run in runs] == [[1, 2], [1, 2]]
+    assert [RunFolder(run.run).checkpoint_steps() for run in runs] == [[1, 2]] * len(runs)
 
 
 def test_a_folder_never_has_two_jobs(job, slurm_cluster, monkeypatch):

@@ -53,6 +53,7 @@ def test_time_limits(text, minutes):
         ({"gpus": 2, "nproc": 4}, "--nproc"),
         ({"extra": ("-q high",)}, "long option"),
         ({"extra": ("--qos=high\nid",)}, "long option"),
+        ({"extra": ("--gres=gpu:8",)}, "--nproc"),
         ({"extra": ("--time=5",)}, "use --time"),
         ({"extra": ("--job-name=mine",)}, "finds a folder's job"),
     ],
@@ -64,7 +65,10 @@ def test_bad_options_are_refused(options, words):
 
 def test_a_side_job_keeps_the_queue_but_not_the_size():
     whole = SlurmOptions("a100", "lab", nodes=4, gpus=8, extra=("--qos=long", "--nodelist=a[1-4]"))
-    assert whole.for_one_process() == SlurmOptions("a100", "lab", gpus=1, extra=("--qos=long",))
+    side = SlurmOptions("a100", "lab", gpus=1, nproc=1, extra=("--qos=long",))
+    assert whole.for_one_process() == side
+    typed = SlurmOptions(nproc=8, extra=("--gres=gpu:h100:8",))
+    assert typed.for_one_process() == SlurmOptions(nproc=1, extra=("--gres=gpu:h100:1",))
 
 
 def test_a_folder_has_one_job_name_however_it_is_reached(tmp_path):

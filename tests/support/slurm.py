@@ -1,7 +1,6 @@
 """A real Slurm cluster of two nodes on loopback, which lasts as long as the test session.
 
-It has two placeholder GPUs on each node, and three partitions: jobs in `urgent` preempt those in
-`main` (the default), which Slurm requeues, and those in `scavenge`, which it cancels.
+It has two placeholder GPUs on each node, and jobs in the partition `urgent` preempt all others.
 """
 
 import os
@@ -19,6 +18,11 @@ import pytest
 from treadle.launch.slurm.client import call, describe
 
 NODES = ("left", "right")
+PREEMPTIBLE = {
+    "main": "PreemptMode=REQUEUE Default=YES",
+    "scavenge": "PreemptMode=CANCEL",
+    "patient": "PreemptMode=REQUEUE GraceTime=60",
+}
 PROGRAMS = ("munged", "mungekey", "slurmctld", "slurmd", "sbatch", "srun")
 
 
@@ -97,11 +101,8 @@ def _configuration(folder):
         "RealMemory=4096 Gres=gpu:2"
         for name, port in zip(NODES, node_ports, strict=True)
     ]
-    lines += [
-        "PartitionName=main Nodes=ALL Default=YES",
-        "PartitionName=scavenge Nodes=ALL PreemptMode=CANCEL",
-        "PartitionName=urgent Nodes=ALL PriorityTier=2",
-    ]
+    partitions = PREEMPTIBLE | {"urgent": "PriorityTier=2"}
+    lines += [f"PartitionName={name} Nodes=ALL {rules}" for name, rules in partitions.items()]
     return "\n".join(lines) + "\n"
 
 

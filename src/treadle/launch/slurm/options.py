@@ -15,6 +15,7 @@ _OWN_OPTIONS = {
     "account": "use --account",
     "nodes": "use --nodes",
     "gpus-per-node": "use --gpus",
+    "gpus": "use --gpus, which counts for each node",
     "time": "use --time",
     "cpus-per-task": "use --cpus",
     "ntasks": "use --nodes with --gpus or --nproc",
@@ -27,7 +28,7 @@ _OWN_OPTIONS = {
     "array": "treadle makes its own arrays",
     "wrap": "treadle writes the script",
 }
-_ABOUT_WHOLE_JOB = ("--nodelist", "--exclusive", "--dependency", "--begin", "--gres=gpu", "--mail-")
+_ABOUT_WHOLE_JOB = ("--nodelist", "--exclusive", "--dependency", "--begin", "--mail-")
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ class SlurmOptions:
                 raise InputError(f"--{name} must be at least 1, not {value}.")
         for option in self.extra:
             _check_extra(option)
+            if option.startswith(("--gres=gpu", "--gpus-per")) and not (self.gpus or self.nproc):
+                raise InputError(f"With {option}, say with --nproc how many GPUs a node then has.")
         if self.gpus and self.nproc and self.nproc > self.gpus:
             raise InputError(f"--nproc {self.nproc} needs as many GPUs, and --gpus is {self.gpus}.")
         if self.grace_seconds >= min(self.time_seconds or math.inf, _MAX_GRACE_SECONDS):
@@ -83,9 +86,9 @@ class SlurmOptions:
 
     def for_one_process(self) -> Self:
         """The same queue and account for a side job on one device."""
-        extra = tuple(option for option in self.extra if not option.startswith(_ABOUT_WHOLE_JOB))
-        has_gpus = self.gpus or any(option.startswith("--gres=gpu") for option in self.extra)
-        return replace(self, nodes=1, nproc=None, gpus=1 if has_gpus else None, extra=extra)
+        kept = (option for option in self.extra if not option.startswith(_ABOUT_WHOLE_JOB))
+        extra = tuple(re.sub(r"^(--gres=gpu[^,]*:)\d+\b", r"\g<1>1", option) for option in kept)
+        return replace(self, nodes=1, nproc=1, gpus=self.gpus and 1, extra=extra)
 
     def sbatch_arguments(self) -> list[str]:
         seconds = self.time_seconds
