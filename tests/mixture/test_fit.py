@@ -15,7 +15,7 @@ def fit(cli, tmp_path):
     named = [[f"r{at}", *row] for at, row in enumerate(MIXTURES)]
     mixtures = write(tmp_path / "mixtures.csv", ["run", "web", "code", "math"], named)
     scored = [[f"r{at}", row[0], row[1]] for at, row in enumerate(LOSSES)]
-    scores = write(tmp_path / "scores.csv", ["id", "web_loss", "code_loss"], scored[::-1])
+    scores = write(tmp_path / "scores.csv", ["", "web_loss", "code_loss"], scored[::-1])
     return lambda *more: cli("mix", "fit", "--mixtures", mixtures, "--scores", scores, *more)
 
 
@@ -44,7 +44,7 @@ def test_the_cap_and_the_budget(fit, tmp_path):
 def test_decimal_commas_and_a_failed_run(fit, tmp_path):
     rows = [[f"r{at}", f"{row[0]:.4f}".replace(".", ",")] for at, row in enumerate(LOSSES)]
     rows[3][1] = "NaN"
-    write(tmp_path / "scores.csv", ["id", "loss"], rows, ";")
+    write(tmp_path / "scores.csv", ["", "id", "loss"], [["", *row] for row in rows], ";")
     outcome = fit("--json")
     assert outcome.json["runs"] == 29
     assert outcome.json["spearman"] > 0.99

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from support.domains import write_examples, write_jsonl
+from support.megatron import indexed_dataset
 from treadle.campaign.runner import Runner, TrialResult
 from treadle.mixture.definition import Target
 from treadle.mixture.targets import costs
@@ -178,13 +179,13 @@ def test_on_slurm_from_a_base_model_with_a_benchmark(cli, tmp_path, slurm_cluste
     out = tmp_path / "out"
     result = cli("mix", "search", file, "--out", out, "--slurm", "--jobs", 2, "--json").json
     assert len(slurm_cluster.job_ids()) == 5 + 6
-    from megatron.core.datasets.indexed_dataset import IndexedDataset
-    from megatron.core.datasets.utils import get_blend_from_list
+    with indexed_dataset() as megatron:
+        from megatron.core.datasets.utils import get_blend_from_list
 
-    prefixes, weights = get_blend_from_list(shlex.split(result["data_path"]))
-    assert sum(weights) == pytest.approx(1)
-    assert all(weight > 0 for weight in weights)
-    assert all(IndexedDataset(prefix).sequence_lengths.min() == 201 for prefix in prefixes)
+        prefixes, weights = get_blend_from_list(shlex.split(result["data_path"]))
+        assert sum(weights) == pytest.approx(1)
+        assert min(weights) > 0
+        assert all(len(megatron.IndexedDataset(prefix)[0]) == 201 for prefix in prefixes)
     assert list(result["spearman_by_target"]) == ["quiz", "text"]
     confirmed = Recipe.load(next(out.glob("runs/chosen-*")) / "recipe.yaml")
     assert (confirmed.train.steps, confirmed.eval.tasks[1].path) == (

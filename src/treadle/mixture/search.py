@@ -73,10 +73,6 @@ class _Driver:
         return dict(read_manifest(path, FORMAT)["content"])
 
     def _check_identity(self) -> None:
-        # Until a proxy has ended, a mistake may be mended in the same folder.
-        if not self._runner.receipts and not self._runner.folder.requested():
-            for path in self._folder.glob("*.json"):
-                path.unlink()
         search = self._search
         given = self._setup.first_round() if search.candidates else None
         identity = self._setup.identity()

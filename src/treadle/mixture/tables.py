@@ -72,6 +72,9 @@ def read_sizes(path: Path, sources: Sequence[str]) -> dict[str, int]:
 
 def _read(path: Path) -> Table:
     table = read_table(path)
+    # A spreadsheet's empty margin is read as a first column.
+    if table.columns and not any(cell_text(r.values.get(table.columns[0])) for r in table.records):
+        table = Table(table.columns[1:], table.records)
     if len(table.columns) < 2 or not table.records:
         raise InputError(
             f"{path} needs a header, and rows that hold a name and then at least one number."
@@ -96,8 +99,8 @@ def _names(table: Table) -> list[str]:
         if not name or name in seen:
             problem = f"repeats {seen[name].unit} {seen[name].number}" if name else "is empty"
             raise InputError(
-                f"{record.place}: '{key}' {problem}. The first column needs a heading, "
-                "and a different name in each row."
+                f"{record.place}: '{key}' {problem}. The first column needs a different name in "
+                "each row."
             )
         seen[name] = record
     return list(seen)
