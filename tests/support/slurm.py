@@ -81,7 +81,7 @@ def _configuration(folder):
         "SlurmdPidFile": folder / "%n.pid",
         # Ranks meet on a port that comes from the job's id, so clusters must not share ids.
         "FirstJobId": controller_port,
-        "MinJobAge": 0,
+        "MinJobAge": 3600,
         # Containers have no cgroups to give, and fewer cores than the nodes claim.
         "ProctrackType": "proctrack/linuxproc",
         "SlurmdParameters": "config_overrides",
