@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from treadle.cli.output import JsonFlag, show
 from treadle.console import short_count
 from treadle.errors import InputError
-from treadle.recipe.schema import Recipe
+from treadle.importers.detect import read_recipe
 from treadle.recipe.starters import starter_recipe
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def plan(
     device_tflops
         One device's peak rate, for the estimate of the time. An A100 has 312.
     """
-    loaded = Recipe.load(recipe, overrides)
+    loaded = read_recipe(recipe, overrides)
     from treadle.training.plan import plan as make_plan
 
     result = make_plan(

@@ -11,6 +11,7 @@ from treadle.cli.output import JsonFlag, show
 from treadle.cli.slurm_options import NO_SLURM, SlurmFlags, submit_and_show
 from treadle.console import short_count
 from treadle.errors import InputError
+from treadle.importers.detect import read_recipe
 from treadle.launch.local import busy_error, check_run, train_here
 from treadle.launch.outcome import exit_code
 from treadle.launch.slurm.job import JOB_VARIABLE, job_folder
@@ -53,7 +54,7 @@ def train(
         A checkpoint of another run, which this one continues exactly, as to a greater length.
     """
     return run_recipe(
-        Recipe.load(recipe, overrides),
+        read_recipe(recipe, overrides),
         out,
         nproc=nproc,
         stop_at=stop_at,

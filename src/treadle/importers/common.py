@@ -1,0 +1,40 @@
+"""What several formats translate alike."""
+
+from typing import Any
+
+from treadle.importers.translation import Translation
+
+PRECISIONS = {
+    **dict.fromkeys(("bf16", "bfloat16", "amp_bf16"), "bf16"),
+    **dict.fromkeys(("fp32", "float32"), "fp32"),
+}
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def note_batch(job: Translation, each: int, devices: int | None) -> None:
+    """Other trainers state one device's batch, and treadle that of the whole update."""
+    if devices:
+        text = f"{each} for each of the original's {devices} devices; the same on any number."
+    else:
+        text = (
+            f"The file does not state the number of devices, so one is assumed. If the original "
+            f"ran on N, write {each} x N: {each * 16} for 16."
+        )
+    job.note("train.batch_size", text)
+
+
+def note_no_validation(job: Translation) -> None:
+    job.note(
+        "data.validation_fraction",
+        "The original holds nothing out; treadle validates on a little of each source. "
+        "Write 0 to train on all of it.",
+    )
+
+
+def put_wandb(job: Translation, section: str, *switches: str) -> None:
+    job.put("logging.wandb", {}, *switches)
+    for name in ("project", "entity", "group", "name"):
+        job.put(f"logging.wandb.{name}", job[f"{section}.{name}"], f"{section}.{name}")
