@@ -30,6 +30,15 @@ def test_loss_is_what_transformers_computes_on_every_token(loaded, reference_mod
     assert scores["bits_per_byte"] == pytest.approx(nats / math.log(2) / (len(ids) - 2), abs=1e-4)
 
 
+def test_masked_documents_are_scored_as_if_alone(loaded, reference_model, tmp_path):
+    path = write_rows(tmp_path / "a.jsonl", [{"text": "one cat"}, {"text": "two dogs"}])
+    scores = evaluate(loaded, f"loss={path}", document_masking=True)["loss"]
+    # The first document's EOS still predicts the second's first token.
+    pieces = [torch.tensor([ids]) for ids in ([*b"one cat", 256, *b"t"], [*b"two dogs", 256])]
+    losses = [reference_model(ids, labels=ids).loss.item() for ids in pieces]
+    assert (scores["tokens"], scores["loss"]) == (16, pytest.approx(sum(losses) / 2, abs=1e-4))
+
+
 def test_written_answers_are_transformers_greedy_ones(loaded, reference_model, tmp_path):
     task, out = f"nq={write_rows(tmp_path / 'nq.jsonl', QUESTIONS)}", tmp_path / "out.jsonl"
     evaluate(loaded, task, per_example=out)

@@ -1,3 +1,5 @@
+import shutil
+import sys
 import time
 
 import pytest
@@ -55,8 +57,6 @@ def test_inline_scores_land_on_their_own_steps_and_equal_the_validation_loss(rec
     scores = cli("eval", run.path, "--task", task, "--precision=fp32", "--json").json["loss"]
     assert scores["loss"] == pytest.approx(result.val_loss, abs=1e-5)
     assert scores["bits_per_byte"] == pytest.approx(result.val_bits_per_byte, abs=1e-5)
-    unmasked = evaluate.evaluate(run.path, task, precision="fp32", document_masking=False)["loss"]
-    assert abs(unmasked["loss"] - result.val_loss) > 1e-4
 
 
 def test_benchmarks_have_their_own_interval_and_leave_the_weights_alone(recipe, run, tmp_path):
@@ -102,6 +102,8 @@ def test_separate_jobs_write_only_scores_which_join_during_and_after_the_run(rec
     assert train(recipe, run.path).status == "finished"
     assert list(scored(run)) == [5, 10, 12]
     assert run.report.read_text() != report
+    again = cli("eval", run.path, "--record=5", "--json")
+    assert ("already scored" in again.err, again.json["hellaswag"]["count"]) == (True, 3)
 
 
 def test_a_resumed_run_asks_again_for_what_was_never_scored(recipe, run):
@@ -119,6 +121,18 @@ def test_a_local_process_scores_after_training_has_returned(recipe, run):
         time.sleep(0.1)
     train(recipe, run.path)
     assert scored(run)[12]["eval/hellaswag/count"] == 3
+
+
+def test_a_local_process_that_dies_only_warns(recipe, run, monkeypatch, capsys):
+    class SlowSteps(Hook):
+        def on_step(self, report):
+            time.sleep(0.1 * (report.step > 5))
+
+    monkeypatch.setattr(sys, "executable", shutil.which("false"))
+    result = train(recipe.with_overrides(["eval.separate=true"]), run.path, hooks=[SlowSteps()])
+    assert result.status == "finished"
+    assert f"treadle eval {run.path} --record=5" in capsys.readouterr().err
+    assert {5, 10, 12} <= set(run.checkpoint_steps())
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,8 @@ TEXTS = ["The cat sat on the mat . " * 30, "A dog ."]
 DATASETS = {
     "hellaswag": hellaswag_rows(12),
     "nq_open": [{"question": "who " * n, "answer": [f"cat {n}"]} for n in range(1, 7)],
+    "gsm8k": [{"question": f"{n}+1?", "answer": f"#### {n + 1}"} for n in range(6)],
+    "lambada": [{"text": f"the cat sat on mat {n}"} for n in range(3)],
     "wikitext": [{"page": text} for text in TEXTS],
 }
 
@@ -67,6 +69,24 @@ def test_the_built_in_hellaswag_is_lm_evals(loaded, tmp_path, half):
     assert scores["hellaswag"] == pytest.approx(scores["lm_eval:hellaswag"])
     prompts = [row["prompt"] for row in read_rows(out)]
     assert prompts[:5] == prompts[5:]
+
+
+@pytest.mark.external
+@pytest.mark.usefixtures("_local_datasets")
+def test_a_task_that_samples_is_refused_before_the_model_is_read(cli):
+    outcome = cli("eval", "absent-model", "--task", "gsm8k_cot_self_consistency")
+    assert outcome.code == 2
+    assert "samples its answers" in outcome.err
+
+
+@pytest.mark.external
+@pytest.mark.usefixtures("_local_datasets")
+def test_a_tag_gives_each_of_its_tasks(loaded):
+    scores = evaluate(loaded, "lambada", limit=2)
+    assert {name: task["count"] for name, task in scores.items()} == {
+        "lambada/lambada_openai": 2,
+        "lambada/lambada_standard": 2,
+    }
 
 
 @pytest.mark.external

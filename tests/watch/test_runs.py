@@ -6,6 +6,7 @@ import struct
 import pytest
 
 from support.evals import hellaswag_rows, write_rows
+from support.runs import train_on_ranks
 from support.tiny import tiny_recipe
 from treadle.run_folder import RunFolder
 from treadle.training.run import train
@@ -119,3 +120,31 @@ def test_watching_leaves_the_weights_alone_and_fills_the_report(tmp_path):
     flops = 6 * (2 * 9280 + 320 * 32) + 12 * 2 * 32 * 32
     assert last["mfu"] == pytest.approx(last["tokens_per_second"] * flops / 1e9, rel=0.01)
     assert "each gradient at step 12" in run.report.read_text()
+
+
+@pytest.mark.external
+def test_the_probe_and_the_benchmarks_work_on_several_ranks(tmp_path):
+    swag = write_rows(tmp_path / "swag.jsonl", hellaswag_rows(2))
+    shared = {"train.steps": 2, "logging.probe_every": 2, "eval.tasks": [f"hellaswag={swag}"]}
+    layouts = {
+        "shard": {"parallel.shard": 2, "train.recompute_every": 1},
+        "tensor": {"parallel.tensor": 2},
+    }
+    train(tiny_recipe(tmp_path, shared), tmp_path / "alone")
+    jobs = [
+        (tiny_recipe(tmp_path, shared | o), tmp_path / name, None) for name, o in layouts.items()
+    ]
+    train_on_ranks(2, jobs)
+
+    def read(name, kind):
+        return json.loads((tmp_path / name / kind / "step-2.json").read_text())
+
+    expected = read("alone", "probe")["modules"]
+    # Shards are gathered. A tensor-parallel rank describes its own slice, which is a fair sample.
+    for name, tolerance in (("shard", 1e-4), ("tensor", 0.1)):
+        assert read(name, "evals") == read("alone", "evals")
+        found = read(name, "probe")["modules"]
+        assert {k: set(v) for k, v in found.items()} == {k: set(v) for k, v in expected.items()}
+        for module, tensors in expected.items():
+            spread = pytest.approx(tensors["weight"]["std"], rel=tolerance, abs=1e-5)
+            assert found[module]["weight"]["std"] == spread

@@ -9,7 +9,6 @@ from typing import Any
 from lm_eval import simple_evaluate
 from lm_eval.api.model import LM
 
-from treadle.errors import InputError
 from treadle.evals.harness_tasks import task_manager
 from treadle.evals.metrics import Scores
 from treadle.evals.scorer import Scorer
@@ -50,11 +49,6 @@ class HarnessModel(LM):  # type: ignore[misc]
 
 def _generation_settings(request: Any) -> tuple[tuple[str, ...], int]:
     settings = request.args[1]
-    if settings.get("do_sample") and settings.get("temperature", 1):
-        raise InputError(
-            f"The lm-eval task {request.task_name} samples its answers, and treadle's evaluation "
-            "is greedy. Export the model and run lm-eval itself on it."
-        )
     until = settings.get("until") or ()
     stops = filter(None, [until] if isinstance(until, str) else until)
     most = settings.get("max_gen_toks") or settings.get("max_new_tokens") or DEFAULT_MAX_TOKENS

@@ -26,10 +26,19 @@ def load_harness_tasks(name: str, built_in: Sequence[str], if_unknown: str) -> d
         raise InputError(if_unknown + "".join(f" Did you mean '{other}'?" for other in near))
     try:
         with redirect_stdout(sys.stderr):
-            return dict(manager.load([name])["tasks"])
+            parts = dict(manager.load([name])["tasks"])
     except Exception as error:  # From the hub's client, `datasets`, or the task's own code.
         reason = str(error).strip().partition("\n")[0]
         raise InputError(
             f"lm-eval could not load its task '{name}' ({reason}). It needs the task's dataset "
             "from the Hugging Face hub, or from its cache."
         ) from error
+    for part, task in parts.items():
+        settings = task.config.generation_kwargs or {}
+        samples = settings.get("do_sample") and settings.get("temperature", 1)
+        if samples or getattr(task, "UNSAFE_CODE", False):
+            raise InputError(
+                f"The lm-eval task {part} {'samples its answers' if samples else 'runs code'}, "
+                "which treadle's evaluation never does. Export the model, and run lm-eval on that."
+            )
+    return parts

@@ -15,13 +15,17 @@ def scored_steps(folder: RunFolder) -> list[int]:
     return sorted(int(name[1]) for name in names if name)
 
 
+def read_task_scores(folder: RunFolder, step: int) -> dict[str, dict[str, Any]]:
+    """One step's scores, by task and metric."""
+    stored = read_manifest(folder.scores(step), SCORES_FORMAT)
+    return {task: metrics for task, metrics in stored.items() if isinstance(metrics, dict)}
+
+
 def read_scores(folder: RunFolder, step: int) -> dict[str, Any]:
     """One step's scores, under keys such as `eval/hellaswag/acc`."""
-    stored = read_manifest(folder.scores(step), SCORES_FORMAT)
     return {
         f"{SCORE_PREFIX}{task}/{metric}": value
-        for task, metrics in stored.items()
-        if isinstance(metrics, dict)
+        for task, metrics in read_task_scores(folder, step).items()
         for metric, value in metrics.items()
         if not isinstance(value, str)
     }

@@ -19,7 +19,7 @@ from treadle.errors import InputError
 from treadle.files import write_json
 from treadle.recipe.schema import Recipe
 from treadle.reports.run import write_run_report
-from treadle.reports.scores import SCORES_FORMAT, read_scores, scored_steps
+from treadle.reports.scores import SCORES_FORMAT, read_scores, read_task_scores, scored_steps
 from treadle.run_folder import Result, RunFolder
 from treadle.text.tokenizer import Tokenizer
 from treadle.training.hooks import Hook, RunInfo, Sink, StepReport
@@ -63,6 +63,9 @@ def score_step(
     """Score one of a run's checkpoints on the run's tasks, and write `evals/step-N.json`."""
     from treadle.evals.evaluate import evaluate
 
+    if (path := folder.scores(step)).exists():
+        note(f"Step {step} is already scored. Delete {path} to score it again.")
+        return read_task_scores(folder, step)
     recipe = Recipe.load(folder.recipe)
     if not recipe.eval.tasks:
         raise InputError(f"{folder.recipe} has no eval.tasks. Name tasks with --task instead.")
@@ -74,8 +77,8 @@ def score_step(
         device=recipe.train.device if device == "auto" else device,
         precision=recipe.train.precision if precision == "auto" else precision,
     )
-    folder.scores(step).parent.mkdir(exist_ok=True)
-    write_json(folder.scores(step), {"format_version": SCORES_FORMAT, "step": step, **scores})
+    path.parent.mkdir(exist_ok=True)
+    write_json(path, {"format_version": SCORES_FORMAT, "step": step, **scores})
     return scores
 
 
