@@ -17,7 +17,6 @@ from treadle.importers.translation import Account, Table, Translation
 from treadle.importers.writing import render, stated
 from treadle.mixture.definition import Search
 from treadle.recipe.overrides import Overrides, apply_overrides
-from treadle.recipe.schema import Recipe
 from treadle.recipe.validation import validate
 from treadle.reports.tables import write_csv
 
@@ -93,16 +92,13 @@ def _draft(imported: Imported, job: Translation, path: Path) -> tuple[Output, di
     noted = [one.key for one in notes if one.key]
     values = stated(recipe, noted)
     table = path.with_suffix(".csv") if job.table else None
-    outer = _outer_values(imported, job, table)
-    origin = f"{imported.path}, as a treadle {kind}"
-    if kind == "recipe":
-        validate(Recipe, recipe.to_dict() | outer, folder=None, origin=origin)
-    else:
+    if kind != "recipe":
+        outer = _outer_values(imported, job, table)
         definition = validate(
             Search if kind == "search" else Campaign,
             outer | {"recipe": values},
             folder=None,
-            origin=origin,
+            origin=f"{imported.path}, as a treadle {kind}",
         )
         rest = stated(definition, noted)
         values = {"recipe": values} | {key: rest[key] for key in outer if key in rest}

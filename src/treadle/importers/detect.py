@@ -37,7 +37,9 @@ class Imported:
     """The notes that concern the file as a whole."""
 
     def recipe(self, translation: Translation) -> Recipe:
-        ours = replace(self.changes, overrides=_of_recipe(self.changes.overrides))
+        ours = self.changes
+        if translation.kind != "recipe":
+            ours = replace(ours, overrides=_of_recipe(ours.overrides))
         values = ours.applied(apply_overrides({}, _of_recipe(translation.settings)))
         return Recipe.from_dict(values, origin=f"{self.path}, as a treadle recipe")
 
@@ -79,8 +81,6 @@ def read_recipe(path: str | os.PathLike[str], overrides: Overrides = ()) -> Reci
             f"{file} holds many runs ({found.name}). Translate it with `treadle import`."
         )
     imported = translate(file, values, found, changes)
-    for key in changes.overrides.keys() - _of_recipe(changes.overrides).keys():
-        raise RecipeError(f"{key} is no key of a recipe. Overrides take treadle's names.")
     recipe = imported.recipe(imported.translations[0])
     note(f"{file}: read as {found.name}. `treadle import --explain` accounts for every key.")
     for message in imported.messages():
