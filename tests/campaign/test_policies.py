@@ -99,6 +99,13 @@ def test_race_widens_its_margin_to_the_noise_that_it_meets():
     assert winner.settings == {"optimizer.lr": 2}
 
 
+def test_race_does_not_widen_for_a_seed_that_shifts_every_setting():
+    space = make_space([1, 2, 3], horizons=[10])
+    losses = by_setting(space, [(3.0, 3.2), (3.05, 3.25), (3.1, 3.3)])
+    progress = simulate(space, RACE, losses.__getitem__)
+    assert losses.keys() - progress.losses.keys() == {Point(2, 2, 0)}
+
+
 def test_race_looks_further_when_its_leader_diverges_on_another_seed():
     space = make_space([1, 2], horizons=[10])
     losses = by_setting(space, [(3.5, 3.5), (3.0, math.inf)])

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from treadle.campaign.definition import RATE_KEY, PolicyName, Race
-from treadle.campaign.ranking import Standing, leader, pooled_spread, rank
+from treadle.campaign.ranking import Standing, leader, paired_spread, rank
 from treadle.campaign.space import Losses, Point, Space
 
 
@@ -66,14 +66,14 @@ class Policy:
         # differ by more than the margin allowed for, or every contender diverged on one of them.
         count, ranking = 0, list[Standing]()
         while count < len(order):
-            margin = max(self.race.margin, self.race.noise_margin * (pooled_spread(ranking) or 0))
-            winner = leader(ranking)
-            sound = [standing.setting for standing in ranking if math.isfinite(standing.mean)]
-            best = min(first[setting] for setting in sound) if winner else first[order[count]]
+            sound = [standing for standing in ranking if math.isfinite(standing.mean)]
+            margin = max(self.race.margin, self.race.noise_margin * (paired_spread(sound) or 0))
+            best = min((first[s.setting] for s in sound), default=first[order[count]])
             within = sum(first[setting] <= best + margin for setting in order)
             if within <= count:
                 break
-            count = within
+            # It takes two settings to tell noise from what a seed does to all of them.
+            count = count + 1 if len(sound) == 1 else within
             if (result := heat.run(order[:count], seeds)) is None:
                 return None
             ranking = result

@@ -1,6 +1,7 @@
 """Ranking the settings of one horizon, and how far the winner can be trusted."""
 
 import math
+import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -61,6 +62,14 @@ def pooled_spread(standings: Iterable[Standing]) -> float | None:
     if not known:
         return None
     return math.sqrt(sum(n * spread**2 for n, spread in known) / sum(n for n, _ in known))
+
+
+def paired_spread(standings: Sequence[Standing]) -> float | None:
+    """The same, less what a seed does to all settings alike. They must share their seeds."""
+    if len(standings) < 2 or len(seeds := standings[0].losses) < 2:
+        return pooled_spread(standings)
+    offsets = [[s.losses[seed] - s.mean for s in standings] for seed in seeds]
+    return math.sqrt(math.fsum(map(statistics.variance, offsets)) / (len(seeds) - 1))
 
 
 @dataclass(frozen=True)
