@@ -188,6 +188,20 @@ def test_what_is_no_model_gets_a_remedy(tmp_path, folder):
         find_model(folder).load_tokenizer()
 
 
+@pytest.mark.parametrize(
+    ("file", "kind"),
+    [
+        ("latest_checkpointed_iteration.txt", "Megatron"),
+        ("__0_0.distcp", "PyTorch distributed"),
+        ("rank0.pt", "OLMo"),
+    ],
+)
+def test_another_trainers_checkpoint_is_named_with_the_way_out(tmp_path, file, kind):
+    (tmp_path / file).touch()
+    with pytest.raises(InputError, match=f"{kind} checkpoint.*Convert it"):
+        find_model(tmp_path)
+
+
 @pytest.mark.external
 def test_smollm2_loads_from_the_hub_with_the_logits_of_transformers():
     name = "HuggingFaceTB/SmolLM2-135M"

@@ -18,6 +18,11 @@ if TYPE_CHECKING:
     from treadle.model.weights import Weights
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
+_OTHER_TRAINERS = {
+    "a Megatron checkpoint": ("latest_checkpointed_iteration.txt", "mp_rank_*"),
+    "a PyTorch distributed checkpoint": (".metadata", "*.distcp"),
+    "an OLMo checkpoint": ("model.pt", "rank0.pt"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +98,19 @@ def _not_a_folder(name: str, path: Path) -> str:
     )
 
 
+def _not_a_model(name: str, folder: Path) -> str:
+    for kind, patterns in _OTHER_TRAINERS.items():
+        if any(any(folder.glob(pattern)) for pattern in patterns):
+            return (
+                f"{name} is {kind}, which treadle does not read. Convert it to a Hugging Face "
+                "folder with the tools of the trainer that wrote it, and name that folder."
+            )
+    return (
+        f"{name} is not a model: it has no {CONFIG} or {meta.PARAMS}, and is neither a treadle "
+        "run nor a complete checkpoint. Name the folder that holds one of these."
+    )
+
+
 def _published(name: str, place: Place, checkpoint: Path | None = None) -> StoredModel:
     files: WeightFiles
     if (place.folder / CONFIG).exists():
@@ -106,10 +124,7 @@ def _published(name: str, place: Place, checkpoint: Path | None = None) -> Store
         found = meta.find_tokenizer(place)
         tokenizer = place.hub_id or (str(found) if found else None)
     else:
-        raise InputError(
-            f"{name} is not a model: it has no {CONFIG} or {meta.PARAMS}, and is neither a treadle "
-            "run nor a complete checkpoint. Name the folder that holds one of these."
-        )
+        raise InputError(_not_a_model(name, place.folder))
     return StoredModel(
         **vars(model),
         name=name,
