@@ -71,7 +71,7 @@ def test_cumulative_counts_never_fall_and_stay_near_their_share(weights, rows):
     assert np.allclose(now, [rows * weight / sum(weights) for weight in weights], rtol=0, atol=3)
 
 
-@given(rows=st.integers(1, 700), extent=st.integers(1, 20), window=st.integers(2, 64))
+@given(rows=st.integers(1, 700), extent=st.integers(1, 20), window=st.integers(1, 64))
 def test_each_epoch_is_a_permutation(rows, extent, window):
     shuffle = Shuffle(rows, extent, window, key=rows)
     draws = [shuffle.locate(draw) for draw in range(rows, 2 * rows)]

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _WIDEST_WINDOW = 64
-_EXTENTS_IN_MEMORY = 768
+_EXTENTS_IN_MEMORY = 512
 _ROUNDS = 6
 
 Words = NDArray[np.uint64]
@@ -57,7 +57,7 @@ def permute(positions: NDArray[np.int64], count: int, key: int) -> NDArray[np.in
 
 def window_extents(sources: int) -> int:
     """Each source's window is held in memory, so many sources get narrower ones."""
-    return min(max(_EXTENTS_IN_MEMORY // sources, 2), _WIDEST_WINDOW)
+    return min(max(_EXTENTS_IN_MEMORY // sources, 1), _WIDEST_WINDOW)
 
 
 class Shuffle:
