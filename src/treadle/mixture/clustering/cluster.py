@@ -168,7 +168,7 @@ def _write_clusters(
     progress: _Progress,
 ) -> dict[str, int]:
     """Append each document to its cluster's file, and return how many each holds."""
-    count = int(grouping.groups.max()) + 1
+    count = len(grouping.centres)
     names = [f"cluster-{number:0{len(str(count))}}" for number in range(1, count + 1)]
     sizes = progress.sizes = progress.sizes or {name: [0, 0] for name in names}
     documents = islice(documents, progress.shards_written * shards.SHARD_DOCUMENTS, None)

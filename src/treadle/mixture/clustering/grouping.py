@@ -21,13 +21,17 @@ _SAMPLE_PER_CENTRE = 256
 
 @dataclass(frozen=True)
 class Grouping:
+    fine_centres: NDArray[np.float32]
+    alive: NDArray[np.bool_]
+    """Which of them were not pruned."""
     centres: NDArray[np.float32]
-    groups: NDArray[np.int64]
-    """The group of each centre, largest first, or PRUNED."""
+    """Of the groups, largest first."""
 
     def assign(self, shard: Path) -> NDArray[np.int64]:
-        """The group of each of a shard's documents."""
-        return self.groups[_nearest(shard, self.centres)]
+        """The group of each of a shard's documents, or PRUNED."""
+        vectors = load_vectors(shard)
+        alive = self.alive[_nearest(vectors, self.fine_centres)]
+        return np.where(alive, _nearest(vectors, self.centres), PRUNED)
 
 
 def find_grouping(shards: Sequence[Path], documents: int, settings: ClusterSettings) -> Grouping:
@@ -38,14 +42,13 @@ def find_grouping(shards: Sequence[Path], documents: int, settings: ClusterSetti
         raise InputError(f"The input has {documents} documents, too few for {fine} clusters.")
     rng = np.random.default_rng(seed)
     kept = _SAMPLE_PER_CENTRE * fine / documents
-    sample = [vectors[rng.random(len(vectors)) < kept] for vectors in map(load_vectors, shards)]
-    # One start serves for many centres, whose faults the merging hides.
-    starts = 1 if fine >= 5 * clusters else 10
-    centres = _k_means(np.concatenate(sample), fine, starts, seed).cluster_centers_
+    sample = np.concatenate([v[rng.random(len(v)) < kept] for v in map(load_vectors, shards)])
+    small = _k_means(sample, fine, seed)
+    centres = small.cluster_centers_
 
     sizes, totals = np.zeros(fine), np.zeros(fine)
     for shard in shards:
-        nearest = _nearest(shard, centres)
+        nearest = _nearest(load_vectors(shard), centres)
         sizes += np.bincount(nearest, minlength=fine)
         totals += np.bincount(nearest, load_scores(shard), minlength=fine)
     alive = sizes > 0
@@ -59,25 +62,25 @@ def find_grouping(shards: Sequence[Path], documents: int, settings: ClusterSetti
         )
 
     # This lowers the same sum of squares as Ward's linkage, without being bound to early merges.
-    merged = _k_means(centres[alive], clusters, 50, seed, weights=sizes[alive]).labels_
-    by_size = np.argsort(-np.bincount(merged, sizes[alive]), kind="stable")
-    groups = np.full(fine, PRUNED, dtype=np.int64)
-    groups[alive] = np.argsort(by_size)[merged]
-    return Grouping(centres, groups)
+    merged = _k_means(centres[alive], clusters, seed, sizes[alive], n_init=50)
+    # Small clusters straddle the borders between groups, which single documents then settle.
+    groups = _k_means(sample[alive[small.labels_]], clusters, seed, init=merged.cluster_centers_)
+    by_size = np.argsort(-np.bincount(groups.labels_, minlength=clusters), kind="stable")
+    return Grouping(centres, alive, groups.cluster_centers_[by_size])
 
 
-def _nearest(shard: Path, centres: NDArray[np.float32]) -> NDArray[np.int64]:
-    return np.asarray(pairwise_distances_argmin(load_vectors(shard), centres))
+def _nearest(vectors: NDArray[np.float32], centres: NDArray[np.float32]) -> NDArray[np.int64]:
+    return np.asarray(pairwise_distances_argmin(vectors, centres))
 
 
 def _k_means(
     points: NDArray[np.float32],
     count: int,
-    starts: int,
     seed: int,
     weights: NDArray[np.float64] | None = None,
+    **start: object,
 ) -> KMeans:
     # Duplicate documents leave some centres empty, which the caller deals with.
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        search = KMeans(count, n_init=starts, max_iter=50, random_state=seed % 2**32)
+        search = KMeans(count, max_iter=50, random_state=seed % 2**32, **start)
         return search.fit(points, sample_weight=weights)
