@@ -9,6 +9,7 @@ whole `treadle campaign run`, and gives the share of its workers' time that went
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -65,11 +66,13 @@ def status(scratch, options):
     for index, name in enumerate(grid.points):
         folder.job(name).mkdir()
         folder.write_receipt(replace(receipt, name=name, val_loss=3 + index * 7919 % 1000 / 1000))
+    before = sum(os.times()[2:4])
     timings = [treadle("campaign", "status", folder.path) for _ in range(5)]
+    cpu_seconds = (sum(os.times()[2:4]) - before) / len(timings)
     finished, seconds = timings[0][0]["states"]["finished"], [each for _, each in timings]
     print(
         f"status on {finished:,} runs: {statistics.median(seconds):.2f} s "
-        f"({min(seconds):.2f} to {max(seconds):.2f})"
+        f"({min(seconds):.2f} to {max(seconds):.2f}), {cpu_seconds:.2f} s of CPU"
     )
 
 

@@ -84,7 +84,9 @@ def main():
             mean, high = statistics.fmean(regrets), statistics.quantiles(regrets, n=20)[-1]
             share = tokens / results["full"][1]
             rows.append([drift, noise, name, f"{mean:.4f}", f"{high:.4f}", f"{share:.0%}"])
-    print(text_table(["drift", "noise", "policy", "mean regret", "95th centile", "tokens"], rows))
+    print(
+        text_table(["drift", "noise", "policy", "mean regret", "95th percentile", "tokens"], rows)
+    )
 
 
 if __name__ == "__main__":

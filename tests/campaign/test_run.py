@@ -162,13 +162,16 @@ def test_audit_names_a_file_with_one_changed_byte(cli, folder, pattern):
     assert (outcome.code, str(path) in outcome.out) == (1, True)
 
 
-def test_audit_notices_unlogged_deletions_and_altered_rankings(cli, folder):
+def test_audit_notices_unlogged_deletions_other_data_and_altered_rankings(cli, folder):
+    receipt = folder.read_receipt(name_of(folder, ORDINARY, 2, 1))
+    folder.write_receipt(replace(receipt, identity=receipt.identity | {"data": "0"}))
     shutil.rmtree(folder.run(name_of(folder, ORDINARY, 1, 1)).checkpoint(15))
     stored = json.loads(folder.rankings.read_text())
     stored["rankings"][1]["val_loss"] -= 1
     folder.rankings.write_text(json.dumps(stored))
     text = cli("campaign", "audit", folder.path).out
     assert "step-15/manifest.json is missing, and no deletion was logged" in text
+    assert f"{receipt.name}.json was trained on other data" in text
     assert "at horizon 10, the runs' results give another ranking" in text
 
 

@@ -52,6 +52,7 @@ def audit_campaign(folder: CampaignFolder) -> Audit:
     for receipt in receipts.values():
         problems += _link_problems(folder, receipt, receipts)
     if grid := StoredGrid.load(folder):
+        problems += _data_problems(folder, grid, receipts)
         problems += _ranking_problems(folder, grid, receipts, stored_rankings)
     return Audit(
         runs=len(receipts),
@@ -94,6 +95,16 @@ def _link_problems(
         yield f"{path} continues {link['run']}, which has no sound receipt."
     elif json_sha256(parent.checkpoint_files(link["step"])) != link["sha256"]:
         yield f"{path} continues another checkpoint than step {link['step']} of {parent.name}."
+
+
+def _data_problems(
+    folder: CampaignFolder, grid: StoredGrid, receipts: dict[str, Receipt]
+) -> Iterator[str]:
+    firsts: dict[int, Receipt] = {}
+    for point, receipt in grid.ended(receipts):
+        first = firsts.setdefault(point.setting, receipt)
+        if receipt.identity["data"] != first.identity["data"]:
+            yield f"{folder.receipt(receipt.name)} was trained on other data than {first.name}."
 
 
 def _ranking_problems(
