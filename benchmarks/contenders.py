@@ -49,6 +49,7 @@ def run_treadle(job):
             },
             "train": train | {"micro_batch_size": job["micro_batch_size"]},
             "optimizer": {"name": "adamw", **ADAMW},
+            "schedule": {"name": "constant"},
             "logging": {"slow_step": "1d"},
         }
         recipe = treadle.Recipe.from_dict(recipe, job["overrides"], folder=Path(scratch))

@@ -172,8 +172,8 @@ def main():
     rate, tokens = best_matrix_rate(device, dtype), batch_size * seq_len
     hardware = torch.cuda.get_device_name() if device.type == "cuda" else processor_name()
     print(
-        f"{model.parameters:,} parameters, {batch_size} x {seq_len} tokens, {precision}, {hardware}, "
-        f"{torch.get_num_threads()} threads, torch {torch.__version__}, "
+        f"{model.parameters:,} parameters, {batch_size} x {seq_len} tokens, {precision}, "
+        f"{hardware}, {torch.get_num_threads()} threads, torch {torch.__version__}, "
         f"best matrix rate {rate / 1e9:,.0f} GFLOP/s\n"
     )
     print("| Trainer | Tokens/s (range) | treadle / this | Peak GiB | Of the matrix rate |")

@@ -12,7 +12,8 @@ from treadle.model.blocked_attention import blocked_attend
 from treadle.model.build import build_model
 from treadle.model.decoder import Decoder
 from treadle.model.init import RandomWeights
-from treadle.model.kernels import Kernels
+from treadle.model.kernels import Kernels, onednn_linear
+from treadle.model.layers import linear
 from treadle.model.loss import FusedLoss, Targets
 from treadle.recipe.model import Init, Model
 
@@ -123,6 +124,14 @@ def test_a_slice_of_the_initial_weights_is_that_of_the_whole(a, b, column, name)
     assert weights.read("model.embed_tokens.weight", region).equal(
         weights.read("model.embed_tokens.weight")[region]
     )
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_the_fast_product_serves_packed_workers():
+    x, weight = torch.randn(6, 5, 8, requires_grad=True), torch.randn(3, 7, 8, requires_grad=True)
+    outputs = [multiply(x, weight) for multiply in (linear, onednn_linear)]
+    results = ([y, *torch.autograd.grad(y.square().sum(), (x, weight))] for y in outputs)
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
 def test_initial_weights_depend_on_the_seed_and_the_name_alone():

@@ -44,6 +44,15 @@ def test_an_override_replaces_the_files_alternative(load):
     assert (recipe.train.tokens, recipe.schedule.warmup_fraction) == (None, None)
 
 
+def test_another_model_or_tokenizer_drops_the_old_ones_commit(load):
+    pinned = load("tokenizer: a/b\ntokenizer_revision: v1")
+    assert pinned.with_overrides(["tokenizer=a/b"]).tokenizer_revision == "v1"
+    assert pinned.with_overrides(["tokenizer=a/c"]).tokenizer_revision is None
+    assert (
+        pinned.with_overrides(["tokenizer_revision=v2", "tokenizer=a/c"]).tokenizer_revision == "v2"
+    )
+
+
 def test_paths_are_relative_to_the_file_or_in_overrides_to_the_working_folder(load, tmp_path):
     recipe = load("tokenizer: ./tok", "data.validation=a b #1/*.txt", "data.sources.text.weight=2")
     assert recipe.tokenizer == str(tmp_path / "tok")
@@ -152,7 +161,8 @@ def test_help_plan_and_a_recipe_error_do_without_torch(load, tmp_path):
     path = str(tmp_path / "recipe.yaml")
     script = (
         "import sys; from treadle.cli.main import main;"
-        f"codes = [main(['--help']), main(['plan', {path!r}]), main(['train', {path!r}, 'x=1', '--out', 'x'])];"
+        f"codes = [main(['--help']), main(['plan', {path!r}]),"
+        f"main(['train', {path!r}, 'x=1', '--out', 'x'])];"
         "assert codes == [0, 0, 2], codes; assert 'torch' not in sys.modules"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -51,8 +51,8 @@ def test_adamw_runs_match(tmp_path, changes):
     assert result.val_bits_per_byte == pytest.approx(nats / math.log(2) / size, abs=1e-5)
 
 
-def test_muon_matches_torchs(tmp_path):
-    """PyTorch's iterates in bf16 whatever the precision, which sets the tolerance."""
+def test_muon_matches_torchs(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.clone)  # Or PyTorch's would leave fp32.
     recipe = tiny_recipe(tmp_path, {"optimizer.name": "muon"})
     treadle.train(recipe, tmp_path / "run")
     reference = Reference(recipe)
@@ -64,12 +64,8 @@ def test_muon_matches_torchs(tmp_path):
         losses.append(reference.backward(model, reference.rows(step)))
         reference.update(muon, step)
         reference.update(adamw, step)
-    assert metrics(tmp_path / "run", "loss") == pytest.approx(losses, abs=1e-3)
-    stored = tensors(tmp_path / "run")
-    for (name, end), start in zip(
-        model.named_parameters(), reference.model().parameters(), strict=True
-    ):
-        assert torch.dist(stored[f"0/weights/{name}"], end) < 0.08 * torch.dist(start, end), name
+    assert metrics(tmp_path / "run", "loss") == pytest.approx(losses, abs=1e-5)
+    assert_same_weights(tmp_path / "run", model)
 
 
 @pytest.mark.parametrize(("levels", "factor"), [(3, 1.0), (17, 0.4)])

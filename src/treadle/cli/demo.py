@@ -37,7 +37,8 @@ def demo(*overrides: str, out: Path = Path("runs/demo"), json: JsonFlag = False)
     show(
         {"out": out, **asdict(result), "gzip_bits_per_byte": gzip, "sample": sample},
         f"A sample from the model:\n\n{sample}\n\n"
-        f"Held-out text takes {result.val_bits_per_byte:.3f} bits per byte; gzip -9 needs {gzip:.3f}.\n"
+        f"Held-out text takes {result.val_bits_per_byte:.3f} bits per byte; "
+        f"gzip -9 needs {gzip:.3f}.\n"
         f"Model:  {folder.model}\nReport: {folder.report}",
         as_json=json,
     )

@@ -1,5 +1,6 @@
 """The `treadle` command. Only the module of the command that runs is imported."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -45,6 +46,8 @@ def build_app() -> App:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        sys.stdout.reconfigure(encoding="utf-8")  # Jobs often run under the C locale.
     try:
         return build_app()(arguments, exit_on_error=False, print_error=False) or 0
     except CycloptsError as error:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from treadle.model.blocked_attention import blocked_attend
 from treadle.model.decoder import Decoder
-from treadle.model.layers import Linear
+from treadle.model.layers import Linear, linear
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,14 @@ def onednn_matmul(left: Tensor, right: Tensor) -> Tensor:
 @torch.library.custom_op("treadle::onednn_matmul", mutates_args=())
 def _opaque_matmul(left: Tensor, right: Tensor) -> Tensor:
     """Hidden from the compiler, which would lay the operands out anew."""
+    if left.dim() == 3:  # PyTorch offers only oneDNN's single product.
+        return torch.stack(list(map(onednn_matmul, left, right)))
     return onednn_matmul(left, right).contiguous()
 
 
 @_opaque_matmul.register_fake
 def _(left: Tensor, right: Tensor) -> Tensor:
-    return left.new_empty(left.shape[0], right.shape[1])
+    return left.new_empty(*left.shape[:-1], right.shape[-1])
 
 
 def _keep_operands(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
@@ -55,13 +57,12 @@ def _keep_operands(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> N
 
 def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
     left, right = ctx.saved_tensors
-    of_left = _opaque_matmul(grad, right.T) if ctx.needs_input_grad[0] else None
-    return of_left, _opaque_matmul(grad.T, left).T if ctx.needs_input_grad[1] else None
+    of_left = _opaque_matmul(grad, right.mT) if ctx.needs_input_grad[0] else None
+    return of_left, _opaque_matmul(grad.mT, left).mT if ctx.needs_input_grad[1] else None
 
 
 _opaque_matmul.register_autograd(_matmul_backward, setup_context=_keep_operands)
 
 
 def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
-    product: Tensor = _opaque_matmul(x.flatten(0, -2), weight.T)
-    return product.view(*x.shape[:-1], -1)
+    return linear(x, weight, _opaque_matmul)

@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 Multiply = Callable[[Tensor, Tensor], Tensor]
-"""(x, weight) -> x @ weight.T"""
 
 
 def _per_worker(operation: Callable[[Tensor, Tensor], Tensor], x: Tensor, vector: Tensor) -> Tensor:
@@ -19,6 +18,12 @@ def _per_worker(operation: Callable[[Tensor, Tensor], Tensor], x: Tensor, vector
         return operation(x, vector)
     workers, size = vector.shape
     return operation(x.reshape(workers, -1, size), vector[:, None]).view(x.shape)
+
+
+def linear(x: Tensor, weight: Tensor, matmul: Multiply = torch.matmul) -> Tensor:
+    """x @ weight.T, as one batched product where workers are packed."""
+    rows = x.reshape(*weight.shape[:-2], -1, x.shape[-1])
+    return matmul(rows, weight.mT).view(*x.shape[:-1], -1)
 
 
 class Layer(nn.Module):
@@ -33,15 +38,10 @@ class Linear(Layer):
     def __init__(self, inputs: int, outputs: int, *, bias: bool = False) -> None:
         super().__init__(outputs, inputs)
         self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
-        self.multiply: Multiply = F.linear
+        self.multiply: Multiply = linear
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight.to(x.dtype)
-        if weight.dim() == 2:
-            y = self.multiply(x, weight)
-        else:
-            y = torch.bmm(x.reshape(len(weight), -1, x.shape[-1]), weight.mT)
-            y = y.view(*x.shape[:-1], -1)
+        y = self.multiply(x, self.weight.to(x.dtype))
         if self.bias is None:
             return y
         return _per_worker(torch.add, y, self.bias.to(x.dtype))

@@ -1,7 +1,8 @@
 """The head and the cross-entropy, fused so that only one chunk of logits exists at a time."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from torch import Tensor
 from treadle.model.chunks import chunk_rows
 
 Matmul = Callable[[Tensor, Tensor], Tensor]
+
+_CACHED_LOGITS = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -35,18 +38,20 @@ class Targets:
         return cls(torch.from_numpy(positions), ids, tuple(counted.sum(axis=1).tolist()), scales)
 
 
-def _log_partition(logits: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """The log of the sum of exponentials, and the target's logit (0 where it is not here)."""
-    is_here = (ids >= 0) & (ids < logits.shape[1])
-    chosen = logits.gather(1, (ids * is_here)[:, None])[:, 0].float() * is_here
-    return logits.float().logsumexp(dim=1), chosen
+def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Overwrite each row with exp(row - its maximum). Return the maxima and the sums."""
+    powers = logits.float()
+    tops = powers.amax(dim=1, keepdim=True)
+    powers.sub_(tops).mul_(math.log2(math.e)).exp2_()  # On some CPUs four times as fast as exp.
+    logits.copy_(powers)
+    return tops[:, 0], powers.sum(dim=1)
 
 
-def _into_gradient(logits: Tensor, ids: Tensor, log_sum: Tensor, z_weight: Tensor) -> None:
-    """Overwrite the logits with the gradient of loss + z_loss * log_sum ** 2."""
-    gradient = (logits - log_sum[:, None]).exp_().mul_(z_weight[:, None])
-    is_target = torch.arange(logits.shape[1], device=ids.device) == ids[:, None]
-    logits.copy_(gradient.sub_(is_target.to(gradient.dtype)))
+def _exponentiate_in_cache(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Where no compiler fuses the passes, a CPU takes only as many rows as stay in its cache."""
+    rows = max(1, _CACHED_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits)
+    tops, sums = zip(*map(_exponentiate, logits.split(rows)), strict=True)
+    return torch.cat(tops), torch.cat(sums)
 
 
 class WholeVocabulary:
@@ -69,12 +74,10 @@ class FusedLoss:
         self.z_loss = 0.0
         self.matmul: Matmul = torch.mm
         self.vocabulary = WholeVocabulary()
-        self._log_partition = _log_partition
-        self._into_gradient = _into_gradient
+        self._exponentiate = _exponentiate_in_cache
 
     def compile(self) -> None:
-        self._log_partition = torch.compile(_log_partition, dynamic=True)
-        self._into_gradient = torch.compile(_into_gradient, dynamic=True)
+        self._exponentiate = torch.compile(_exponentiate, dynamic=True)
 
     def __call__(self, hidden: Tensor, head: Tensor, targets: Targets) -> Tensor:
         states = hidden.flatten(0, -2)
@@ -92,17 +95,30 @@ class FusedLoss:
         most_rows = chunk_rows(states.device.type, len(head))
         for start in range(0, len(states), most_rows):
             rows = slice(start, start + most_rows)
-            logits = self.matmul(states[rows], head.T)
-            log_sum, chosen = self.vocabulary.combine(*self._log_partition(logits, ids[rows]))
-            total += (log_sum - chosen).sum()
-            if gradients is not None:
-                self._into_gradient(logits, ids[rows], log_sum, 1 + 2 * self.z_loss * log_sum)
-                gradients.states[rows] = self.matmul(logits, head)
-                if gradients.head is not None:
-                    gradients.head.add_(self.matmul(logits.T, states[rows]), alpha=gradients.scale)
-        if gradients is not None:
-            gradients.states.mul_(gradients.scale)
+            of_rows = gradients and replace(gradients, states=gradients.states[rows])
+            total += self._of_chunk(states[rows], head, ids[rows], of_rows)
         return total
+
+    def _of_chunk(
+        self, states: Tensor, head: Tensor, ids: Tensor, gradients: "_Gradients | None"
+    ) -> Tensor:
+        logits = self.matmul(states, head.T)
+        is_here = (ids >= 0) & (ids < len(head))
+        columns = (ids * is_here)[:, None]
+        at_target = logits.gather(1, columns)[:, 0].float()
+        tops, sums = self._exponentiate(logits)
+        log_sum, chosen = self.vocabulary.combine(tops + sums.log(), at_target * is_here)
+        if gradients is not None:
+            # The logits' gradient is factor * exponential - one-hot. Each row's factor is applied
+            # to the narrow side of the products, which saves a pass over the logits.
+            factor = ((tops - log_sum).exp() * (1 + 2 * self.z_loss * log_sum)).clamp(min=1e-20)
+            at_target = (at_target - tops).exp() - is_here / factor
+            logits.scatter_(1, columns, at_target[:, None].to(logits.dtype))
+            factor = factor[:, None] * gradients.scale
+            torch.mul(self.matmul(logits, head), factor, out=gradients.states)
+            if gradients.head is not None:
+                gradients.head.add_(self.matmul(logits.T, (states * factor).to(states.dtype)))
+        return (log_sum - chosen).sum()
 
 
 @dataclass(frozen=True)

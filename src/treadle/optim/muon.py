@@ -39,7 +39,9 @@ class Muon:
     ) -> None:
         """`group` is the ranks among which the matrices are split or copied."""
         self._parts, self._momentum, self._decayed = list(parts), momentum, decayed
-        self._dtype, self._group = dtype, group
+        self._dtype = dtype
+        # Replicas that hold whole matrices each repeat the work, and send nothing.
+        self._group = group if any(part.weight.shape != part.size for part in parts) else None
         for part in parts:
             part.state["momentum"] = torch.zeros_like(part.weight)
 

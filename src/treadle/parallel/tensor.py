@@ -16,6 +16,10 @@ from treadle.model.loss import WholeVocabulary
 from treadle.model.parts import Part
 from treadle.model.steps import Controls, StepAction
 
+_reduce_scatter = getattr(
+    dist, "reduce_scatter_single", dist.reduce_scatter_tensor
+)  # Renamed in 2.13.
+
 
 def split_dimension(name: str) -> int | None:
     """The dimension along which a parameter is split, or None if every rank has all of it."""
@@ -71,7 +75,7 @@ def _gather(x: Tensor, group: dist.ProcessGroup) -> Tensor:
 def _sum_and_scatter(x: Tensor, group: dist.ProcessGroup) -> Tensor:
     pieces = x.chunk(group.size(), dim=1)
     mine = x.new_empty(pieces[0].shape)
-    dist.reduce_scatter_tensor(mine, torch.cat(pieces), group=group)
+    _reduce_scatter(mine, torch.cat(pieces), group=group)
     return mine
 
 

@@ -1,6 +1,7 @@
 """The processes of a job, and the small agreements between them."""
 
 import atexit
+import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -143,6 +144,7 @@ def _disconnect() -> None:
     _connect.cache_clear()
     if dist.is_initialized():
         dist.destroy_process_group()
+    gc.collect()  # A group's threads end with its last reference, and must before Python does.
 
 
 def ensure_process_group(device: torch.device) -> None:

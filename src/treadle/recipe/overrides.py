@@ -17,10 +17,14 @@ _ALTERNATIVES = (
     ("warmup_steps", "warmup_fraction"),
     ("validation", "validation_fraction"),
     ("path", "hub"),
-    ("path", "config"),
-    ("path", "split"),
-    ("path", "revision"),
 )
+# Naming another place drops what the file says about the old one.
+_DEPENDENTS = {
+    "from": ("revision",),
+    "tokenizer": ("tokenizer_revision",),
+    "path": ("config", "split", "revision"),
+    "hub": ("revision",),
+}
 
 
 def parse_overrides(overrides: Overrides) -> dict[str, Any]:
@@ -40,7 +44,8 @@ def parse_overrides(overrides: Overrides) -> dict[str, Any]:
 
 def apply_overrides(values: Mapping[str, Any], overrides: Overrides) -> dict[str, Any]:
     result = _plain_copy(values)
-    for key, value in parse_overrides(overrides).items():
+    parsed = parse_overrides(overrides)
+    for key, value in parsed.items():
         *parents, last = key.split(".")
         section = result
         for parent in parents:
@@ -53,9 +58,12 @@ def apply_overrides(values: Mapping[str, Any], overrides: Overrides) -> dict[str
                 section[parent] = {"path": inner}
             section = section[parent]
         if value is not None and parents != ["data", "sources"]:
-            for group in _ALTERNATIVES:
-                for alternative in group if last in group else ():
-                    section.pop(alternative, None)
+            outdated = [other for group in _ALTERNATIVES if last in group for other in group]
+            if section.get(last) != value:
+                dependents = _DEPENDENTS.get(last, ())
+                outdated += [d for d in dependents if ".".join([*parents, d]) not in parsed]
+            for other in outdated:
+                section.pop(other, None)
         section[last] = _plain_copy(value, text=OverrideText)
     return cast("dict[str, Any]", result)
 

@@ -60,6 +60,8 @@ class Recipe(Section):
     tokenizer: PathOrHubId | None = None
     """A folder, file or hub id, or `bytes`. Default: that of `model.from`, else that of prepared
     sources, else `bytes`."""
+    tokenizer_revision: str | None = None
+    """The hub branch, tag or commit of `tokenizer`. The saved recipe records the commit."""
     data: Data
     train: Train = Field(default_factory=Train)
     optimizer: Optimizer = Field(default_factory=Optimizer)
@@ -130,7 +132,7 @@ class Recipe(Section):
 
         Where the data and the tokenizer lie is left out: fingerprints say what they are.
         """
-        ignored = (*HARDWARE_KEYS, *HOUSEKEEPING_KEYS, "tokenizer")
+        ignored = (*HARDWARE_KEYS, *HOUSEKEEPING_KEYS, "tokenizer", "tokenizer_revision")
         return {
             key: value
             for key, value in flatten(self.to_dict()).items()

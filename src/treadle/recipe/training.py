@@ -98,6 +98,12 @@ class Optimizer(Section):
     clip: Positive | None = 1.0
     """The largest norm of the whole gradient; null for no clipping."""
 
+    @model_validator(mode="after")
+    def _momentum_is_muons(self) -> Self:
+        if self.name == "adamw" and self.momentum != Optimizer.model_fields["momentum"].default:
+            raise ValueError("momentum is Muon's; AdamW's is beta1")
+        return self
+
 
 class Schedule(Section):
     """The rate of each update, as a part of `optimizer.lr`."""

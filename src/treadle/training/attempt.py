@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from treadle.console import note
-from treadle.errors import CheckpointError, TreadleError
+from treadle.errors import CheckpointError, InputError, TreadleError
 from treadle.locks import folder_lock
 from treadle.model.checkpoint_files import open_checkpoint
 from treadle.parallel.watchdog import Watchdog
@@ -45,10 +45,20 @@ def attempt(
     recipe = prepared.recipe
     world = join_world(recipe.train.device, recipe.parallel.timeout)
     _configure(recipe.train, world.device)
+    identities = world.gather(prepared.identity)
+    if others := [rank for rank, identity in enumerate(identities) if identity != identities[0]]:
+        raise InputError(
+            f"Rank {others[0]} sees another recipe or other data than rank 0. "
+            "Put both on a file system that all nodes share."
+        )
     with ExitStack() as held:
-        if not folder.path.is_dir():  # Bad input leaves no folder behind.
-            world.on_main(partial(check_folder, prepared, folder.path, continue_from))
-        world.on_main(lambda: held.enter_context(folder_lock(folder.path)))
+
+        def take_folder() -> None:
+            if not folder.path.is_dir():  # Bad input leaves no folder behind.
+                check_folder(prepared, folder.path, continue_from)
+            held.enter_context(folder_lock(folder.path))
+
+        world.on_main(take_folder)
         start = _sound_start(prepared, folder, continue_from, world)
         if isinstance(start, Result):
             note(f"{folder.path} has already {start.status}.")

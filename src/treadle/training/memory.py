@@ -10,6 +10,7 @@ from treadle.recipe.schema import Recipe
 
 GIB = 1 << 30
 _USABLE = 0.8  # Of a device's memory. The rest covers the runtime and this estimate's error.
+_HEAP_OVERHEAD = 1.25  # Gaps between the blocks of a heap that never shrinks.
 # Beyond these a larger micro-batch is no faster.
 _TOKENS_AT_ONCE = {"cpu": 4096, "mps": 16_384, "cuda": 131_072}
 
@@ -63,11 +64,14 @@ class Setting:
             )  # Gradients before their reduction.
         elif self.precision == "bf16":
             gathered = 2 * shape.layers * shape.block_parameters * self.packed_workers
-        return {
+        held = {
             "weights": int(share * weights + gathered / layout.tensor),
             "gradients": int(share * gradients),
             "optimizer": int(share * optimizer),
         }
+        if self.device_type == "cpu":  # The copy that is being written lies in host memory.
+            held["checkpoint"] = int(share * (weights + optimizer))
+        return held
 
     def _for_activations(self, micro_batch_size: int) -> dict[str, int]:
         shape, item = self.recipe.model.shape(), self._item_size
@@ -81,10 +85,12 @@ class Setting:
         recomputed = math.ceil(shape.layers / every) if every else 0
         kept = (shape.layers - recomputed) * block + (recomputed + 4) * 4 * shape.width
         head = shape.vocab_size // self.layout.tensor
-        logits = min(tokens, chunk_rows(self.device_type, head)) * head * (item + 4)
+        logits = min(tokens, chunk_rows(self.device_type, head)) * head * item
+        logits *= 3 if item == 2 and self.device_type != "cpu" else 1  # And their fp32 copy.
         loss = logits + head * shape.width * (4 + 2 * item - 4 * (item == 4))
         in_backward = tokens * block * (1.5 if recomputed else 0.5) / self.layout.tensor
-        return {"activations": int(tokens * kept / self.layout.tensor + max(loss, in_backward))}
+        peak = tokens * kept / self.layout.tensor + max(loss, in_backward)
+        return {"activations": int(peak * (_HEAP_OVERHEAD if self.device_type == "cpu" else 1))}
 
     @property
     def _item_size(self) -> int:

@@ -104,7 +104,9 @@ def _resolve_offline(recipe: Recipe, notes: list[str]) -> Recipe:
 
 def _steps_from_data(recipe: Recipe, notes: list[str]) -> int | None:
     try:
-        corpus = open_corpus(recipe, load_tokenizer(resolve(recipe).tokenizer or "bytes"))
+        recipe = resolve(recipe)
+        tokenizer = load_tokenizer(recipe.tokenizer or "bytes", recipe.tokenizer_revision)
+        corpus = open_corpus(recipe, tokenizer)
     except InputError as error:
         notes.append(f"A length in epochs depends on the data, which is not at hand: {error}")
         return None

@@ -84,6 +84,7 @@ def preflight(recipe: Recipe, out: Path | None = None) -> Prepared:
         base.check_length(recipe.data.seq_len, "data.seq_len")
         _check_carry(recipe, base)
     tokenizer = _load_tokenizer(recipe, saved)
+    revision = tokenizer.revision
     _check_vocabulary(recipe, shape, tokenizer)
     check_tasks(recipe, tokenizer)
     if base:
@@ -101,7 +102,8 @@ def preflight(recipe: Recipe, out: Path | None = None) -> Prepared:
         )
     steps = count_steps(recipe, corpus)
     assert steps is not None
-    recipe = with_warmup(recipe.with_overrides(corpus.pins), steps)
+    pins = {**corpus.pins, "tokenizer_revision": revision}
+    recipe = with_warmup(recipe.with_overrides(pins), steps)
     Timeline(recipe, steps).at(steps)
     return Prepared(recipe, shape, steps, tokenizer, corpus, base)
 
@@ -116,12 +118,13 @@ def _newest_readable(folder: RunFolder) -> StoredCheckpoint | None:
 def _pin(recipe: Recipe, saved: Recipe) -> Recipe:
     """Take over the commits that were recorded for the same hub model and datasets."""
     old, new = flatten(saved.to_dict()), flatten(recipe.to_dict())
-    pins = {}
-    for key, revision in new.items():
-        section, _, name = key.rpartition(".")
-        place = "model.from" if section == "model" else f"{section}.hub"
-        if name == "revision" and revision is None and old.get(place) == new.get(place):
-            pins[key] = old.get(key)
+    places = {"model.revision": "model.from", "tokenizer_revision": "tokenizer"}
+    places |= {f"{key.removesuffix('hub')}revision": key for key in new if key.endswith(".hub")}
+    pins = {
+        key: old.get(key)
+        for key, place in places.items()
+        if new[key] is None and new[place] is not None and old.get(place) == new[place]
+    }
     return recipe.with_overrides(pins)
 
 
@@ -140,9 +143,11 @@ def _find_base(recipe: Recipe, saved: StoredCheckpoint | None) -> StoredModel | 
 
 def _load_tokenizer(recipe: Recipe, saved: StoredCheckpoint | None) -> Tokenizer:
     name = recipe.tokenizer or "bytes"
-    if saved and saved.recipe.tokenizer == name and (_is_gone(name) or is_hub_id(name)):
+    if saved and saved.recipe.tokenizer == name and _is_gone(name):
         return load_tokenizer(str(saved.path.parents[1] / "tokenizer"))
-    return load_tokenizer(name, recipe.model.revision if name == recipe.model.from_ else None)
+    if recipe.tokenizer_revision and not is_hub_id(name):
+        raise RecipeError(f"tokenizer_revision applies only to a hub id, and not to {name}.")
+    return load_tokenizer(name, recipe.tokenizer_revision)
 
 
 def _check_vocabulary(recipe: Recipe, shape: Shape, tokenizer: Tokenizer) -> None:

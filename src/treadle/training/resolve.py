@@ -25,13 +25,20 @@ def resolve(recipe: Recipe, stored: StoredModel | None = None) -> Recipe:
     if tokenizer is None and stored:
         raise RecipeError(f"model.from: {model.from_} has no tokenizer. Name one with `tokenizer`.")
     tokenizer = tokenizer or "bytes"
+    revision = recipe.tokenizer_revision
+    if stored and tokenizer == model.from_:
+        revision = revision or stored.revision
     if stored:
         shape = _shape_from(recipe, stored)
     else:
         shape = model.shape(
-            model.vocab_size or 64 * math.ceil(load_tokenizer(tokenizer).vocab_size / 64)
+            model.vocab_size or 64 * math.ceil(load_tokenizer(tokenizer, revision).vocab_size / 64)
         )
-    changes = {"tokenizer": tokenizer, "model.revision": stored and stored.revision}
+    changes = {
+        "tokenizer": tokenizer,
+        "tokenizer_revision": revision,
+        "model.revision": stored and stored.revision,
+    }
     return with_shape(recipe, shape).with_overrides(changes)
 
 

@@ -1,0 +1,56 @@
+import pytest
+
+import treadle
+from support.runs import assert_identical, metrics, train_on_ranks
+from support.tiny import tiny_recipe
+from treadle.model.kernels import Kernels
+
+MASKED = {"data.document_masking": True, "train.micro_batch_size": 3, "train.z_loss": 1e-3}
+
+
+@pytest.mark.external
+def test_the_tuned_path_matches_the_plain_one_and_resumes_exactly(tmp_path, monkeypatch):
+    plain = tiny_recipe(tmp_path, MASKED | {"train.kernels": "plain"})
+    treadle.train(plain, tmp_path / "plain")
+    monkeypatch.setattr("treadle.training.choices.fastest_kernels", lambda *_: Kernels(True, True))
+    tuned = tiny_recipe(tmp_path, MASKED | {"train.compile": True, "train.recompute_every": 1})
+    result = treadle.train(tuned, tmp_path / "tuned")
+    assert result.hardware["compile"]
+    assert result.hardware["kernels"] == {"onednn": True, "blocked_attention": True}
+    expected = metrics(tmp_path / "plain", "loss")
+    assert metrics(tmp_path / "tuned", "loss") == pytest.approx(expected, abs=1e-5)
+    for stop_at in (5, None):
+        treadle.train(tuned, tmp_path / "resumed", stop_at=stop_at)
+    assert_identical(tmp_path / "resumed", tmp_path / "tuned")
+
+
+@pytest.mark.acceptance
+def test_compiling_combines_with_sharding_tensor_parallelism_and_float8(tmp_path):
+    jobs = {
+        "shards": ({"float8.until": 0.5}, {"parallel.shard": 2}, 0.02),
+        "tensor": ({}, {"parallel.tensor": 2, "train.activation_memory_budget": 0.5}, 1e-4),
+    }
+    compiled = [
+        (tiny_recipe(tmp_path, job | layout | {"train.compile": True}), tmp_path / name, None)
+        for name, (job, layout, _) in jobs.items()
+    ]
+    train_on_ranks(2, compiled)
+    for name, (job, _, tolerance) in jobs.items():
+        treadle.train(tiny_recipe(tmp_path, job), tmp_path / f"{name} alone")
+        expected = metrics(tmp_path / f"{name} alone", "loss")
+        assert metrics(tmp_path / name, "loss") == pytest.approx(expected, abs=tolerance)
+
+
+def test_without_a_compiler_the_run_is_eager_and_says_so(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    recipe = tiny_recipe(tmp_path, {"train.compile": True, "train.device": "cpu"})
+    assert not treadle.train(recipe, tmp_path / "run").hardware["compile"]
+    assert "no compiler" in capsys.readouterr().err
+
+
+def test_kernels_are_measured_once_and_then_remembered(tmp_path, monkeypatch):
+    changes = {"model.width": 128, "data.seq_len": 128, "train.steps": 1, "train.device": "cpu"}
+    recipe = tiny_recipe(tmp_path, changes | {"data.cache_dir": str(tmp_path / "cache")})
+    first = treadle.train(recipe, tmp_path / "first")
+    monkeypatch.setattr("treadle.training.tuning._wins", lambda *_: pytest.fail("measured again"))
+    assert treadle.train(recipe, tmp_path / "second").hardware == first.hardware
