@@ -5,6 +5,7 @@
 recipe:
   model: {width: 320, layers: 8, heads: 5, ffn: 896, vocab_size: 32000}
   tokenizer: TinyLlama/TinyLlama-1.1B-intermediate-step-1431k-3T
+  tokenizer_revision: 59f6f375b26bde864a6ca194a9a3044570490064
   data:
     seq_len: 1024
     sources:

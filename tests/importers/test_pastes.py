@@ -27,7 +27,6 @@ def read(folder, text):
 @pytest.mark.parametrize("name", ["config.json", "config.yaml"])
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_a_paste_reads_like_its_file(tmp_path, sample, name, paste):
-    # At the end, `precision` follows a section that does not take it; `seed` precedes all.
     clean = write_config(tmp_path, SAMPLES[sample], name=name)
     assert read(tmp_path, PASTES[paste](clean.read_text())) == read_recipe(clean)
 
@@ -43,6 +42,7 @@ def test_json_as_people_edit_it(tmp_path):
     text = json.dumps(LINGUA, indent="\t")
     clean = read(tmp_path, text)
     assert read(tmp_path, text.replace("\n}", ",\n}")) == clean
+    assert read(tmp_path, "// Mine.\n" + text.replace('"sp"', '" sp "')) == clean
     assert read(tmp_path, text.replace('"', "”")) == clean
     (tmp_path / "wide.json").write_text(text, encoding="utf-16")
     assert read_recipe(tmp_path / "wide.json") == clean
@@ -132,7 +132,23 @@ def test_damaged_pastes_are_read_or_refused(tmp_path, count):
 @pytest.mark.parametrize("count", [250, pytest.param(10_000, marks=pytest.mark.acceptance)])
 def test_odd_values_are_read_or_refused(tmp_path, count):
     rng = random.Random(0)
-    odd = [None, 0, -1, 0.5, 1e300, 10**30, True, "", "x", "1e9T", [], [[]], [None], {}, {"a": {}}]
+    odd = [
+        None,
+        0,
+        -1,
+        0.5,
+        1e300,
+        10**30,
+        True,
+        "",
+        "x",
+        "\ud800",
+        [],
+        [[]],
+        [None],
+        {},
+        {"a": {}},
+    ]
     tables = {one.name: list(one.rules) for one in FORMATS if one.rules}
     keys = {"lingua": "lingua/amaia", "olmo": "OLMo", "arguments": "fine-tuning arguments"}
     found = set()

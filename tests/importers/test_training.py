@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from support.imports import offline_wandb, original, rates
 from support.paths import reference
-from support.questions import LLAMA_STYLE, sums, write_csv, write_model
+from support.questions import QWEN_STYLE, sums, write_csv, write_model
 from support.tiny import write_corpus
 from treadle.data.megatron import write_index
 from treadle.importers.detect import read_recipe
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.external
 
 @pytest.fixture
 def base(tmp_path):
-    return write_model(tmp_path / "base", LLAMA_STYLE)
+    return write_model(tmp_path / "base", QWEN_STYLE)
 
 
 def train(cli, job, out, overrides):
@@ -105,13 +105,12 @@ def import_search(cli, folder, base):
     return folder / "search.yaml"
 
 
-def test_search(cli, tmp_path, base):
-    result = cli(
-        "mix", "search", import_search(cli, tmp_path, base), "--out", tmp_path / "s", "--json"
-    )
-    assert sum(result.json["best"].values()) == pytest.approx(1)
-    finished = {path.parent.name for path in (tmp_path / "s").rglob("result.json")}
-    assert len([name for name in finished if name.removeprefix("n").isdigit()]) == 64
+@pytest.mark.parametrize("count", [5, pytest.param(64, marks=pytest.mark.acceptance)])
+def test_search(cli, tmp_path, base, count):
+    file, table = import_search(cli, tmp_path, base), tmp_path / "search.csv"
+    table.write_text("".join(table.read_text().splitlines(keepends=True)[: 1 + count]))
+    result = cli("mix", "search", file, "--out", tmp_path / "s", "--json").json
+    assert (result["runs"], sum(result["best"].values())) == (count, pytest.approx(1))
 
 
 def test_a_search_never_replaces_unreadable_weights(cli, tmp_path):
@@ -121,7 +120,7 @@ def test_a_search_never_replaces_unreadable_weights(cli, tmp_path):
     file = import_search(cli, tmp_path, tmp_path / "proxy")
     refusal = cli("mix", "search", file, "--out", tmp_path / "s")
     assert (refusal.code, (tmp_path / "s").exists()) == (2, False)
-    assert "torch_dist" in refusal.err
+    assert "a Megatron checkpoint" in refusal.err
 
 
 @pytest.mark.parametrize("name", ["sync", "awc8"])
@@ -165,9 +164,16 @@ def trainer_run(folder, base, arguments, rows, *, bf16):
         folder,
         **{name: arguments[name] for name in same_names},
         per_device_train_batch_size=arguments["batch_size"],
-        learning_rate=1e-3, warmup_steps=2, max_steps=20, bf16=bf16,
-        train_sampling_strategy="sequential", remove_unused_columns=False,
-        use_cpu=True, save_strategy="no", report_to="none", disable_tqdm=True,
+        learning_rate=1e-3,
+        warmup_steps=2,
+        max_steps=20,
+        bf16=bf16,
+        train_sampling_strategy="sequential",
+        remove_unused_columns=False,
+        use_cpu=True,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
     )
     model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
     trainer = transformers.Trainer(model, settings, collate, train_dataset=rows)
@@ -175,7 +181,7 @@ def trainer_run(folder, base, arguments, rows, *, bf16):
     return [line for line in trainer.state.log_history if "loss" in line], model.state_dict()
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 5e-2)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 2e-2)])
 def test_fine_tuning_matches_the_trainer(cli, tmp_path, base, precision, tolerance):
     from treadle.data.stream import Stream
     from treadle.training.preflight import preflight
@@ -199,9 +205,8 @@ def test_fine_tuning_matches_the_trainer(cli, tmp_path, base, precision, toleran
     losses, expected = ([line["loss"] for line in one] for one in (lines, history))
     start, ours = (load_file(one / "model.safetensors") for one in (base, run.model))
     errors = [(ours[n] - theirs[n]).norm() / (theirs[n] - start[n]).norm() for n in ours]
-    print(
-        f"losses differ by {np.abs(np.subtract(losses, expected)).max():.1e}, updates by {max(errors):.1e}"
-    )
+    gap = np.abs(np.subtract(losses, expected)).max()
+    print(f"Losses differ by at most {gap:.1e}, and the change of a tensor by {max(errors):.1e}.")
     assert expected[-1] < 0.9 * expected[0]
-    assert losses == pytest.approx(expected, abs=tolerance / 10)
+    assert gap < tolerance / 10
     assert max(errors) < tolerance

@@ -49,7 +49,7 @@ _BASE: Rules = {
     "data.dataset": read(text),
     "data.revision": read(text),
     "data.tokenizer": read(text),
-    "data.tokenizer_revision": read(text),
+    "data.tokenizer_revision": read(text, unused="the tokenizer is not on the hub"),
     "data.prepare_train_tokens": read(count),
     "data.prepare_validation_tokens": only(count, reason="the whole split validates"),
     **idle(ORDER, "shuffle_seed shuffle_buffer shard_tokens shuffle_group_size", "data."),
@@ -217,12 +217,8 @@ def _data(job: Translation) -> None:
         "Assumed: this many documents last the longest horizon, so the rest is not downloaded.",
     )
     job.put("tokenizer", job.places.path_or_hub_id(job.need(tokenizer)), tokenizer)
-    if job[commit]:
-        job.idle("a run records its tokenizer's fingerprint, and keeps a copy", commit)
-        job.note(
-            "tokenizer",
-            f"The original pins the commit {job[commit]}. For that, name a download of it.",
-        )
+    if job.settings["tokenizer"] == job[tokenizer]:
+        job.put("tokenizer_revision", job[commit], commit)
 
 
 def _operations(job: Translation) -> None:

@@ -46,7 +46,7 @@ class Changes:
         """The keys of a recipe that make no sense once the overrides are applied."""
         model, train, keys = values.get("model"), values.get("train"), []
         if isinstance(model, dict) and model.get("from") and self.overrides.get("model.from"):
-            keys += [f"model.{key}" for key in (*_SIZES, "revision") if key in model]
+            keys += [f"model.{key}" for key in _SIZES if key in model]
         if self.overrides.get("train.compile") is False and isinstance(train, dict):
             keys += [f"train.{key}" for key in train if key == "activation_memory_budget"]
         return keys

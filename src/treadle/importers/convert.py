@@ -57,7 +57,8 @@ def import_file(
         )
     imported = translate(path, values, found, Changes.parse(overrides))
     out = Path(os.path.abspath(out.expanduser()))  # noqa: PTH100
-    outputs, texts = [], {}
+    outputs = []
+    texts: dict[Path, str] = {}
     for translation in imported.translations:
         target = _target(out, translation, is_alone=len(imported.translations) == 1)
         output, own_texts = _draft(imported, translation, target)

@@ -254,7 +254,7 @@ def _lora(job: Translation) -> None:
     pattern = r"layers\." if names == ["all-linear"] else "|".join(map(re.escape, names))
     job.put("lora.filter", pattern, "lora_target_modules")
     if job["lora_dropout"]:
-        job.refuse("lora_dropout", "there is no dropout")
+        job.refuse("lora_dropout", "treadle has no dropout")
 
 
 def _interval(job: Translation, key: str) -> int | None:

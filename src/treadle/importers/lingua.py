@@ -62,7 +62,7 @@ def _shape(job: Translation) -> None:
     else:
         job.note("model.vocab_size", "Not stated: the tokenizer's, rounded up to a multiple of 64.")
     if (job["model.sliding_window"] or math.inf) < job.settings["data.seq_len"]:
-        job.refuse("model.sliding_window", "attention covers the whole row")
+        job.refuse("model.sliding_window", "in treadle, attention covers the whole row")
     masks = job.choose("model.attn_bias_type", {"causal": False, "doc_causal": True})
     job.put("data.document_masking", masks, "model.attn_bias_type")
 
@@ -89,7 +89,9 @@ def _rope(job: Translation) -> None:
             job.put(f"model.rope_scaling.{ours}", job[source], source)
         job.put("model.rope_theta", job["model.rope_theta"], key)
         if job["model.scaled_rope.use_attn_scale"]:
-            job.refuse("model.scaled_rope.use_attn_scale", "attention is not scaled by length")
+            job.refuse(
+                "model.scaled_rope.use_attn_scale", "in treadle, attention is not scaled by length"
+            )
         return
     job.put("model.rope_scaling", "none", key)
     if job.has("model.scaled_rope"):
@@ -166,7 +168,7 @@ def _schedule(job: Translation) -> None:
     job.put("schedule.min_ratio", job["optim.lr_min_ratio"], "optim.lr_min_ratio")
     cycle = job["optim.cycle_length"]
     if (name == "cosine" and cycle < 1) or (name == "wsd" and cycle != 1):
-        job.refuse("optim.cycle_length", "schedules do not restart")
+        job.refuse("optim.cycle_length", "in treadle, schedules do not restart")
     elif name == "cosine":
         job.put("schedule.cosine_cycle", cycle, "optim.cycle_length")
     if name == "cosine":

@@ -123,7 +123,7 @@ def _data(job: Translation) -> None:
     key = job.first("data.datasets", "data.paths")
     paths = _token_paths(job, key, {key.removeprefix("data."): job.need(key)})
     if repeated := [path for path, times in Counter(paths).items() if times > 1]:
-        job.refuse(key, f"each file is read once, and {len(repeated)} are listed more often")
+        job.refuse(key, f"treadle reads a file once, and {len(repeated)} are listed more often")
     paths = list(dict.fromkeys(paths))
     pattern = as_glob(paths)
     job.put("data.sources.tokens.path", pattern or (paths[0] if len(paths) == 1 else paths), key)

@@ -10,12 +10,14 @@ _CURLY_QUOTES = str.maketrans("“”", '""')
 
 
 def unwrap(text: str) -> str:
-    """`text` without a Markdown fence or table bars. Lines keep their numbers."""
+    """`text` without a fence, table bars or JSON's `//` lines. Lines keep their numbers."""
     text = text.translate(_INVISIBLE).replace("\r\n", "\n").replace("\r", "\n")
     if '"' not in text:
         text = text.translate(_CURLY_QUOTES)
     lines = _without_bars(_inside_fence(_without_bars(text.split("\n"))))
-    return textwrap.dedent("\n".join(lines))
+    code = ["" if line.lstrip().startswith("//") else line for line in lines]
+    is_json = "".join(code).lstrip().startswith(("{", "["))
+    return textwrap.dedent("\n".join(code if is_json else lines))
 
 
 def _without_bars(lines: list[str]) -> list[str]:

@@ -62,7 +62,7 @@ def flag(value: Any) -> bool:
 def text(value: Any) -> str:
     if isinstance(value, dict | list) or "\0" in str(value):
         raise ValueError("text")
-    return str(value).encode(errors="replace").decode()
+    return str(value).strip(" \t").encode(errors="replace").decode()
 
 
 def anything(value: Any) -> Any:

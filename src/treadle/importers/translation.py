@@ -11,6 +11,7 @@ from treadle.importers.interpolation import interpolate
 from treadle.importers.places import Places
 from treadle.importers.rules import Kind, Rule, Rules
 from treadle.recipe.schema import is_under
+from treadle.text.printable import printable
 
 Status = Literal["translated", "no_effect", "unsupported", "waived"]
 Choice = TypeVar("Choice")
@@ -169,13 +170,13 @@ class Translation:
         return [Account(self._full(key), *one) for key, one in found.items()]
 
     def _full(self, key: str) -> str:
-        return key if key.partition(".")[0] in self._outside else self._prefix + key
+        return printable(key if key.partition(".")[0] in self._outside else self._prefix + key)
 
     def _require(self, key: str, rule: Rule) -> None:
         if self[key] in (None, [], {}, *(rule.only or ())):
             self.idle(f"it agrees with treadle: {rule.reason}", key)
         else:
-            self.refuse(key, str(rule.reason))
+            self.refuse(key, f"in treadle, {rule.reason}")
 
     def _unread(self, key: str) -> tuple[Status, str]:
         wildcards = (f"{parent}.*" for parent in reversed(_parents(key)))
@@ -220,4 +221,4 @@ def _parents(key: str) -> list[str]:
 
 def _short(value: Any) -> str:
     shown = str(value).lower() if isinstance(value, bool) else " ".join(str(value)[:200].split())
-    return shown if len(shown) <= 50 else f"{shown[:47]}..."
+    return printable(shown if len(shown) <= 50 else f"{shown[:47]}...")
