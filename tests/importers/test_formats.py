@@ -272,8 +272,9 @@ def test_campaigns_take_overrides(cli, tmp_path):
 
 
 def test_a_treadle_recipe_is_read_as_it_is_and_without_heavy_imports(tmp_path):
-    values = {"model": {"width": 64, "layers": 2}, "data": {"sources": {"a": "a.txt"}}}
+    values = {"model": {"width": 64, "layers": 2}, "data": {"sources": {"a": "PATH"}}}
     file = write_config(tmp_path, values, name="recipe.yaml")
+    file.write_text(file.read_text().replace("PATH", "my\xa0own/“notes”.txt"), encoding="utf-8")
     assert read_recipe(file, ["seed=1"]) == Recipe.load(file, ["seed=1"])
     code = "import sys, json, treadle.importers.detect; print(json.dumps(list(sys.modules)))"
     modules = json.loads(subprocess.check_output([sys.executable, "-c", code]))

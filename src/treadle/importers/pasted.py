@@ -5,14 +5,16 @@ import textwrap
 
 _FENCE = re.compile(r"[ \t]*(```+|~~~+)[ \t]*[\w+-]*[ \t]*")
 _RULE = re.compile(r"\|[ :|-]*---[ :|-]*")
-_INVISIBLE = str.maketrans({"\xa0": " ", "\u202f": " ", "\u200b": None, "\ufeff": None})
+_INVISIBLE = str.maketrans("", "", "\u200b\ufeff")
+_HARD_SPACE = re.compile(r"\xa0(?:(?!\w)|(?<!\w.))")  # Between letters, it is part of a name.
 _CURLY_QUOTES = str.maketrans("“”", '""')
 
 
 def unwrap(text: str) -> str:
     """`text` without a fence, table bars or JSON's `//` lines. Lines keep their numbers."""
     text = text.translate(_INVISIBLE).replace("\r\n", "\n").replace("\r", "\n")
-    if '"' not in text:
+    text = _HARD_SPACE.sub(" ", text)
+    if '"' not in text and re.search(r"[”“]:|: [”“]", text):
         text = text.translate(_CURLY_QUOTES)
     lines = _without_bars(_inside_fence(_without_bars(text.split("\n"))))
     code = ["" if line.lstrip().startswith("//") else line for line in lines]

@@ -189,8 +189,9 @@ class Translation:
             return "no_effect", "it is switched off"
         if key in self._sections and key not in self._rules:
             raise self.error(key, "should be a section of `key: value` lines")
-        problem = "treadle cannot use it here" if key in self._rules else "the key is unknown"
-        return "unsupported", f"it is {_short(self._given[key])}; {problem}"
+        if key not in self._rules:  # Its value is not shown, as it could be a password.
+            return "unsupported", "it is unknown to treadle"
+        return "unsupported", f"it is {_short(self._given[key])}; treadle cannot use it here"
 
 
 def overlaps(key: str, others: Sequence[str]) -> bool:
