@@ -9,7 +9,6 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
 
-from treadle import __version__
 from treadle.files import write_text
 
 MISSING = "–"
@@ -97,7 +96,7 @@ def table(
 
 def render_page(title: str, *parts: object) -> str:
     style = files(__package__).joinpath("style.css").read_text(encoding="utf-8")
-    main = tag("main", tag("h1", title), *parts, tag("footer", f"treadle {__version__}"))
+    main = tag("main", tag("h1", title), *parts, tag("footer", "Written by treadle"))
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
