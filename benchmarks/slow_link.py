@@ -1,7 +1,7 @@
 """Gossip against all-reduce on the demo's text: loss, bytes sent, and step time over a slow link.
 
-The losses come from whole runs in this process. For bytes and time, four processes take a few steps,
-each in a network namespace whose link is throttled. That needs Linux, root and iproute2.
+The losses come from whole runs in this process. For bytes and time, four processes take a few
+steps, each in a network namespace whose link is throttled. That needs root and iproute2.
 """
 
 import argparse
@@ -54,7 +54,8 @@ def network(megabits):
             run(f"ip -n {host} address add 192.0.2.{number}/24 dev wire")
             run(f"ip -n {host} link set wire up")
             run(
-                f"tc -n {host} qdisc add dev wire root tbf rate {megabits}mbit burst 64kb latency 2s"
+                f"tc -n {host} qdisc add dev wire root tbf rate {megabits}mbit "
+                "burst 64kb latency 2s"
             )
         yield hosts
 
@@ -103,7 +104,8 @@ def main():
     out = options.out.absolute()
     base = prepare_demo(out, SETTINGS).recipe
     print(
-        "| Method | Validation loss | MB sent by a host in a step | Seconds a step |\n|---|---|---|---|"
+        "| Method | Validation loss | MB sent by a host in a step | Seconds a step |\n"
+        "|---|---|---|---|"
     )
     for name, changes in METHODS.items():
         recipe = base.with_overrides(changes)

@@ -117,7 +117,7 @@ def assert_same_losses(run, other, tolerance=1e-4):
 
 @pytest.mark.parametrize(("job", "layout"), CASES)
 def test_a_layout_matches_one_process(runs, job, layout):
-    assert_same_losses(runs / job, runs / f"{job}, {layout}", 1e-4 if job in EXACT else 0.05)
+    assert_same_losses(runs / job, runs / f"{job}, {layout}", 1e-4 if job in EXACT else 0.02)
 
 
 @pytest.mark.parametrize(("job", "layout"), [case for case in CASES if case[0] != "levels"])

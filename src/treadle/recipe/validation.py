@@ -88,7 +88,8 @@ def _suggest(root: type[BaseModel], section: type[BaseModel], unknown: str) -> s
     siblings = [field.alias or name for name, field in section.model_fields.items()]
     elsewhere = [key for key in dotted_keys(root) if key.endswith(f".{unknown}") or key == unknown]
     close = difflib.get_close_matches(_USUAL_NAMES.get(unknown, unknown), siblings, n=1)
-    if guess := (close or elsewhere) if unknown in _USUAL_NAMES else (elsewhere or close):
+    is_typo = difflib.get_close_matches(_USUAL_NAMES.get(unknown, unknown), close, cutoff=0.8)
+    if guess := is_typo or elsewhere or close:
         return f"Did you mean '{guess[0]}'?"
     return f"The keys here are {', '.join(siblings)}."
 

@@ -111,6 +111,7 @@ class Trainer:
                 with world.busy():
                     for hook in hooks:
                         hook.on_end(result)
+        worker.release()
         world.on_main(partial(self._write_result, result))
         return result
 
@@ -157,6 +158,7 @@ class Trainer:
                 world.on_main(partial(log.add_to_last_line, held_out.metrics()))
         if prepared.corpus.test:
             details["test_loss"] = self._validator.measure(prepared.corpus.test).loss
+        self._worker.release()
         world.on_main(partial(self._write_model, final))
         return self._results.of("finished", **details)
 

@@ -15,6 +15,7 @@ from treadle.optim.optimizer import Optimizer
 from treadle.parallel.sharding import set_last_micro_batch
 from treadle.parallel.world import World
 from treadle.training.feed import Readers, Work
+from treadle.training.tuning import return_freed_memory
 
 
 @dataclass
@@ -60,6 +61,17 @@ class Worker:
     def settle(self) -> None:
         for action in self.actions:
             action.settle()
+
+    def release(self) -> None:
+        """Give up the tensors for good. Reference cycles could keep them long into the next run."""
+        self.model.zero_grad()
+        for storage in [part.weight.untyped_storage() for part in self.parts]:
+            if storage.resizable():
+                storage.resize_(0)
+        for part in self.parts:
+            part.state.clear()
+        self.parts.clear()
+        return_freed_memory()
 
     @contextmanager
     def rerun(self) -> Iterator[None]:
