@@ -29,9 +29,31 @@ TRL_SETTINGS = {
 CONTENDERS = ["treadle", *TRL_SETTINGS]
 
 
-def train_with_treadle(options, out):
+class Clock:
+    """From the start of training to the end of the last step, so without loading or saving."""
+
+    def start(self):
+        self.wall, self.cpu = time.perf_counter(), time.process_time()
+
+    def step(self, number):
+        self.figures = {
+            "steps": number,
+            "step_seconds": time.perf_counter() - self.wall,
+            "step_cpu_seconds": time.process_time() - self.cpu,
+        }
+
+
+def train_with_treadle(options, out, clock):
     from treadle.training.finetune import finetune_recipe
+    from treadle.training.hooks import Hook
     from treadle.training.run import train
+
+    class Timing(Hook):
+        def on_start(self, run):
+            clock.start()
+
+        def on_step(self, report):
+            clock.step(report.step)
 
     overrides = {
         "train.epochs": 1,
@@ -42,26 +64,21 @@ def train_with_treadle(options, out):
         "data.cache_dir": str(out / "cache"),
     }
     recipe = finetune_recipe(options.model, options.file, overrides, {"limit": options.examples})
-    result = train(recipe, out / "run")
-    return {"steps": result.steps, "step_seconds": result.train_seconds}
+    train(recipe, out / "run", hooks=[Timing()])
 
 
-def train_with_trl(options, out):
+def train_with_trl(options, out, clock):
     import torch
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import SFTConfig, SFTTrainer
 
-    class StepClock(TrainerCallback):
-        """Counts what treadle's train_seconds does: the steps, without loading or saving."""
+    class Timing(TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            clock.start()
 
-        seconds = 0.0
-
-        def on_step_begin(self, *_, **__):
-            self.began = time.perf_counter()
-
-        def on_step_end(self, *_, **__):
-            self.seconds += time.perf_counter() - self.began
+        def on_step_end(self, args, state, control, **_):
+            clock.step(state.global_step)
 
     with Path(options.file).open(encoding="utf-8") as file:
         rows = [json.loads(line) for line in islice(file, options.examples)]
@@ -81,23 +98,23 @@ def train_with_trl(options, out):
         report_to="none",
         **{"per_device_train_batch_size": BATCH_SIZE} | TRL_SETTINGS[options.contender],
     )
-    clock = StepClock()
     trainer = SFTTrainer(
-        options.model, config, train_dataset=Dataset.from_list(chats), callbacks=[clock]
+        options.model, config, train_dataset=Dataset.from_list(chats), callbacks=[Timing()]
     )
     if {parameter.dtype for parameter in trainer.model.parameters()} != {torch.float32}:
         sys.exit("TRL did not keep the weights in fp32 as treadle does, so the two would differ.")
-    return {"steps": trainer.train().global_step, "step_seconds": clock.seconds}
+    trainer.train()
 
 
 def run_contender(options):
     train = train_with_treadle if options.contender == "treadle" else train_with_trl
+    clock = Clock()
     with tempfile.TemporaryDirectory() as out:
-        figures = train(options, Path(out))
+        train(options, Path(out), clock)
     usage = resource.getrusage(resource.RUSAGE_SELF)
     peak_gib = usage.ru_maxrss / (1 << (30 if sys.platform == "darwin" else 20))
     cpu_seconds = usage.ru_utime + usage.ru_stime
-    print("\n" + json.dumps(figures | {"cpu_seconds": cpu_seconds, "peak_gib": peak_gib}))
+    print("\n" + json.dumps(clock.figures | {"cpu_seconds": cpu_seconds, "peak_gib": peak_gib}))
 
 
 def measure(name):
@@ -135,7 +152,7 @@ def main():
     for name in medians.keys() - {"treadle"} if "treadle" in medians else ():
         ratios = (
             f"{key} {medians['treadle'][key] / medians[name][key]:.2f}"
-            for key in ("step_seconds", "wall_seconds", "cpu_seconds")
+            for key in ("step_seconds", "step_cpu_seconds", "wall_seconds", "cpu_seconds")
         )
         print(f"treadle / {name}:", ", ".join(ratios))
 
