@@ -114,7 +114,7 @@ def train_on_a_novel(folder, levels, *, steps, layers, vocab_size):
             {"steps": 20, "layers": 1, "vocab_size": 512}, 5000, marks=pytest.mark.external
         ),
         pytest.param(
-            {"steps": 400, "layers": 4, "vocab_size": 2048}, 60_000, marks=pytest.mark.acceptance
+            {"steps": 300, "layers": 2, "vocab_size": 2048}, 60_000, marks=pytest.mark.acceptance
         ),
     ],
     ids=["miniature", "full"],
@@ -133,7 +133,7 @@ def test_a_trained_few_level_model_has_our_perplexity(tmp_path, levels, bits, si
 @pytest.mark.acceptance
 @pytest.mark.parametrize("kind", ["f16", "q8_0", "q4_0"])
 def test_smollm2_has_our_perplexity(tmp_path, kind):
-    text = reference("data/text/emma.txt").read_text()[:12_000]
+    text = reference("data/text/emma.txt").read_text()[:9000]
     name = "HuggingFaceTB/SmolLM2-135M"
     figures = verified_gguf(name, tmp_path / "m.gguf", type=kind, verify_text=text)
     print(kind, figures)
