@@ -158,7 +158,9 @@ def test_accuracies_count_as_error_rates():
 
 
 @pytest.mark.external
-def test_on_slurm_from_a_base_model_with_a_benchmark(cli, tmp_path, slurm_cluster):
+@pytest.mark.parametrize("place", ["here", "slurm"])
+def test_from_a_base_model_with_a_benchmark(cli, tmp_path, request, place):
+    cluster = request.getfixturevalue("slurm_cluster") if place == "slurm" else None
     recipe = json.loads(write_search(tmp_path).read_text())["recipe"]
     (tmp_path / "base.yaml").write_text(json.dumps(recipe))
     assert cli("train", tmp_path / "base.yaml", "--out", tmp_path / "base").code == 0
@@ -177,8 +179,9 @@ def test_on_slurm_from_a_base_model_with_a_benchmark(cli, tmp_path, slurm_cluste
         confirm={"seeds": [1, 2], "overrides": {"train.steps": 5}},
     )
     out = tmp_path / "out"
-    result = cli("mix", "search", file, "--out", out, "--slurm", "--jobs", 2, "--json").json
-    assert len(slurm_cluster.job_ids()) == 5 + 6
+    flags = ("--slurm", "--jobs", 2) if cluster else ()
+    result = cli("mix", "search", file, "--out", out, *flags, "--json").json
+    assert len(cluster.job_ids() if cluster else list(out.glob("runs/*"))) == 5 + 6
     with indexed_dataset() as megatron:
         from megatron.core.datasets.utils import get_blend_from_list
 
