@@ -149,10 +149,10 @@ def open_stream(data, at_row=0, state=None):
 
 def first_batch(data, step, state):
     """Seconds from the recipe to a batch of 1,024 rows, and the whole process's peak memory."""
-    start, row = time.perf_counter(), step * 1024
+    wall, cpu, row = time.perf_counter(), time.process_time(), step * 1024
     stream = open_stream(data, row, state)
     lay_out(stream.rows(range(row, row + 1024)), data["seq_len"], 8)
-    return time.perf_counter() - start, peak_megabytes(), stream.state()
+    return time.perf_counter() - wall, time.process_time() - cpu, peak_megabytes(), stream.state()
 
 
 def measure_startup(folder, _):
@@ -169,10 +169,10 @@ def measure_startup(folder, _):
         state = None
         for step in (0, 100_000):
             data = {"seq_len": 2048, "sources": sources}
-            seconds, peak, state = in_fresh_process(first_batch, data, step, state)
+            wall, cpu, peak, state = in_fresh_process(first_batch, data, step, state)
             print(
                 f"300B tokens in {label}, batch after step {step:,}: "
-                f"{seconds:.2f} s, peak {peak:.0f} MB"
+                f"{wall:.2f} s ({cpu:.2f} s of CPU), peak {peak:.0f} MB"
             )
 
 
