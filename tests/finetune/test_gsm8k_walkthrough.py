@@ -13,6 +13,7 @@ ASKED = 8
 
 
 @pytest.mark.acceptance
+@pytest.mark.timeout(3600)
 def test_a_few_minutes_on_gsm8k(tmp_path, cli, capsys, monkeypatch):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
