@@ -73,6 +73,7 @@ def test_a_continued_run_equals_a_fresh_one_bit_for_bit(folder, tmp_path, settin
     name = name_of(folder, setting, 2, 1)
     assert folder.read_receipt(name).parent["step"] == 6
     continued = folder.run(name)
+    assert 0 < folder.read_receipt(name).train_seconds < continued.read_result().train_seconds
     fresh = train(Recipe.load(continued.recipe), tmp_path / "fresh")
     assert weights(continued.path) == weights(tmp_path / "fresh") != []
     assert fresh.val_loss == continued.read_result().val_loss

@@ -49,6 +49,7 @@ class Receipt:
     tokens_trained: int
     """Less those that it took over from `parent`."""
     train_seconds: float
+    """Spent on `tokens_trained`."""
     identity: dict[str, str]
     """Hashes of the `recipe`, the `data` and the `code`."""
     parent: dict[str, Any] | None

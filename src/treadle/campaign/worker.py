@@ -97,20 +97,21 @@ def _train(folder: CampaignFolder, name: str, leads: bool) -> tuple[str, str | N
 
 def _receipt(folder: CampaignFolder, name: str, result: Result, parent: Branch | None) -> Receipt:
     run = folder.run(name)
-    link, tokens_before = None, 0
+    link = None
+    inherited: dict[str, Any] = {"tokens": 0, "train_seconds": 0.0}
     if parent:
         source = folder.run(parent.run)
         checksum = json_sha256(folder.read_receipt(parent.run).checkpoint_files(parent.step))
         link = {"run": parent.run, "step": parent.step, "sha256": checksum}
-        tokens_before = open_checkpoint(source.checkpoint(parent.step)).manifest["tokens"]
+        inherited = open_checkpoint(source.checkpoint(parent.step)).manifest
     return Receipt(
         name=name,
         status="finished" if result.status == "finished" else "diverged",
         val_loss=result.val_loss,
         steps=result.steps,
         tokens=result.tokens,
-        tokens_trained=result.tokens - tokens_before,
-        train_seconds=result.train_seconds,
+        tokens_trained=result.tokens - inherited["tokens"],
+        train_seconds=result.train_seconds - inherited["train_seconds"],
         identity=result.identity | {"code": _code_identity()},
         parent=link,
         checkpoint_steps=run.checkpoint_steps(),
