@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+TREADLE_REFERENCE ?= ../shared
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
@@ -29,7 +30,10 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/throughput.py --suite levels
 	$(BIN)/python benchmarks/throughput.py --suite gossip
 	$(BIN)/python benchmarks/data.py
-	$(BIN)/python benchmarks/campaign.py
+	$(BIN)/python benchmarks/campaign.py status
+	$(BIN)/python benchmarks/campaign.py overhead
+	$(BIN)/python benchmarks/hellaswag.py "$(TREADLE_REFERENCE)/data/evals/hellaswag.jsonl"
+	$(BIN)/python benchmarks/finetune.py "$(TREADLE_REFERENCE)/data/gsm8k/train.jsonl"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -137,8 +137,8 @@ def main():
     dtype = pick_dtype(device, options.precision)
     sizes, seq_len, *batch_sizes = SHAPES[options.shape]
     shape = dict(zip(SHAPE_KEYS, sizes, strict=True))
-    batch_size = options.batch_size or batch_sizes[device.type == "cuda"]
-    batch_size = max(batch_size, 8 if options.suite == "gossip" else 1)
+    fewest = 16 if options.suite == "gossip" else 1  # Two sequences for each worker.
+    batch_size = options.batch_size or max(fewest, batch_sizes[device.type == "cuda"])
     precision = "bf16" if dtype == torch.bfloat16 else "fp32"
     common = {
         "trainer": "treadle",
@@ -159,7 +159,7 @@ def main():
 
     # Not all fit in memory at once, so they race in heats, and treadle is in every heat.
     ours, *others = jobs
-    rows = []
+    rows, rate = [], best_matrix_rate(device, dtype)
     for start in range(0, len(others), options.at_once - 1):
         heat = {name: jobs[name] for name in [ours, *others[start : start + options.at_once - 1]]}
         measured = race(heat, options.steps)
@@ -169,7 +169,7 @@ def main():
     model = Model(**shape).shape()
     # Causal attention needs half the square, and only that half is counted here.
     operations = (model.flops_per_token(0) + model.flops_per_token(seq_len)) / 2
-    rate, tokens = best_matrix_rate(device, dtype), batch_size * seq_len
+    rate, tokens = max(rate, best_matrix_rate(device, dtype)), batch_size * seq_len
     hardware = torch.cuda.get_device_name() if device.type == "cuda" else processor_name()
     print(
         f"{model.parameters:,} parameters, {batch_size} x {seq_len} tokens, {precision}, "

@@ -18,7 +18,7 @@ from treadle.recipe.schema import HARDWARE_KEYS, HOUSEKEEPING_KEYS, Recipe, is_u
 from treadle.recipe.training import LENGTH_KEYS
 from treadle.training.memory import GIB, checkpoint_bytes
 from treadle.training.preflight import preflight
-from treadle.training.resolve import count_steps, resolve, with_shape, with_warmup
+from treadle.training.resolve import count_steps, resolve_offline, with_warmup
 
 _PER_RUN_KEYS = ("seed", *(f"train.{key}" for key in LENGTH_KEYS))
 _SCORED_ON = ("tokenizer", "data.seq_len", "data.validation", "data.validation_fraction")
@@ -79,7 +79,7 @@ def lay_out(campaign: Campaign, file: Path, warmup_length: Length | None = None)
     """`file` is where the campaign came from: paths in the grid are relative to it."""
     base = campaign.base_recipe()
     settings = combinations(campaign.grid)
-    recipes = [_resolve(_with_settings(base, setting, file)) for setting in settings]
+    recipes = [resolve_offline(_with_settings(base, setting, file)) for setting in settings]
     if campaign.horizons:
         unit, horizons = campaign.horizons.unit, campaign.horizons.values
     else:
@@ -113,13 +113,6 @@ def _with_settings(base: Recipe, settings: dict[str, Any], file: Path) -> Recipe
     values = json.loads(json.dumps(apply_overrides(values, settings)))
     origin = f"{file}: with {describe_settings(settings)}"
     return Recipe.from_dict(values, folder=file.parent, origin=origin)
-
-
-def _resolve(recipe: Recipe) -> Recipe:
-    """A stated vocabulary spares the tokenizer, which a replay may not have."""
-    if recipe.model.vocab_size and not recipe.model.from_:
-        return with_shape(recipe, recipe.model.shape())
-    return resolve(recipe)
 
 
 def _steps(recipe: Recipe, length: Length) -> int:
@@ -175,7 +168,7 @@ def _cells(
 
 def stored_gib(recipe: Recipe) -> tuple[float, float]:
     """The size of one checkpoint, and that of `model/`."""
-    recipe = _resolve(recipe)
+    recipe = resolve_offline(recipe)
     return checkpoint_bytes(recipe) / GIB, 4 * recipe.model.shape().parameters / GIB
 
 

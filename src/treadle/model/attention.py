@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -71,16 +72,17 @@ def document_mask(documents: Tensor, head_dim: int) -> Mask:
 
 
 @cache
-def _compiled_flex() -> Callable[..., Tensor]:
-    return torch.compile(flex_attention)  # type: ignore[return-value]
+def _compiled_flex() -> Callable[..., Any]:
+    return torch.compile(flex_attention)
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask) -> Tensor:
     """Everything is [sequences, heads, length, head_dim]; keys and values may have fewer heads."""
     grouped = queries.shape[1] != keys.shape[1]
     if isinstance(mask, BlockMask):
-        flex = flex_attention if torch.compiler.is_compiling() else _compiled_flex()
-        return flex(queries, keys, values, block_mask=mask, enable_gqa=grouped)  # type: ignore[return-value]
+        flex: Any = flex_attention if torch.compiler.is_compiling() else _compiled_flex()
+        output: Tensor = flex(queries, keys, values, block_mask=mask, enable_gqa=grouped)
+        return output
     # A single query without a mask is the newest token of a cached sequence, and sees every key.
     causal = mask is None and queries.shape[2] == keys.shape[2]
     return F.scaled_dot_product_attention(

@@ -83,7 +83,8 @@ class FusedLoss:
         states = hidden.flatten(0, -2)
         if len(targets.positions) < len(states):
             states = states.index_select(0, targets.positions)
-        sums: Tensor = _Fused.apply(states, head, targets, self, torch.is_grad_enabled())
+        learns = torch.is_grad_enabled()
+        sums: Tensor = _Fused.apply(states, head, targets, self, learns)  # type: ignore[no-untyped-call]
         return sums
 
     def of_worker(

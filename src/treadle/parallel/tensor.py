@@ -4,7 +4,7 @@ Each rank keeps a plain slice of every matrix, and of the vocabulary. Between th
 feed-forward layers it holds only its part of the sequence.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -38,16 +38,16 @@ def split_tensors(model: Decoder, group: dist.ProcessGroup) -> None:
             setattr(model.get_submodule(owner), attribute, nn.Parameter(torch.empty(piece.shape)))
 
     def gather_input(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        return (_GatherSequence.apply(inputs[0], group), *inputs[1:])
+        return (_gather_sequence(inputs[0], group), *inputs[1:])
 
     def scatter_output(_: nn.Module, __: Any, output: Tensor) -> Any:
-        return _ScatterSequence.apply(output, group)
+        return _scatter_sequence(output, group)
 
     for block in model.blocks:
         for layer in (block.self_attn, block.mlp):
             layer.register_forward_pre_hook(gather_input)
             layer.register_forward_hook(scatter_output)
-    model.model.norm.register_forward_hook(lambda _, __, x: _GatherSequence.apply(x, group))
+    model.model.norm.register_forward_hook(lambda _, __, x: _gather_sequence(x, group))
     model.loss.vocabulary = _SplitVocabulary(model.shape.vocab_size, group)
 
 
@@ -101,6 +101,14 @@ class _ScatterSequence(torch.autograd.Function):
         return _gather(grad, ctx.group), None
 
 
+def _gather_sequence(x: Tensor, group: dist.ProcessGroup) -> Tensor:
+    return cast("Tensor", _GatherSequence.apply(x, group))  # type: ignore[no-untyped-call]
+
+
+def _scatter_sequence(x: Tensor, group: dist.ProcessGroup) -> Tensor:
+    return cast("Tensor", _ScatterSequence.apply(x, group))  # type: ignore[no-untyped-call]
+
+
 class _SplitEmbedding(Embedding):
     def __init__(self, vocab_size: int, width: int, group: dist.ProcessGroup) -> None:
         super().__init__(vocab_size, width)
@@ -110,8 +118,7 @@ class _SplitEmbedding(Embedding):
         local = tokens - self._group.rank() * len(self.weight)
         is_here = (local >= 0) & (local < len(self.weight))
         rows = super().forward(local * is_here) * is_here[..., None]
-        summed: Tensor = _ScatterSequence.apply(rows, self._group)
-        return summed
+        return _scatter_sequence(rows, self._group)
 
 
 class _SplitVocabulary(WholeVocabulary):

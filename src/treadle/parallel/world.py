@@ -91,7 +91,7 @@ class World:
 
     def on_main(self, work: Callable[[], T]) -> T:
         """Rank 0's result, on all ranks."""
-        result: Any = self.on_each(work if self.is_main else lambda: None)[0]  # type: ignore[arg-type, return-value]
+        result: Any = self.on_each(work if self.is_main else lambda: None)[0]
         return result  # type: ignore[no-any-return]
 
 

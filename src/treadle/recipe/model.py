@@ -178,7 +178,7 @@ class Model(Section):
 
     def shape(self, vocab_size: int | None = None) -> Shape:
         """The stated shape with its defaults. `vocab_size` stands in where none is stated."""
-        stated = {"vocab_size": vocab_size} | self.stated()
+        stated: dict[str, Any] = {"vocab_size": vocab_size} | self.stated()
         width = stated["width"]
         heads = stated.get("heads", max(1, width // 64))
         if "head_dim" not in stated and width % heads:

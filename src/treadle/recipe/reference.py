@@ -40,7 +40,8 @@ These never change the weights: {housekeeping}. Both kinds may change when a run
 def _sections(section: type[BaseModel], key: str, seen: dict[type, str]) -> Iterator[str]:
     seen[section] = key
     described = _descriptions(section)
-    rows, below = [], []
+    rows = []
+    below: list[str] = []
     for name, field in section.model_fields.items():
         full = f"{key}.{field.alias or name}".lstrip(".")
         text = described.get(name, "")

@@ -90,7 +90,7 @@ class Recipe(Section):
         return self
 
     def _uses(self, key: str) -> bool:
-        value = reduce(getattr, key.split("."), self)
+        value: object = reduce(getattr, key.split("."), self)
         return value is True or value not in (None, False, "auto", 1)
 
     @classmethod

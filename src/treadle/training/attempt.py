@@ -64,9 +64,8 @@ def attempt(
             note(f"{folder.path} has already {start.status}.")
             return start
         checkpoint = open_checkpoint(start.checkpoint) if start.checkpoint else None
-        choices = world.on_main(
-            partial(choose, prepared, world, checkpoint and checkpoint.manifest["choices"])
-        )
+        recorded = checkpoint.manifest["choices"] if checkpoint else None
+        choices = world.on_main(partial(choose, prepared, world, recorded))
         state, stream = first_position(prepared, checkpoint)
         world.on_main(partial(enter_folder, prepared, folder, start))
         state.best = [best for best in state.best if folder.checkpoint(best[1]).exists()]

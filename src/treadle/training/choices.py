@@ -4,7 +4,7 @@ import importlib.util
 import os
 import platform
 import shutil
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 import psutil
@@ -40,8 +40,8 @@ class Choices:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
-        nested = {"layout": Layout(**values["layout"]), "kernels": Kernels(**values["kernels"])}
-        return cls(**values | nested)
+        layout, kernels = Layout(**values["layout"]), Kernels(**values["kernels"])
+        return replace(cls(**values), layout=layout, kernels=kernels)
 
 
 def describe_hardware(world: World) -> dict[str, Any]:

@@ -53,7 +53,7 @@ def prepare_demo(out: Path, overrides: Overrides = ()) -> Demo:
         "model": {"width": 128, "layers": 3, "heads": 4},
         "tokenizer": str(folder / "tokenizer"),
         "data": {"seq_len": 128, "sources": sources, "validation": validation},
-        "train": {"steps": 800, "batch_size": 16},
+        "train": {"steps": 600, "batch_size": 16},
         "schedule": {"warmup_steps": 40, "decay_fraction": 0.4},
         "eval": {"max_rows": 64},
         "logging": {"every": 20},

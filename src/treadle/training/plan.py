@@ -6,14 +6,13 @@ from dataclasses import dataclass
 
 from treadle.data.corpus import open_corpus
 from treadle.errors import InputError
-from treadle.model.stored import find_model
 from treadle.optim.schedule import Timeline
 from treadle.parallel.layout import choose_layout
 from treadle.quantize.groups import check_transforms
 from treadle.recipe.schema import Recipe
 from treadle.text.tokenizer import load_tokenizer
 from treadle.training.memory import GIB, Setting, checkpoint_bytes
-from treadle.training.resolve import count_steps, resolve, with_shape, with_warmup
+from treadle.training.resolve import count_steps, resolve, resolve_offline, with_warmup
 
 _DEVICES_PER_NODE = 8
 ASSUMED_UTILISATION = 0.35
@@ -52,7 +51,7 @@ def plan(
     if devices < 1 or device_memory_gib <= 0 or device_tflops <= 0:
         raise InputError("The number of devices, their memory and their rate must be positive.")
     notes: list[str] = []
-    recipe = _resolve_offline(recipe, notes)
+    recipe = resolve_offline(recipe, notes.append)
     check_transforms(recipe)
     shape = recipe.model.shape()
     steps = count_steps(recipe) or _steps_from_data(recipe, notes)
@@ -85,21 +84,6 @@ def plan(
         hours=tokens and tokens * shape.flops_per_token(recipe.data.seq_len) / flops_per_hour,
         notes=notes,
     )
-
-
-def _resolve_offline(recipe: Recipe, notes: list[str]) -> Recipe:
-    """A shape that the recipe states in full needs neither the tokenizer nor the base model."""
-    model = recipe.model
-    if not (model.width and model.layers and model.vocab_size):
-        return resolve(recipe)
-    if model.from_:
-        try:
-            base = find_model(model.from_, model.revision)
-        except InputError:
-            notes.append(f"{model.from_} is not at hand, so the plan uses the recipe's own shape.")
-        else:
-            return resolve(recipe, base)
-    return with_shape(recipe, model.shape())
 
 
 def _steps_from_data(recipe: Recipe, notes: list[str]) -> int | None:

@@ -1,11 +1,13 @@
 """Filling in the defaults that depend on the model, the tokenizer and the data."""
 
 import math
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
+from treadle.console import note
 from treadle.data.corpus import Corpus, prepared_tokenizer
-from treadle.errors import RecipeError
+from treadle.errors import InputError, RecipeError
 from treadle.model.stored import StoredModel, find_model
 from treadle.recipe.model import Shape
 from treadle.recipe.schema import Recipe
@@ -40,6 +42,21 @@ def resolve(recipe: Recipe, stored: StoredModel | None = None) -> Recipe:
         "model.revision": stored and stored.revision,
     }
     return with_shape(recipe, shape).with_overrides(changes)
+
+
+def resolve_offline(recipe: Recipe, tell: Callable[[str], None] = note) -> Recipe:
+    """For plans: a shape that is stated in full needs neither the tokenizer nor the base model."""
+    model = recipe.model
+    if not (model.width and model.layers and model.vocab_size):
+        return resolve(recipe)
+    if model.from_:
+        try:
+            base = find_model(model.from_, model.revision)
+        except InputError:
+            tell(f"{model.from_} is not at hand, so the plan uses the recipe's own shape.")
+        else:
+            return resolve(recipe, base)
+    return with_shape(recipe, model.shape())
 
 
 def with_shape(recipe: Recipe, shape: Shape) -> Recipe:
