@@ -95,7 +95,7 @@ class ChatFormat:
                 if closing := self._turn_end.match(text, end):
                     end = closing.end()
                 elif turn == len(safe) - 1:  # Without an end to learn, replies would never stop.
-                    text = text[:end] + self._named.get("eos_token", "")
+                    text = text[:end] + (self._named.get("eos_token") or "")
                     end = len(text)
                 answers.append((start, end))
         ids, offsets = self._tokenize(text)

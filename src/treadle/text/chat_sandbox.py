@@ -4,7 +4,16 @@ import datetime
 import functools
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sequence
+from collections.abc import (
+    Callable,
+    ItemsView,
+    Iterable,
+    Iterator,
+    KeysView,
+    Mapping,
+    Sequence,
+    ValuesView,
+)
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
@@ -87,7 +96,9 @@ def _size(value: Any, enough: int) -> int:
             total += len(item)
         elif isinstance(item, int):
             total += item.bit_length() ** 2 // 64  # Arithmetic on long numbers is quadratic.
-        elif isinstance(item, list | tuple | dict | set | range | MappingView):
+        elif isinstance(
+            item, list | tuple | dict | set | range | KeysView | ValuesView | ItemsView
+        ):
             total += 8 * len(item)
             pending.extend(item.items() if isinstance(item, dict) else item)
     return total
@@ -203,7 +214,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         _prepay("format" if operator == "%" else operator, [left, right])
         return super().call_binop(context, operator, left, right)
 
-    def call(self, context: Context, function: Any, /, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *arguments: Any, **options: Any) -> Any:
         method = getattr(function, "__wrapped__", function)  # The sandbox wraps str.format.
         arguments = tuple(list(a) if isinstance(a, Iterator) else a for a in arguments)
         given = [value for key, value in options.items() if not key.startswith("_")]
