@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from support.imports import offline_wandb, original, rates
 from support.paths import reference
 from support.questions import QWEN_STYLE, sums, write_csv, write_model
+from support.slurm import wait_until
 from support.tiny import write_corpus
 from treadle.data.megatron import write_index
 from treadle.importers.detect import read_recipe
@@ -58,6 +59,7 @@ def test_continued_pretraining(cli, tmp_path, base):
     run = train(cli, "continued", tmp_path / "run", paths + sizes)
     recipe = Recipe.load(run.recipe)
     assert (recipe.train.compile, recipe.float8.recipe) == (True, "rowwise_with_gw_hp")
+    wait_until(run.scores(3).exists, "the separate evaluation")
     assert {"hellaswag", "nq", "simpleqa_wiki", "simpleqa_wiki_nll"} <= set(
         read_yaml(run.scores(3))
     )
