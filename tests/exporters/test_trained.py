@@ -1,6 +1,7 @@
 """Models that treadle has trained, in the other runtimes."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -20,6 +21,7 @@ from treadle.errors import CheckpointError, InputError
 from treadle.exporters.export import export
 from treadle.model.stored import find_model
 from treadle.recipe.schema import Recipe
+from treadle.run_folder import RunFolder
 from treadle.text.bpe import learn_bpe
 from treadle.training.run import train
 
@@ -74,6 +76,14 @@ def test_a_run_stands_for_its_newest_checkpoint_until_it_finishes(cli, tmp_path)
     file.write_bytes(file.read_bytes()[:-1] + b"\x01")
     with pytest.raises(CheckpointError, match="step-4 is damaged"):
         export(run, tmp_path / "out")
+
+
+def test_a_finished_run_names_the_checkpoint_that_its_model_came_from(tmp_path):
+    run = RunFolder(tmp_path / "run")
+    result = train(tiny_recipe(tmp_path, ["train.steps=4", "checkpoint.every=2"]), run.path)
+    assert find_model(run.path).checkpoint == run.checkpoint(4)
+    run.write_result(replace(result, model_step=2))
+    assert find_model(run.path).checkpoint == run.checkpoint(2)
 
 
 @pytest.mark.parametrize("levels", [3, 17])

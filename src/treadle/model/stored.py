@@ -34,7 +34,7 @@ class StoredModel(Description):
     revision: str | None = None
     """The commit of a hub model."""
     checkpoint: Path | None = None
-    """The treadle checkpoint that was named, or the newest of the run that was."""
+    """The treadle checkpoint that was named. For a run: that of `model/`, or else its newest."""
 
     def fetch(self) -> list[Path]:
         """The weights' files, downloaded if need be."""
@@ -138,14 +138,15 @@ def _published(name: str, place: Place, checkpoint: Path | None = None) -> Store
 def _from_run(name: str, run: RunFolder) -> StoredModel:
     """The final model, unless the run has gone on since that was written."""
     steps = run.checkpoint_steps()
-    newest = run.checkpoint(steps[-1]) if steps else None
     result = run.read_result()
+    step = result.model_step if result and result.model_step in steps else max(steps, default=None)
+    checkpoint = None if step is None else run.checkpoint(step)
     finished = result is not None and result.status == "finished"
-    if run.model.is_dir() and (finished or newest is None):
-        return _published(name, Place(run.model), newest)
-    if newest is None:
+    if run.model.is_dir() and (finished or checkpoint is None):
+        return _published(name, Place(run.model), checkpoint)
+    if checkpoint is None:
         raise InputError(f"The run {name} has saved no weights yet. Train it up to a checkpoint.")
-    return _from_checkpoint(name, newest)
+    return _from_checkpoint(name, checkpoint)
 
 
 @dataclass(frozen=True)
