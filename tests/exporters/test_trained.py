@@ -19,6 +19,7 @@ from support.paths import reference
 from support.tiny import tiny_recipe
 from treadle.errors import CheckpointError, InputError
 from treadle.exporters.export import export
+from treadle.exporters.verification import SAMPLE_TEXT
 from treadle.model.stored import find_model
 from treadle.recipe.schema import Recipe
 from treadle.run_folder import RunFolder
@@ -143,7 +144,8 @@ def test_a_trained_few_level_model_has_our_perplexity(tmp_path, levels, bits, si
 @pytest.mark.acceptance
 @pytest.mark.parametrize("kind", ["f16", "q8_0", "q4_0"])
 def test_smollm2_has_our_perplexity(tmp_path, kind):
-    text = reference("data/text/emma.txt").read_text()[:9000]
+    # The quantized kernels of conda-forge's build are slow, so they get the short text.
+    text = reference("data/text/emma.txt").read_text()[:9000] if kind == "f16" else SAMPLE_TEXT
     name = "HuggingFaceTB/SmolLM2-135M"
     figures = verified_gguf(name, tmp_path / "m.gguf", type=kind, verify_text=text)
     print(kind, figures)

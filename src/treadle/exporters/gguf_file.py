@@ -11,7 +11,7 @@ from gguf import GGMLQuantizationType as Type
 from gguf.quants import dequantize, quantize
 from torch import Tensor
 
-from treadle.exporters.gguf_blocks import Bytes, pack_few_level, stored_bytes
+from treadle.exporters.gguf_blocks import Bytes, block_size, pack_few_level, stored_bytes
 from treadle.exporters.gguf_layout import (
     Layout,
     architecture,
@@ -92,6 +92,7 @@ class GgufWeights:
     def __init__(self, path: Path, shape: Shape) -> None:
         self._shape = shape
         self._tensors = {tensor.name: tensor for tensor in GGUFReader(path).tensors}
+        self.quantized = any(block_size(t.tensor_type) > 1 for t in self._tensors.values())
 
     def read(self, name: str, region: Region = ()) -> Tensor:
         stored = self._tensors[gguf_name(name)]

@@ -29,6 +29,7 @@ class LlamaCpp:
     text: Path
     chunk_length: int
     threads: int
+    quantized: bool
 
     def tokens(self) -> list[int]:
         listed = self._run("llama-tokenize", r"^(\[[\d, ]*\])$", "--ids", "--no-parse-special")
@@ -49,8 +50,9 @@ class LlamaCpp:
 
     def _scoring(self, chunks: int) -> list[str]:
         length = str(self.chunk_length)
-        # From 32 tokens at a time, builds with BLAS leave the kernels that generation uses.
-        batches = ["-c", length, "-b", length, "-ub", "16"]
+        # From 32 tokens at a time, builds with BLAS compute in fp32. That is much faster, but
+        # beside quantized weights it would hide the rounding that generation has.
+        batches = ["-c", length, "-b", length, "-ub", "16" if self.quantized else length]
         return [*batches, "--chunks", str(chunks), "-t", str(self.threads)]
 
     def _run(self, program: str, answer: str, *options: str) -> re.Match[str]:

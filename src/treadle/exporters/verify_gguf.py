@@ -44,7 +44,9 @@ def verify_gguf(path: Path, model: StoredModel, tokenizer: Tokenizer, text: str)
     if start:
         chunks[:, 0] = start[0]
     with tempfile.TemporaryDirectory() as scratch:
-        theirs = llama_cpp.LlamaCpp(path, Path(scratch, "text"), length, torch.get_num_threads())
+        theirs = llama_cpp.LlamaCpp(
+            path, Path(scratch, "text"), length, torch.get_num_threads(), exported.quantized
+        )
         theirs.text.write_bytes(text.encode())
         outcome.compare_tokens("the text", ids, theirs.tokens())
         if not outcome.problems:
