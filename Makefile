@@ -25,7 +25,7 @@ test-gpu: $(VENV)/.dev
 acceptance: $(VENV)/.dev
 	$(BIN)/pytest -m acceptance --timeout 0 --capture no
 
-bench: $(VENV)/.bench
+bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/throughput.py
 	$(BIN)/python benchmarks/throughput.py --suite levels
 	$(BIN)/python benchmarks/throughput.py --suite gossip
@@ -51,8 +51,4 @@ $(VENV)/.base: pyproject.toml constraints.txt
 
 $(VENV)/.dev: $(VENV)/.base
 	$(INSTALL) --editable ".[dev]"
-	touch $@
-
-$(VENV)/.bench: $(VENV)/.dev
-	$(INSTALL) --editable ".[bench]"
 	touch $@

@@ -51,7 +51,5 @@ def test_a_few_minutes_on_gsm8k(tmp_path, cli, capsys, monkeypatch):
 
     for outcomes in (ours, theirs):  # A GSM8K answer's last line begins with ####.
         assert {has_ended for text, has_ended in outcomes if "####" in text} == {True}
-    if endless := sum(not has_ended for _, has_ended in ours + theirs):
-        pytest.xfail(
-            f"{endless} of {len(ours + theirs)} greedy replies never reach their last line"
-        )
+    endless = sum(not has_ended for _, has_ended in ours + theirs)
+    assert not endless, f"{endless} of {len(ours + theirs)} greedy replies never end"

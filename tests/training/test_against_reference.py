@@ -52,7 +52,9 @@ def test_adamw_runs_match(tmp_path, changes):
 
 
 def test_muon_matches_torchs(tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.clone)  # Or PyTorch's would leave fp32.
+    monkeypatch.setattr(
+        torch.Tensor, "bfloat16", torch.Tensor.clone
+    )  # Or PyTorch's would leave fp32.
     recipe = tiny_recipe(tmp_path, {"optimizer.name": "muon"})
     treadle.train(recipe, tmp_path / "run")
     reference = Reference(recipe)
