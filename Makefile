@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TREADLE_REFERENCE ?= ../shared
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 export PATH := $(abspath $(BIN)):$(CURDIR)/.tools/llama/bin:$(PATH)
 

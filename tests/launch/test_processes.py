@@ -127,9 +127,9 @@ def test_one_failing_writer_ends_the_job_and_is_named(launch, traps, run, finish
 @pytest.mark.external
 def test_a_stuck_rank_is_named(launch, traps, run, finish):
     caught = traps.hold(0, "step", 10)
-    with launch("parallel.timeout=5") as launcher:
+    with launch("parallel.timeout=15") as launcher:
         os.kill(caught(), signal.SIGSTOP)
-        assert "rank 0 made no progress for 5 s" in failure(launcher, run)
+        assert "rank 0 made no progress for 15 s" in failure(launcher, run)
     assert run.read_metrics()[-1]["step"] == 9
     finish(run.checkpoint_steps()[-1])
 

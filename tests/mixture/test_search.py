@@ -180,8 +180,9 @@ def test_from_a_base_model_with_a_benchmark(cli, tmp_path, request, place):
     )
     out = tmp_path / "out"
     flags = ("--slurm", "--jobs", 2) if cluster else ()
+    earlier_jobs = set(cluster.job_ids() if cluster else ())  # Other tests share the cluster.
     result = cli("mix", "search", file, "--out", out, *flags, "--json").json
-    assert len(cluster.job_ids() if cluster else list(out.glob("runs/*"))) == 5 + 6
+    assert len(set(cluster.job_ids() if cluster else out.glob("runs/*")) - earlier_jobs) == 5 + 6
     with indexed_dataset() as megatron:
         from megatron.core.datasets.utils import get_blend_from_list
 
