@@ -81,7 +81,7 @@ def test_a_run_stands_for_its_newest_checkpoint_until_it_finishes(cli, tmp_path)
 
 def test_a_finished_run_names_the_checkpoint_that_its_model_came_from(tmp_path):
     run = RunFolder(tmp_path / "run")
-    result = train(tiny_recipe(tmp_path, ["train.steps=4", "checkpoint.every=2"]), run.path)
+    result = train(tiny_recipe(tmp_path, ["train.steps=4", "checkpoint.keep_at=[2]"]), run.path)
     assert find_model(run.path).checkpoint == run.checkpoint(4)
     run.write_result(replace(result, model_step=2))
     assert find_model(run.path).checkpoint == run.checkpoint(2)
