@@ -8,9 +8,11 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
+from treadle.errors import InputError
 from treadle.files import read_manifest, to_json, write_json, write_text
 
 RESULT_FORMAT = 1
+_RECIPE_HEADER = "# Written by treadle, with every default resolved."
 Status = Literal["finished", "stopped", "diverged", "failed"]
 
 
@@ -71,12 +73,25 @@ class RunFolder:
         return self.path / "samples.json"
 
     @property
+    def answers(self) -> Path:
+        return self.path / "answers.csv"
+
+    @property
+    def held_out(self) -> Path:
+        return self.path / "held_out.jsonl"
+
+    @property
     def report(self) -> Path:
         return self.path / "report.html"
 
     @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
+
+    @property
+    def final_outputs(self) -> list[Path]:
+        """What a run writes as it finishes, besides `result.json`."""
+        return [self.report, self.samples, self.answers, self.held_out, self.model]
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step}"
@@ -89,11 +104,21 @@ class RunFolder:
         names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.checkpoints.glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
 
+    def save_recipe(self, text: str) -> None:
+        write_text(self.recipe, f"{_RECIPE_HEADER}\n{text}")
+
+    def has_saved_recipe(self) -> bool:
+        """Whether `recipe.yaml` is one that treadle wrote, and not the user's own."""
+        header = _RECIPE_HEADER.encode()
+        return self.recipe.is_file() and self.recipe.read_bytes().startswith(header)
+
     def read_result(self) -> Result | None:
         """None while a process trains here, or if the last one was killed."""
         if not self.result.exists():
             return None
         stored = read_manifest(self.result, RESULT_FORMAT)
+        if missing := [key for key in ("status", "steps", "tokens") if key not in stored]:
+            raise InputError(f"{self.result} has no {missing[0]}. Delete it, and train again.")
         return Result(**{f.name: stored[f.name] for f in fields(Result) if f.name in stored})
 
     def write_result(self, result: Result) -> None:

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import torch
 from hypothesis import given
@@ -89,6 +91,17 @@ def test_a_few_level_run_goes_on_from_another_without_moving(tmp_path):
     first = treadle.train(tiny_recipe(tmp_path, ["quantize.levels=3"]), tmp_path / "first")
     recipe = tiny_recipe(tmp_path, ["quantize.levels=3", f"model.from={tmp_path}/first"])
     assert treadle.train(recipe, tmp_path / "second").initial_val_loss == first.val_loss
+
+
+def test_the_float_values_of_an_older_checkpoint_are_not_mixed_in(tmp_path):
+    recipe = tiny_recipe(tmp_path, ["quantize.levels=17", "checkpoint.keep_at=[3]"])
+    first = treadle.train(recipe, tmp_path / "first")
+    for step in (9, 12):
+        shutil.rmtree(tmp_path / f"first/checkpoints/step-{step}")
+    second = treadle.train(
+        recipe.with_overrides([f"model.from={tmp_path}/first"]), tmp_path / "second"
+    )
+    assert second.initial_val_loss == pytest.approx(first.val_loss, abs=0.01)
 
 
 def test_bands_that_do_not_fit_are_named_before_launch(tmp_path):

@@ -32,11 +32,11 @@ def assert_identical(run, other):
 
 
 def train_on_ranks(count, jobs):
-    """Train (recipe, folder, stop_at) one after the other in one launch, which is the slow part."""
+    """Train (recipe, folder, stop_at[, continue_from]) in turn. The launch is the slow part."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    listed = json.dumps([(recipe.to_dict(), str(out), stop_at) for recipe, out, stop_at in jobs])
+    listed = json.dumps([(recipe.to_dict(), *rest) for recipe, *rest in jobs], default=str)
     shared = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     ranks = [
         subprocess.Popen(
@@ -57,5 +57,6 @@ def train_on_ranks(count, jobs):
 if __name__ == "__main__":
     import treadle
 
-    for values, folder, last_step in json.loads(sys.argv[1]):
-        treadle.train(treadle.Recipe.from_dict(values), folder, stop_at=last_step)
+    for values, folder, *rest in json.loads(sys.argv[1]):
+        options = dict(zip(("stop_at", "continue_from"), rest, strict=False))
+        treadle.train(treadle.Recipe.from_dict(values), folder, **options)

@@ -1,22 +1,30 @@
 import pytest
+import torch
 
 import treadle
 from support.runs import assert_identical, metrics, train_on_ranks
 from support.tiny import tiny_recipe
 from treadle.model.kernels import Kernels
+from treadle.parallel.watchdog import compiling_as_busy
+from treadle.parallel.world import World
 
 MASKED = {"data.document_masking": True, "train.micro_batch_size": 3, "train.z_loss": 1e-3}
 
 
 @pytest.mark.external
-def test_the_tuned_path_matches_the_plain_one_and_resumes_exactly(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "kernels",
+    [{"blocked_attention": True, "blocked_products": True}, {"onednn": True}],
+    ids=["blocked", "onednn"],
+)
+def test_the_tuned_path_matches_the_plain_one_and_resumes_exactly(tmp_path, monkeypatch, kernels):
     plain = tiny_recipe(tmp_path, MASKED | {"train.kernels": "plain"})
     treadle.train(plain, tmp_path / "plain")
-    monkeypatch.setattr("treadle.training.choices.fastest_kernels", lambda *_: Kernels(True, True))
+    monkeypatch.setattr("treadle.training.choices.fastest_kernels", lambda *_: Kernels(**kernels))
     tuned = tiny_recipe(tmp_path, MASKED | {"train.compile": True, "train.recompute_every": 1})
     result = treadle.train(tuned, tmp_path / "tuned")
     assert result.hardware["compile"]
-    assert result.hardware["kernels"] == {"onednn": True, "blocked_attention": True}
+    assert kernels.items() <= result.hardware["kernels"].items()
     expected = metrics(tmp_path / "plain", "loss")
     assert metrics(tmp_path / "tuned", "loss") == pytest.approx(expected, abs=1e-5)
     for stop_at in (5, None):
@@ -39,6 +47,21 @@ def test_compiling_combines_with_sharding_tensor_parallelism_and_float8(tmp_path
         treadle.train(tiny_recipe(tmp_path, job), tmp_path / f"{name} alone")
         expected = metrics(tmp_path / f"{name} alone", "loss")
         assert metrics(tmp_path / name, "loss") == pytest.approx(expected, abs=tolerance)
+
+
+def test_compiling_is_not_taken_for_a_hang():
+    world, while_compiling = World(torch.device("cpu")), []
+
+    def compiler(graph, _):
+        while_compiling.append(world.was_busy(within_seconds=0))
+        return graph
+
+    with compiling_as_busy(world):
+        assert not world.was_busy(within_seconds=3600)
+        torch.compile(lambda x: x + 1, backend=compiler)(torch.ones(1))
+    assert while_compiling == [True]
+    assert not world.was_busy(within_seconds=0)
+    assert world.was_busy(within_seconds=3600)
 
 
 def test_without_a_compiler_the_run_is_eager_and_says_so(tmp_path, monkeypatch, capsys):

@@ -92,15 +92,16 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_used(tmp_path, victim,
     assert_identical(tmp_path / "run", tmp_path / "whole")
 
 
-def test_a_run_never_falls_back_to_random_weights(tmp_path):
+def test_a_run_never_falls_back_to_random_weights(tmp_path, cli):
     recipe = tiny_recipe(tmp_path)
     treadle.train(recipe, tmp_path / "run", stop_at=2)
     with pytest.raises(InputError, match="step-5"):
         treadle.train(
             recipe.with_overrides([f"model.from={tmp_path}/run/checkpoints/step-5"]), tmp_path / "b"
         )
-    with pytest.raises(InputError, match="step-5"):
-        treadle.train(recipe, tmp_path / "b", continue_from=tmp_path / "run/checkpoints/step-5")
+    absent = f"--continue-from={tmp_path}/run/checkpoints/step-5"
+    refused = cli("train", tmp_path / "run/recipe.yaml", absent, "--out", tmp_path / "b")
+    assert (refused.code, "step-5" in refused.err) == (2, True)
     assert not (tmp_path / "b").exists()
     (tmp_path / "run/checkpoints/step-2/rank-00000.safetensors").unlink()
     with pytest.raises(CheckpointError, match="no earlier one"):

@@ -52,6 +52,13 @@ def test_a_length_in_epochs_uses_the_data_where_it_is_at_hand(tmp_path):
     assert plan(recipe.with_overrides(["data.sources.text.path=absent"])).steps is None
 
 
+def test_a_cpu_is_not_timed_as_a_gpu(tmp_path):
+    recipe = tiny_recipe(tmp_path, ["train.device=cpu"])
+    assert plan(recipe).hours is None
+    operations = 12 * 4 * 32 * recipe.model.shape(320).flops_per_token(32)
+    assert plan(recipe, device_tflops=0.1).hours == pytest.approx(operations / 0.35e11 / 3600)
+
+
 def test_the_default_layout_shards_no_further_than_memory_demands():
     small = Recipe.from_dict(ABSENT | {"model": SMALL})
     assert choose_layout(small, 16, 8, 80e9) == Layout(replicate=16)

@@ -43,6 +43,22 @@ def test_repeating_a_command_changes_nothing(tmp_path, capsys):
     assert "already finished" in capsys.readouterr().err
 
 
+def test_a_report_is_never_stale_or_missing(tmp_path):
+    class Look(treadle.Hook):
+        def on_start(self, run):
+            seen.extend([run.folder.report.exists(), scrap.exists()])
+
+    recipe, seen = tiny_recipe(tmp_path, ["logging.report=true"]), []
+    run, scrap = RunFolder(tmp_path / "run"), tmp_path / "run/.result.json.0123abcd.partial"
+    treadle.train(recipe, run.path, stop_at=3)
+    scrap.touch()
+    treadle.train(recipe, run.path, hooks=[Look()])
+    assert seen == [False, False]
+    run.report.unlink()  # As after a kill between the result and the report.
+    treadle.train(recipe, run.path)
+    assert "finished" in run.report.read_text()
+
+
 @pytest.mark.parametrize(
     ("change", "named"),
     [
@@ -138,6 +154,36 @@ def test_a_finished_run_is_extended_from_before_its_decay(tmp_path, feature):
     assert metrics(kept.path, "step")[-1] == 12
 
 
+def test_a_failed_extension_leaves_the_shorter_runs_results_as_they_were(tmp_path):
+    class Fail(treadle.Hook):
+        def on_step(self, report):
+            raise treadle.TreadleError("no luck")
+
+        def on_end(self, result):
+            ended.append((result.status, result.steps))
+
+    short, ended = tiny_recipe(tmp_path, {"schedule.name": "constant"}), []
+    long = short.with_overrides(["train.steps=20"])
+    first = treadle.train(short, tmp_path / "run")
+    (tmp_path / "run/answers.csv").write_text("of the shorter run")
+    with pytest.raises(treadle.TreadleError, match="no luck"):
+        treadle.train(long, tmp_path / "run", hooks=[Fail()])
+    assert ended == [("failed", 13)]
+    assert treadle.train(long, tmp_path / "run").steps == 20
+    kept = RunFolder(tmp_path / "run/earlier/steps-12")
+    assert kept.read_result() == first
+    assert kept.answers.read_text() == "of the shorter run"
+
+
+def test_a_length_in_epochs_may_not_bend_the_rates_by_following_the_sources(tmp_path):
+    other = {"path": str(write_corpus(tmp_path / "other.jsonl", seed=1)), "weight": 1}
+    changes = {"data.sources.text.weight": 1, "data.sources.other": other}
+    recipe = tiny_recipe(tmp_path, changes | {"train.epochs": 0.05, "schedule.name": "cosine"})
+    treadle.train(recipe, tmp_path / "run", stop_at=6)
+    with pytest.raises(InputError, match=r"the length was \d+ steps.*step 3 would have had lr"):
+        treadle.train(recipe.with_overrides(["data.sources.other.weight=0"]), tmp_path / "run")
+
+
 def test_an_extension_that_would_not_equal_a_fresh_run_is_refused(tmp_path):
     recipe = tiny_recipe(tmp_path, {"schedule.name": "cosine"})
     treadle.train(recipe, tmp_path / "run")
@@ -174,10 +220,30 @@ def test_a_run_outlives_the_model_that_it_started_from(tmp_path):
     assert_identical(tmp_path / "run", tmp_path / "whole")
 
 
-def test_a_folder_of_the_users_is_not_overwritten(tmp_path):
-    (tmp_path / "work/model").mkdir(parents=True)
-    with pytest.raises(InputError, match="would overwrite model"):
-        treadle.train(tiny_recipe(tmp_path), tmp_path / "work")
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"parallel.shard": 2}, "needs 2 processes, not 1"),
+        ({"model.carry.step": True}, "has nothing left"),
+    ],
+)
+def test_a_refused_recipe_leaves_no_folder(tmp_path, changes, named):
+    treadle.train(tiny_recipe(tmp_path, ["train.steps=2"]), tmp_path / "base")
+    changes = changes | {"train.steps": 2}
+    recipe = tiny_recipe(tmp_path, {"model.from": str(tmp_path / "base")} | changes)
+    with pytest.raises(treadle.RecipeError, match=named):
+        treadle.train(recipe, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("name", ["model", "answers.csv", "held_out.jsonl", "report.html"])
+def test_a_file_of_the_users_is_not_overwritten(tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(InputError, match=f"would overwrite {name}"):
+        treadle.train(tiny_recipe(tmp_path), tmp_path)
+
+
+def test_a_recipe_of_the_users_is_kept(tmp_path):
     given = "# mine\n" + tiny_recipe(tmp_path).to_yaml()
     (tmp_path / "recipe.yaml").write_text(given)
     treadle.train(tmp_path / "recipe.yaml", tmp_path)

@@ -2,12 +2,14 @@
 
 import json
 import struct
+import sys
 
 import pytest
 
 from support.evals import hellaswag_rows, write_rows
 from support.runs import train_on_ranks
 from support.tiny import tiny_recipe
+from treadle.errors import InputError
 from treadle.run_folder import RunFolder
 from treadle.training.run import train
 from treadle.training.watch import trackers
@@ -96,6 +98,12 @@ def test_a_failing_sink_only_warns_once(tmp_path, monkeypatch, capsys, method):
     recipe = tiny_recipe(tmp_path, {"logging.wandb": {"mode": "offline"}, "train.steps": 4})
     assert train(recipe, tmp_path / "run").status == "finished"
     assert capsys.readouterr().err.count("the line is dead") == 1
+
+
+def test_a_tracker_that_is_not_installed_is_refused_before_the_run(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    with pytest.raises(InputError, match=r"logging\.wandb needs .* pip install wandb"):
+        train(tiny_recipe(tmp_path, {"logging.wandb": {}}), tmp_path / "run")
 
 
 def test_watching_leaves_the_weights_alone_and_fills_the_report(tmp_path):

@@ -1,5 +1,6 @@
 """Choosing how a model lies over the devices. Nothing here imports torch."""
 
+import math
 from dataclasses import dataclass
 
 from treadle.errors import RecipeError
@@ -26,6 +27,11 @@ class Layout:
         return f"replicate {self.replicate} x shard {self.shard} x tensor {self.tensor}"
 
 
+def check_layout(recipe: Recipe, devices: int) -> None:
+    """Refuse a resolved recipe whose layout this many devices cannot have."""
+    choose_layout(recipe, devices, devices, math.inf)
+
+
 def choose_layout(recipe: Recipe, devices: int, per_node: int, memory_bytes: float) -> Layout:
     """Where a resolved recipe leaves it open: shard no further than memory demands."""
     if recipe.gossip:
@@ -35,11 +41,8 @@ def choose_layout(recipe: Recipe, devices: int, per_node: int, memory_bytes: flo
                 "share evenly. Use a number of processes that divides it."
             )
         return Layout(replicate=devices)
-    replicate, shard, tensor = (
-        recipe.parallel.replicate,
-        recipe.parallel.shard,
-        recipe.parallel.tensor,
-    )
+    asked = recipe.parallel
+    replicate, shard, tensor = asked.replicate, asked.shard, asked.tensor
     shape = recipe.model.shape()
     for key in ("heads", "kv_heads", "ffn", "vocab_size"):
         if getattr(shape, key) % tensor:

@@ -16,9 +16,8 @@ from treadle.model.loss import WholeVocabulary
 from treadle.model.parts import Part
 from treadle.model.steps import Controls, StepAction
 
-_reduce_scatter = getattr(
-    dist, "reduce_scatter_single", dist.reduce_scatter_tensor
-)  # Renamed in 2.13.
+# Renamed in torch 2.13.
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 def split_dimension(name: str) -> int | None:

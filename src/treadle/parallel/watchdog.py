@@ -8,8 +8,8 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -27,15 +27,18 @@ class Watchdog:
         self._world, self._timeout, self._record_failure = world, timeout, record_failure
         self._notes = folder / ".stalled"
         self._ended = threading.Event()
+        self._held = ExitStack()
 
     def __enter__(self) -> Self:
         if self._world.size > 1:
             self._world.on_main(lambda: remove_folder(self._notes))
+            self._held.enter_context(compiling_as_busy(self._world))
             threading.Thread(target=self._watch, daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._ended.set()
+        self._held.close()
 
     def explain_lost_connection(self) -> str:
         """Name the ranks that are gone, after a collective has failed."""
@@ -74,7 +77,9 @@ class Watchdog:
 
     def _leave_note(self) -> None:
         world = self._world
-        note = {"time": time.time(), "ticks": world.ticks, "is_busy": world.is_busy}
+        # A pass compiles in several bursts, so the timeout counts from the last one's end.
+        is_busy = world.was_busy(within_seconds=self._timeout)
+        note = {"time": time.time(), "ticks": world.ticks, "is_busy": is_busy}
         with suppress(OSError):
             self._notes.mkdir(exist_ok=True)
             write_json(self._notes / f"{world.rank}.json", note)
@@ -85,6 +90,28 @@ class Watchdog:
             with suppress(InputError):
                 notes[rank] = read_json(self._notes / f"{rank}.json")
         return {rank: n for rank, n in notes.items() if time.time() - n["time"] < max_age}
+
+
+@contextmanager
+def compiling_as_busy(world: World) -> Iterator[None]:
+    """The compiler may take longer than the timeout, on the first step or on any with new sizes."""
+    from torch._dynamo import callback_handler
+
+    compiling = ExitStack()
+
+    def start(_: object) -> None:
+        compiling.enter_context(world.busy())
+
+    def end(_: object) -> None:
+        compiling.close()
+
+    callback_handler.register_start_callback(start)
+    callback_handler.register_end_callback(end)
+    try:
+        yield
+    finally:
+        callback_handler.remove_start_callback(start)
+        callback_handler.remove_end_callback(end)
 
 
 def _ranks(ranks: list[int]) -> str:

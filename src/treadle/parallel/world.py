@@ -2,7 +2,9 @@
 
 import atexit
 import gc
+import math
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -34,7 +36,8 @@ class World:
     """For the thread that writes checkpoints."""
     ticks: int = 0
     """Rises with any progress, equally on all ranks. The watchdog reads it."""
-    is_busy: bool = field(default=False, init=False)
+    _long_works: int = field(default=0, init=False)
+    _long_work_ended: float = field(default=-math.inf, init=False)
 
     @property
     def is_main(self) -> bool:
@@ -67,11 +70,15 @@ class World:
     @contextmanager
     def busy(self) -> Iterator[None]:
         """Long work of this rank's own, which the watchdog does not take for a hang."""
-        self.is_busy = True
+        self._long_works += 1
         try:
             yield
         finally:
-            self.is_busy = False
+            self._long_work_ended = time.monotonic()
+            self._long_works -= 1
+
+    def was_busy(self, within_seconds: float) -> bool:
+        return self._long_works > 0 or time.monotonic() - self._long_work_ended < within_seconds
 
     def on_each(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result of work that may take long. One rank's failure is raised on all."""
@@ -129,15 +136,19 @@ def _connect(device_type: str, timeout: float) -> tuple[dist.ProcessGroup, dist.
         store = dist.PrefixStore(
             f"treadle-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store
         )
-        backend = "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo"
-        dist.init_process_group(
-            backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT
-        )
-        atexit.register(_disconnect)
+        _start_group(device_type, store, rank, size)
     return (
         dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT),
         dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT),
     )
+
+
+def _start_group(device_type: str, store: dist.Store, rank: int, size: int) -> None:
+    backend = "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo"
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT
+    )
+    atexit.register(_disconnect)
 
 
 def _disconnect() -> None:
@@ -150,6 +161,4 @@ def _disconnect() -> None:
 def ensure_process_group(device: torch.device) -> None:
     """FSDP2 needs a process group even where it only offloads for a single process."""
     if not dist.is_initialized():
-        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-        atexit.register(_disconnect)
+        _start_group(device.type, dist.HashStore(), rank=0, size=1)

@@ -1,13 +1,12 @@
 """Float8 products in the blocks' linear layers, through torchao."""
 
 import dataclasses
-import logging
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from treadle.console import note
+from treadle.console import note, without_logged_warnings
 from treadle.model.decoder import Decoder
 from treadle.model.layers import Linear, Multiply
 from treadle.model.steps import Controls, StepAction
@@ -52,7 +51,7 @@ def float8_multiply(settings: Float8, *, emulate: bool) -> Multiply:
     products = Float8Linear(_TILE, _TILE, config=config, device="meta").linear_mm_config
 
     def multiply(x: Tensor, weight: Tensor) -> Tensor:
-        rows = x.flatten(0, -2)
+        rows, weight = x.flatten(0, -2), weight.to(x.dtype)
         y = matmul_with_hp_or_float8_args.apply(_padded(rows), _padded(weight).T, products, config)
         result: Tensor = y[: len(rows), : len(weight)].reshape(*x.shape[:-1], -1)
         return result
@@ -67,11 +66,8 @@ def _padded(matrix: Tensor) -> Tensor:
 
 
 def torchao_config(settings: Float8, *, emulate: bool) -> Any:
-    logging.disable(logging.WARNING)  # The import warns of kernels that we do not use.
-    try:
+    with without_logged_warnings():
         from torchao.float8 import Float8LinearConfig, ScalingGranularity, ScalingType
-    finally:
-        logging.disable(logging.NOTSET)
 
     config = Float8LinearConfig.from_recipe_name(settings.recipe)
     changes: dict[str, Any] = {"emulate": emulate}

@@ -93,6 +93,11 @@ class Recipe(Section):
         value: object = reduce(getattr, key.split("."), self)
         return value is True or value not in (None, False, "auto", 1)
 
+    @property
+    def best_checkpoints(self) -> int:
+        """How many checkpoints are kept for their validation loss."""
+        return max(self.checkpoint.keep_best, int(self.train.final_model == "best"))
+
     @classmethod
     def load(cls, path: str | os.PathLike[str], overrides: Overrides = ()) -> Self:
         """Read a YAML or JSON file, then apply `KEY=VALUE` overrides."""

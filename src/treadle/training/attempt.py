@@ -9,20 +9,22 @@ import torch
 
 from treadle.console import note
 from treadle.errors import CheckpointError, InputError, TreadleError
+from treadle.evals.batching import is_out_of_memory
 from treadle.locks import folder_lock
 from treadle.model.checkpoint_files import open_checkpoint
 from treadle.parallel.watchdog import Watchdog
 from treadle.parallel.world import World, join_world
 from treadle.recipe.training import Train
 from treadle.run_folder import Result, RunFolder
-from treadle.training.benchmarks import Spawn
-from treadle.training.checkpointing import check_room
+from treadle.training.benchmark_hook import Spawn
 from treadle.training.choices import choose
+from treadle.training.disk_room import check_room
+from treadle.training.folder_entry import enter_folder
 from treadle.training.hooks import Hook
 from treadle.training.preflight import Prepared
 from treadle.training.restore import first_position
 from treadle.training.results import Results
-from treadle.training.resume import Start, check_folder, enter_folder, find_start
+from treadle.training.resume import Start, check_folder, find_start
 from treadle.training.stopping import Stopper
 from treadle.training.trainer import Trainer
 from treadle.training.tuning import keep_freed_memory
@@ -80,7 +82,7 @@ def attempt(
             Watchdog(world, folder.path, recipe.parallel.timeout, record_failure)
         )
         try:
-            world.on_each(partial(check_room, folder, prepared, world.rank))
+            world.on_each(partial(check_room, folder, recipe, world.rank))
             trainer = Trainer(prepared, folder, world, choices, state, stream, results)
             trainer.restore(checkpoint)
             return trainer.run(stopper, hooks, spawn)
@@ -120,7 +122,7 @@ def _configure(train: Train, device: torch.device) -> None:
 
 
 def _explain(error: Exception, watchdog: Watchdog, world: World) -> Exception:
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate" in str(error):
+    if is_out_of_memory(error):
         return TreadleError(_OUT_OF_MEMORY)
     lost = isinstance(error, torch.distributed.DistError) or "gloo" in str(error).lower()
     if world.size > 1 and lost:

@@ -1,9 +1,8 @@
-"""On which steps a run logs, validates and saves, and which checkpoints it keeps."""
+"""On which steps a run logs, validates, scores and saves, and which checkpoints it keeps."""
 
 from collections.abc import Container
 
 from treadle.run_folder import RunFolder
-from treadle.training.benchmarks import benchmark_steps
 from treadle.training.preflight import Prepared
 
 
@@ -12,23 +11,28 @@ class Cadence:
         recipe = prepared.recipe
         self._recipe, self._steps = recipe, prepared.steps
         self._has_validation = bool(prepared.corpus.validation)
-        self.benchmarks: Container[int] = benchmark_steps(recipe, prepared.steps)
-        self.best_kept = max(recipe.checkpoint.keep_best, recipe.train.final_model == "best")
         self._pinned = set(recipe.checkpoint.keep_at)
         if recipe.schedule.name == "wsd":  # From here the run can be extended.
             self._pinned.add(prepared.timeline.last_step_independent_of_length())
 
     def validates(self, step: int) -> bool:
         """The last step is validated in full afterwards, and here only to compete for best."""
-        due = bool(self.best_kept) if step == self._steps else step % self._recipe.eval.every == 0
+        competes = self._recipe.best_checkpoints > 0
+        due = competes if step == self._steps else step % self._recipe.eval.every == 0
         return due and self._has_validation
+
+    def scores(self, step: int) -> bool:
+        """Whether the benchmarks are run on this step's checkpoint."""
+        settings = self._recipe.eval
+        due = step == self._steps or step % (settings.tasks_every or settings.every) == 0
+        return due and bool(settings.tasks)
 
     def saves(self, step: int) -> bool:
         periodic = step % self._recipe.checkpoint.every == 0
-        return periodic or self._is_pinned(step) or step in self.benchmarks
+        return periodic or self._is_pinned(step) or self.scores(step)
 
     def logs(self, step: int) -> bool:
-        return step % self._recipe.logging.every == 0 or self.validates(step)
+        return step % self._recipe.logging.every == 0 or self.validates(step) or self.scores(step)
 
     def expired(self, folder: RunFolder, best_steps: Container[int]) -> list[int]:
         """The checkpoints that may go."""
@@ -37,7 +41,7 @@ class Cadence:
             for step in folder.checkpoint_steps()[: -self._recipe.checkpoint.keep]
             if not self._is_pinned(step)
             and step not in best_steps
-            and (step not in self.benchmarks or folder.scores(step).exists())
+            and (not self.scores(step) or folder.scores(step).exists())
         ]
 
     def _is_pinned(self, step: int) -> bool:

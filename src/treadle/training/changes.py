@@ -49,7 +49,11 @@ def compare(checkpoint: StoredCheckpoint, prepared: Prepared) -> Changes:
         now = prepared.fingerprints
         unsafe = [f"{name} has changed" for name in now if before.get(name, now[name]) != now[name]]
     same_until, difference = checkpoint.step, ""
-    if not unsafe and any(is_under(key, _TIMELINE) for key in keys):
+    steps = checkpoint.manifest["steps"]
+    if steps != prepared.steps and described.keys().isdisjoint(_LENGTH):
+        # A length in epochs also follows the sources.
+        described["train.epochs"] = f"the length was {steps} steps, now {prepared.steps}"
+    if not unsafe and any(is_under(key, _TIMELINE) for key in described):
         same_until, difference = _compare_timelines(checkpoint, prepared)
     return Changes([*dict.fromkeys([*described.values(), *unsafe])], unsafe, same_until, difference)
 

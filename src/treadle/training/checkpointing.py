@@ -1,8 +1,6 @@
 """Saving in the background while training goes on, and deleting what has expired."""
 
-import errno
 import math
-import os
 import shutil
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,8 +10,6 @@ from typing import Any
 
 import torch
 
-from treadle.console import warn
-from treadle.errors import CheckpointError
 from treadle.files import remove_folder
 from treadle.model.checkpoint_files import CHECKPOINT_FORMAT
 from treadle.run_folder import RunFolder
@@ -21,7 +17,6 @@ from treadle.training.cadence import Cadence
 from treadle.training.checkpoint_writer import Piece, pieces_of, write_checkpoint
 from treadle.training.health import DivergedError
 from treadle.training.hooks import Hook, StepReport
-from treadle.training.memory import GIB, checkpoint_bytes
 from treadle.training.preflight import Prepared
 from treadle.training.state import RunState
 from treadle.training.worker import Worker
@@ -34,6 +29,7 @@ class Checkpointer(Hook):
         self,
         folder: RunFolder,
         prepared: Prepared,
+        cadence: Cadence,
         state: RunState,
         worker: Worker,
         listeners: Sequence[Hook],
@@ -42,7 +38,7 @@ class Checkpointer(Hook):
         """`facts` go into every manifest."""
         self._folder, self._prepared, self._state = folder, prepared, state
         self._worker, self._listeners, self._facts = worker, listeners, facts
-        self._cadence = Cadence(prepared)
+        self._cadence = cadence
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._saving: Future[int] | None = None
 
@@ -51,12 +47,10 @@ class Checkpointer(Hook):
         return bool(self._saving and self._saving.done() and self._saving.exception())
 
     def on_step(self, report: StepReport) -> None:
-        is_best = self._rank(report)
+        is_best = self._is_among_best(report)
         if report.is_last or is_best or self._cadence.saves(report.step):
             # A benchmark's checkpoint is awaited, so that all ranks meet its hook together.
-            self.save(
-                in_background=not report.is_last and report.step not in self._cadence.benchmarks
-            )
+            self.save(in_background=not report.is_last and not self._cadence.scores(report.step))
         elif self._saving and self._saving.done() and not self.has_failed:
             self.wait()
 
@@ -86,63 +80,22 @@ class Checkpointer(Hook):
         """Lets a lone process finish its save. One among many could wait for ever."""
         self._thread.shutdown(wait=self._worker.world.size == 1)
 
-    def prune(self, best: list[list[Any]]) -> None:
-        for step in self._cadence.expired(self._folder, {step for _, step in best}):
-            remove_folder(self._folder.checkpoint(step))
-
-    def _rank(self, report: StepReport) -> bool:
+    def _is_among_best(self, report: StepReport) -> bool:
+        """Enters the step into the ranking."""
         loss = report.metrics.get("val_loss", math.nan)
         if math.isfinite(loss):
-            self._state.best = sorted([*self._state.best, [loss, report.step]])[
-                : self._cadence.best_kept
-            ]
+            ranked = sorted([*self._state.best, [loss, report.step]])
+            self._state.best = ranked[: self._prepared.recipe.best_checkpoints]
         return [loss, report.step] in self._state.best
 
     def _write(self, pieces: list[Piece], manifest: dict[str, Any]) -> int:
         world, step = self._worker.world, int(manifest["step"])
         write_checkpoint(self._folder.checkpoint(step), pieces, manifest, self._add_files, world)
         if world.is_main:
-            self.prune(manifest["best"])
+            for expired in self._cadence.expired(self._folder, {at for _, at in manifest["best"]}):
+                remove_folder(self._folder.checkpoint(expired))
         return step
 
     def _add_files(self, scratch: Path) -> None:
         (scratch / "recipe.yaml").write_text(self._prepared.recipe.to_yaml(), encoding="utf-8")
         shutil.copytree(self._folder.tokenizer, scratch / "tokenizer")
-
-
-def check_room(folder: RunFolder, prepared: Prepared, rank: int) -> None:
-    """Find out before the first step that a checkpoint cannot be written."""
-    size = checkpoint_bytes(prepared.recipe)
-    probe = folder.checkpoints / f".probe-{rank}"
-    try:
-        folder.checkpoints.mkdir(exist_ok=True)
-        free = shutil.disk_usage(folder.checkpoints).free
-        if rank == 0 and free < size:
-            raise OSError(errno.ENOSPC, f"only {free / GIB:.3g} GiB are free")
-        with probe.open("wb", buffering=0) as file:
-            file.write(b"probe")
-            _reserve(file.fileno(), size if rank == 0 else 1)
-            os.fsync(file.fileno())
-    except OSError as error:
-        raise CheckpointError(
-            f"A checkpoint of {size / GIB:.3g} GiB cannot be written in {folder.checkpoints}: "
-            f"{error.strerror}. Make room, or choose another folder."
-        ) from error
-    finally:
-        if probe.exists():
-            probe.unlink()
-    still_to_write = prepared.recipe.checkpoint.keep + 1 - len(folder.checkpoint_steps())
-    if free < still_to_write * size:
-        warn(
-            f"{free / GIB:.3g} GiB are free, which is too little for all the checkpoints to be kept"
-        )
-
-
-def _reserve(descriptor: int, size: int) -> None:
-    """Free space says nothing of quotas and limits. Where this must write, a GiB has to do."""
-    if hasattr(os, "posix_fallocate"):
-        try:
-            os.posix_fallocate(descriptor, 0, min(size, GIB))
-        except OSError as error:
-            if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
-                raise

@@ -22,13 +22,14 @@ class MetricsLog(Hook):
         self,
         run: RunInfo,
         prepared: Prepared,
+        cadence: Cadence,
         state: RunState,
         stream: Stream,
         worker: Worker,
         sinks: Sequence[Sink],
     ) -> None:
         self._run, self._state, self._stream, self._sinks = run, state, stream, sinks
-        self._cadence, self._sources = Cadence(prepared), prepared.corpus.sources
+        self._cadence, self._sources = cadence, prepared.corpus.sources
         self._actions = worker.actions
         self._peak_flops = peak_flops(run)
         self._logged = (state.tokens, state.train_seconds, state.skipped_steps)

@@ -15,6 +15,7 @@ from treadle.training.memory import GIB, Setting, checkpoint_bytes
 from treadle.training.resolve import count_steps, resolve, resolve_offline, with_warmup
 
 _DEVICES_PER_NODE = 8
+_H100_TFLOPS = 989.0
 ASSUMED_UTILISATION = 0.35
 
 
@@ -36,6 +37,8 @@ class Plan:
     disk_gib: float
     """The checkpoints that are kept, one that is being written, and the final model."""
     hours: float | None
+    """None without `tokens` or `device_tflops`."""
+    device_tflops: float | None
     notes: list[str]
 
 
@@ -45,10 +48,12 @@ def plan(
     lr_at: Sequence[int] = (),
     *,
     device_memory_gib: float = 80.0,
-    device_tflops: float = 989.0,
+    device_tflops: float | None = None,
 ) -> Plan:
-    """The defaults describe an H100. A recipe with `train.device: cpu` is planned for a CPU."""
-    if devices < 1 or device_memory_gib <= 0 or device_tflops <= 0:
+    """The defaults describe an H100. A recipe for a CPU or MPS gets a time only with a rate."""
+    if device_tflops is None and recipe.train.device in ("auto", "cuda"):
+        device_tflops = _H100_TFLOPS
+    if devices < 1 or not device_memory_gib > 0 or not (device_tflops is None or device_tflops > 0):
         raise InputError("The number of devices, their memory and their rate must be positive.")
     notes: list[str] = []
     recipe = resolve_offline(recipe, notes.append)
@@ -66,7 +71,10 @@ def plan(
     if not fits:
         remedies = ", or ".join(_remedies(setting, devices, memory)) or "use a smaller model"
         notes.append(f"This leaves too little of {device_memory_gib:g} GiB. To fit: {remedies}.")
-    flops_per_hour = 3600 * devices * device_tflops * 1e12 * ASSUMED_UTILISATION
+    hours = None
+    if tokens and device_tflops:
+        flops_per_hour = 3600 * devices * device_tflops * 1e12 * ASSUMED_UTILISATION
+        hours = tokens * shape.flops_per_token(recipe.data.seq_len) / flops_per_hour
     checkpoint = checkpoint_bytes(recipe)
     return Plan(
         parameters=shape.parameters,
@@ -81,7 +89,8 @@ def plan(
         fits=fits,
         checkpoint_gib=checkpoint / GIB,
         disk_gib=(_checkpoints_at_most(recipe, steps) * checkpoint + 4 * shape.parameters) / GIB,
-        hours=tokens and tokens * shape.flops_per_token(recipe.data.seq_len) / flops_per_hour,
+        hours=hours,
+        device_tflops=device_tflops,
         notes=notes,
     )
 
@@ -157,5 +166,4 @@ def _checkpoints_at_most(recipe: Recipe, steps: int | None) -> int:
     pinned = len(settings.keep_at) + (recipe.schedule.name == "wsd")
     pinned += (steps or 0) // settings.keep_every if settings.keep_every else 0
     periodic = math.ceil(steps / settings.every) if steps else settings.keep + 1
-    best = max(settings.keep_best, recipe.train.final_model == "best")
-    return min(periodic, settings.keep + 1) + pinned + best
+    return min(periodic, settings.keep + 1) + pinned + recipe.best_checkpoints

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from treadle.recipe.model import Carry, Shape
 from treadle.recipe.overrides import flatten
 from treadle.recipe.schema import Recipe
 from treadle.run_folder import RunFolder
-from treadle.text.chat import ensure_chat_template, reply_stop_ids
+from treadle.text.chat import reply_stop_ids
 from treadle.text.tokenizer import Tokenizer, load_tokenizer
 from treadle.training.benchmarks import check_tasks
 from treadle.training.resolve import count_steps, resolve, with_warmup
@@ -35,11 +36,11 @@ class Prepared:
     base: StoredModel | None
     """What `model.from` names."""
 
-    @property
+    @cached_property
     def timeline(self) -> Timeline:
         return Timeline(self.recipe, self.steps)
 
-    @property
+    @cached_property
     def fingerprints(self) -> dict[str, str]:
         """What the data is, wherever it lies."""
         corpus = self.corpus
@@ -50,7 +51,7 @@ class Prepared:
             for name, source in sources.items()
         }
 
-    @property
+    @cached_property
     def identity(self) -> dict[str, str]:
         settings = json_sha256(self.recipe.identity())
         return {"recipe": settings, "data": json_sha256(self.fingerprints)}
@@ -78,8 +79,7 @@ def preflight(recipe: Recipe, out: Path | None = None) -> Prepared:
     recipe = resolve(recipe, base)
     shape = recipe.model.shape()
     check_transforms(recipe)
-    if recipe.float8:
-        require("torchao", extra="float8", purpose="float8")
+    _check_extras(recipe)
     if base:
         base.check_length(recipe.data.seq_len, "data.seq_len")
         _check_carry(recipe, base)
@@ -91,21 +91,21 @@ def preflight(recipe: Recipe, out: Path | None = None) -> Prepared:
         base.fetch()
 
     corpus = open_corpus(recipe, tokenizer)
-    if corpus.has_examples:
-        tokenizer = ensure_chat_template(tokenizer)
-    if not corpus.validation and (
-        recipe.train.final_model == "best" or recipe.checkpoint.keep_best
-    ):
+    tokenizer = corpus.for_prompts(tokenizer, from_scratch=base is None)
+    if recipe.best_checkpoints and not corpus.validation:
         raise RecipeError(
             "train.final_model: best and checkpoint.keep_best need validation data, and there is "
             "none. Give data.validation, or raise data.validation_fraction."
         )
     steps = count_steps(recipe, corpus)
     assert steps is not None
+    if base and not saved:
+        _check_steps_left(recipe, base, steps)
     pins = {**corpus.pins, "tokenizer_revision": revision}
     recipe = with_warmup(recipe.with_overrides(pins), steps)
-    Timeline(recipe, steps).at(steps)
-    return Prepared(recipe, shape, steps, tokenizer, corpus, base)
+    prepared = Prepared(recipe, shape, steps, tokenizer, corpus, base)
+    prepared.timeline.at(steps)  # Refuses now what it would refuse late in the run.
+    return prepared
 
 
 def _newest_readable(folder: RunFolder) -> StoredCheckpoint | None:
@@ -150,6 +150,14 @@ def _load_tokenizer(recipe: Recipe, saved: StoredCheckpoint | None) -> Tokenizer
     return load_tokenizer(name, recipe.tokenizer_revision)
 
 
+def _check_extras(recipe: Recipe) -> None:
+    if recipe.float8:
+        require("torchao", extra="float8", purpose="float8")
+    for tracker in ("tensorboard", "wandb"):
+        if getattr(recipe.logging, tracker):
+            require(tracker, extra=tracker, purpose=f"logging.{tracker}")
+
+
 def _check_vocabulary(recipe: Recipe, shape: Shape, tokenizer: Tokenizer) -> None:
     needed = max(tokenizer.vocab_size, (recipe.data.eos_id or 0) + 1)
     if needed > shape.vocab_size:
@@ -157,6 +165,16 @@ def _check_vocabulary(recipe: Recipe, shape: Shape, tokenizer: Tokenizer) -> Non
             f"model.vocab_size is {shape.vocab_size}, but the tokenizer {recipe.tokenizer} and its "
             f"end-of-document id need {needed}. Use the model's own tokenizer, or a larger size."
         )
+
+
+def _check_steps_left(recipe: Recipe, base: StoredModel, steps: int) -> None:
+    if recipe.model.carry.step and base.checkpoint:
+        earlier = open_checkpoint(base.checkpoint)
+        if earlier.step >= steps:
+            raise RecipeError(
+                f"model.carry.step: {earlier.path} is at step {earlier.step}, so a run of "
+                f"{steps} steps has nothing left. Give a greater length."
+            )
 
 
 def _check_carry(recipe: Recipe, base: StoredModel) -> None:

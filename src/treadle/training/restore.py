@@ -1,10 +1,10 @@
 """Setting a worker's weights, moments and place in the data as a run starts."""
 
+from treadle.console import note
 from treadle.data.stream import Stream
-from treadle.errors import RecipeError
 from treadle.model.checkpoint_files import WEIGHTS, StoredCheckpoint, open_checkpoint, tensor_key
 from treadle.model.init import RandomWeights
-from treadle.model.parts import LATENT, Part
+from treadle.model.parts import LATENT
 from treadle.training.preflight import Prepared
 from treadle.training.state import RunState
 from treadle.training.worker import Worker
@@ -23,26 +23,33 @@ def load_tensors(worker: Worker, checkpoint: StoredCheckpoint) -> None:
 
 
 def set_first_tensors(worker: Worker, prepared: Prepared) -> None:
-    recipe, base = prepared.recipe, prepared.base
+    recipe, base, world = prepared.recipe, prepared.base, worker.world
     earlier = open_checkpoint(base.checkpoint) if base and base.checkpoint else None
     if earlier and recipe.model.carry.optimizer:
-        earlier.verify(worker.world.rank, worker.world.size)
+        note(f"Taking the weights and the optimizer's state from {earlier.path}.")
+        earlier.verify(world.rank, world.size)
         load_tensors(worker, earlier)
         return
     sizes = {part.name: part.size for part in worker.parts}
     random = RandomWeights(prepared.shape, recipe.model.init, recipe.seed, sizes)
     trained, in_base = (base.weights(), prepared.shape.tensors()) if base else (random, {})
     for part in worker.parts:
-        if earlier and _has_latent(earlier, part):
-            values = earlier.read(tensor_key(0, LATENT, part.name), part.region)
-        else:
-            values = (trained if part.name in in_base else random).read(part.name, part.region)
-        part.master.copy_(values)
+        part.master.copy_(
+            (trained if part.name in in_base else random).read(part.name, part.region)
+        )
+    if earlier and earlier.recipe.quantize and recipe.quantize:
+        earlier.verify(world.rank, world.size)
+        _take_over_latents(worker, earlier)
 
 
-def _has_latent(checkpoint: StoredCheckpoint, part: Part) -> bool:
+def _take_over_latents(worker: Worker, checkpoint: StoredCheckpoint) -> None:
     """Quantizing weights that are quantized already would move them off what was trained."""
-    return LATENT in part.state and checkpoint.has(tensor_key(0, LATENT, part.name))
+    for part in worker.parts:
+        # A run's `model/` may have outlived its own checkpoint, and this be an older one.
+        if LATENT in part.state and part.master.cpu().equal(
+            checkpoint.read(tensor_key(0, WEIGHTS, part.name), part.region)
+        ):
+            part.master.copy_(checkpoint.read(tensor_key(0, LATENT, part.name), part.region))
 
 
 def first_position(
@@ -57,11 +64,6 @@ def first_position(
         earlier = open_checkpoint(prepared.base.checkpoint)
         reader = earlier if carry.data else None
         if carry.step:
-            if earlier.step >= prepared.steps:
-                raise RecipeError(
-                    f"model.carry.step: {earlier.path} is at step {earlier.step}, so a run of "
-                    f"{prepared.steps} steps has nothing left. Give a greater length."
-                )
             state = RunState(earlier.step, earlier.step + 1, earlier.manifest["tokens"])
     row, history = 0, None
     if reader:

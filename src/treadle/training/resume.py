@@ -1,21 +1,16 @@
 """Where a run starts from, given what its folder holds. Nothing here imports torch."""
 
-import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from treadle.console import note, warn
 from treadle.errors import CheckpointError, InputError
-from treadle.files import atomic_file, atomic_folder, remove_folder, write_text
 from treadle.model.checkpoint_files import StoredCheckpoint, is_checkpoint, open_checkpoint
 from treadle.recipe.schema import Recipe
-from treadle.reports.scores import scored_steps
 from treadle.run_folder import Result, RunFolder
 from treadle.training.changes import Changes, compare
 from treadle.training.preflight import Prepared
 
-RECIPE_HEADER = "# Written by treadle, with every default resolved.\n"
 _ELSEWHERE = "Undo the change, or choose another folder with --out."
 _BRANCH = (
     "To go on from a checkpoint under other settings, train into a new folder with "
@@ -80,7 +75,7 @@ def _resume(
         raise InputError(f"{problem}, which has {ended.status}: {_listed(changes)}. {_ELSEWHERE}")
     # Only an extension goes back behind work that was done, and it keeps that work.
     chosen = _latest_usable(checkpoints if is_longer else [newest], changes, problem)
-    supersedes = is_longer and (chosen is not newest or newest.step == newest.manifest["steps"])
+    supersedes = is_longer and (chosen is not newest or folder.model.exists())
     return Start(
         chosen.path, chosen.step, changes.described, damaged, newest.path if supersedes else None
     )
@@ -138,63 +133,11 @@ def _readable(paths: list[Path], damaged: dict[Path, str]) -> list[StoredCheckpo
 def _refuse_foreign(folder: RunFolder) -> None:
     if folder.path.exists() and not folder.path.is_dir():
         raise InputError(f"{folder.path} is a file. Name a folder for the run with --out.")
-    if _wrote_recipe(folder) or folder.checkpoint_steps():
+    if folder.has_saved_recipe() or folder.checkpoint_steps():
         return
-    for path in (folder.model, folder.tokenizer, folder.metrics, folder.checkpoints):
+    for path in (*folder.final_outputs, folder.tokenizer, folder.metrics, folder.checkpoints):
         if path.exists():
             raise InputError(
                 f"{folder.path} is not a treadle run, and training would overwrite {path.name}. "
                 "Choose another folder with --out."
             )
-
-
-def _wrote_recipe(folder: RunFolder) -> bool:
-    header = RECIPE_HEADER.strip().encode()
-    return folder.recipe.is_file() and folder.recipe.read_bytes().startswith(header)
-
-
-def enter_folder(prepared: Prepared, folder: RunFolder, start: Start) -> None:
-    """Make the folder say what held at `start`. A kill at any point leaves it resumable."""
-    for path, reason in start.damaged.items():
-        aside = path.with_name(f"damaged-{path.name}")
-        remove_folder(aside)
-        path.rename(aside)
-        warn(f"{reason} It is now {aside.name}, and step {start.step} is used.")
-    if start.supersedes:
-        _keep_shorter_run(folder, open_checkpoint(start.supersedes), start.step)
-    folder.result.unlink(missing_ok=True)
-    if folder.recipe.exists() and not _wrote_recipe(folder):
-        folder.recipe.replace(folder.path / "recipe-as-given.yaml")
-    write_text(folder.recipe, RECIPE_HEADER + prepared.recipe.to_yaml())
-    if start.checkpoint is None or not folder.tokenizer.exists():
-        with atomic_folder(folder.tokenizer) as scratch:
-            prepared.tokenizer.save(scratch)
-    for leftover in folder.checkpoints.glob(".step-*"):
-        shutil.rmtree(leftover)
-    history = RunFolder(start.checkpoint.parents[1]).read_metrics() if start.checkpoint else []
-    folder.write_metrics([record for record in history if record["step"] <= start.step])
-    if start.checkpoint:
-        note(f"Continuing from {start.checkpoint}.")
-    for change in start.notes:
-        note(f"Changed: {change}.")
-
-
-def _keep_shorter_run(folder: RunFolder, last: StoredCheckpoint, branch_step: int) -> None:
-    kept = RunFolder(folder.path / "earlier" / f"steps-{last.manifest['steps']}")
-    kept.checkpoints.mkdir(parents=True, exist_ok=True)
-    for source, copy in ((last.path / "recipe.yaml", kept.recipe), (folder.metrics, kept.metrics)):
-        if source.exists() and not copy.exists():
-            with atomic_file(copy) as scratch:
-                shutil.copyfile(source, scratch)
-    moved = [folder.result, folder.model, folder.samples, folder.report]
-    moved += [folder.scores(step) for step in scored_steps(folder) if step > branch_step]
-    # The newest checkpoint goes last, since it is what says that this work is still to do.
-    moved += [folder.checkpoint(step) for step in folder.checkpoint_steps() if step > branch_step]
-    for path in moved:
-        if path.exists():
-            target = kept.path / path.relative_to(folder.path)
-            target.parent.mkdir(exist_ok=True)
-            if target.is_dir():
-                remove_folder(target)
-            path.replace(target)
-    note(f"The shorter run's results are now in {kept.path}.")

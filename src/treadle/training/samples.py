@@ -12,6 +12,8 @@ from treadle.data.corpus import Corpus
 from treadle.data.examples.reading import Example
 from treadle.data.examples.source import ExampleSource
 from treadle.data.rows import Source
+from treadle.errors import InputError
+from treadle.evals.batching import is_out_of_memory
 from treadle.files import to_json, write_json, write_text
 from treadle.model.build import build_model, pick_device, pick_dtype
 from treadle.model.generate import Sampling
@@ -23,8 +25,6 @@ from treadle.run_folder import RunFolder
 from treadle.text.chat import prompt_ids, reply_stop_ids
 from treadle.text.tokenizer import Tokenizer
 
-ANSWERS = "answers.csv"
-HELD_OUT = "held_out.jsonl"
 _PROMPT_TOKENS = 48
 _CONTINUATION_TOKENS = 96
 _LONGEST_ANSWER = 512
@@ -41,7 +41,7 @@ def write_samples(recipe: Recipe, folder: RunFolder, corpus: Corpus) -> None:
     examples = [[i.example for i in s.items] for s in held_out if isinstance(s, ExampleSource)]
     if examples:
         lines = (to_json({"messages": example.messages}) + "\n" for example in chain(*examples))
-        write_text(folder.path / HELD_OUT, "".join(lines))
+        write_text(folder.held_out, "".join(lines))
     count = recipe.logging.samples
     questions = _spread(examples, count)
     texts = [source for source in held_out if not isinstance(source, ExampleSource)]
@@ -50,13 +50,15 @@ def write_samples(recipe: Recipe, folder: RunFolder, corpus: Corpus) -> None:
         return
     try:
         samples = _generate(recipe, find_model(folder.model), questions, openings)
-    except (MemoryError, torch.OutOfMemoryError):
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
         note("The report has no samples, because the model does not fit on one device.")
         return
     write_json(folder.samples, samples)
     if answers := samples.get("answers"):
-        write_csv(folder.path / ANSWERS, list(answers[0]), (list(a.values()) for a in answers))
-        note(f"Answers to {len(answers)} held-out questions: {folder.path / ANSWERS}")
+        write_csv(folder.answers, list(answers[0]), (list(a.values()) for a in answers))
+        note(f"Answers to {len(answers)} held-out questions: {folder.answers}")
 
 
 def _generate(
@@ -71,8 +73,11 @@ def _generate(
     del loaded  # One model at a time.
     before: Sequence[str | None] = [None] * len(questions)
     if recipe.model.from_:
-        base = find_model(recipe.model.from_, recipe.model.revision)
-        before = _answer(_load(recipe, base, tokenizer), questions)
+        try:
+            base = find_model(recipe.model.from_, recipe.model.revision)
+            before = _answer(_load(recipe, base, tokenizer), questions)
+        except InputError:
+            note(f"{recipe.model.from_} is no longer at hand, so no answer of its is shown.")
     samples["answers"] = [
         {
             "row": example.place.number,

@@ -16,7 +16,7 @@ from treadle.parallel.world import World
 from treadle.reports.run import write_run_report
 from treadle.run_folder import Result, RunFolder
 from treadle.training.assembly import build_worker
-from treadle.training.benchmarks import BenchmarkHook, Spawn
+from treadle.training.benchmark_hook import BenchmarkHook, Spawn
 from treadle.training.cadence import Cadence
 from treadle.training.checkpointing import Checkpointer
 from treadle.training.choices import Choices, record
@@ -74,23 +74,25 @@ class Trainer:
 
     def run(self, stopper: Stopper, user_hooks: Sequence[Hook], spawn: Spawn | None) -> Result:
         prepared, world, state, worker = self._prepared, self._world, self._state, self._worker
-        recipe = prepared.recipe
+        recipe, cadence = prepared.recipe, self._cadence
         run = RunInfo(
             recipe, self._folder, prepared.shape, prepared.steps, state.step,
             world.rank, world.size, str(world.device), self._choices.precision,
         )  # fmt: skip
         with ExitStack() as opened:
             sinks = [opened.enter_context(closing(sink)) for sink in open_sinks(run)]
-            log = MetricsLog(run, prepared, state, self._stream, worker, sinks)
+            log = MetricsLog(run, prepared, cadence, state, self._stream, worker, sinks)
             hooks = [
-                Health(state, self._cadence, min(recipe.train.max_bad_steps, prepared.steps)),
+                Health(state, cadence, min(recipe.train.max_bad_steps, prepared.steps)),
                 *watch_hooks(run, worker.model, worker.rerun),
                 self._validator,
                 *user_hooks,
-                BenchmarkHook(run, spawn, sinks),
+                BenchmarkHook(run, cadence, spawn, sinks),
                 log,
             ]
-            saver = Checkpointer(self._folder, prepared, state, worker, hooks, self._facts())
+            saver = Checkpointer(
+                self._folder, prepared, cadence, state, worker, hooks, self._facts()
+            )
             feed = Feed(
                 self._stream,
                 state.row_offset,
@@ -101,7 +103,7 @@ class Trainer:
             )
             opened.callback(saver.close)
             opened.callback(feed.close)
-            result = self._results.of("failed")
+            result = None
             try:
                 with world.busy():
                     for hook in hooks:
@@ -110,7 +112,7 @@ class Trainer:
             finally:
                 with world.busy():
                     for hook in hooks:
-                        hook.on_end(result)
+                        hook.on_end(result or self._results.of("failed"))
         worker.release()
         world.on_main(partial(self._write_result, result))
         return result

@@ -19,7 +19,6 @@ Statistics = dict[str, float]
 
 QUANTILES = {"p01": 0.01, "p25": 0.25, "p50": 0.5, "p75": 0.75, "p99": 0.99}
 QUANTILE_SAMPLE = 1 << 16
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 class ProbeHook(Hook):
@@ -58,7 +57,7 @@ def probe(model: nn.Module, rerun: Rerun) -> dict[str, dict[str, Statistics]]:
             output.register_hook(partial(record, name, "output_gradient"))
 
     modules = {
-        ".".join(part for part in name.split(".") if part not in _WRAPPERS): module
+        name: module
         for name, module in model.named_modules()
         if any(True for _ in module.parameters(recurse=False))
     }

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from treadle.console import warn
-from treadle.extras import require
 from treadle.files import write_text
 from treadle.recipe.housekeeping import Wandb
 from treadle.training.hooks import RunInfo, Sink
@@ -45,7 +44,6 @@ class ForgivingSink:
 
 class TensorBoardSink:
     def __init__(self, run: RunInfo) -> None:
-        require("tensorboard", extra="tensorboard", purpose="logging.tensorboard")
         from torch.utils.tensorboard import SummaryWriter
 
         # The purge hides what a killed attempt logged after the checkpoint that we resume from.
@@ -63,7 +61,6 @@ class TensorBoardSink:
 
 class WandbSink:
     def __init__(self, run: RunInfo, options: Wandb) -> None:
-        require("wandb", extra="wandb", purpose="logging.wandb")
         import wandb
 
         id_file = run.folder.path / "wandb" / "run-id"
