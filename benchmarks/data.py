@@ -49,9 +49,9 @@ def documents(megabytes):
         yield f"# {number}\n{piece}".replace("\0", "").replace("\ufffd", "")
 
 
-def write_corpus(path, megabytes):
+def write_corpus(path, megabytes, every=1):
     with path.open("w", encoding="utf-8") as file:
-        for text in documents(megabytes):
+        for text in itertools.islice(documents(megabytes), 0, None, every):
             file.write(json.dumps({"text": text}) + "\n" if path.suffix == ".jsonl" else text)
     return path
 
@@ -116,13 +116,21 @@ def prepare_cost(corpus, folder):
 
 
 def measure_scaling(folder, options):
-    for name in ("scaling.jsonl", "scaling.txt"):
-        for megabytes in (options.megabytes, 10 * options.megabytes):
-            corpus = write_corpus(folder / name, megabytes)
-            wall, cpu, peak = in_fresh_process(prepare_cost, corpus, folder)
+    """The small corpus is every tenth document of the large one, so both are as hard to split."""
+    for suffix in (".jsonl", ".txt"):
+        corpora = [
+            write_corpus(folder / f"scaling-{every}{suffix}", 10 * options.megabytes, every)
+            for every in (10, 1)
+        ]
+        rounds = [
+            [in_fresh_process(prepare_cost, corpus, folder) for corpus in corpora]
+            for _ in range(options.rounds)
+        ]
+        for corpus, costs in zip(corpora, zip(*rounds, strict=True), strict=True):
+            wall, cpu, peak = map(statistics.median, zip(*costs, strict=True))
             print(
-                f"prepare {megabytes} MB of {corpus.suffix}: {wall:.1f} s ({cpu:.1f} s of CPU), "
-                f"peak {peak:.0f} MB"
+                f"prepare {corpus.stat().st_size / 1e6:.1f} MB of {suffix}: {wall:.2f} s "
+                f"({cpu:.2f} s of CPU), peak {peak:.0f} MB"
             )
 
 

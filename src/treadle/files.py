@@ -77,12 +77,14 @@ def remove_folder(path: Path) -> None:
 
 def write_text(path: Path, text: str) -> None:
     with atomic_file(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+        scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
     """Strict JSON: a number that is not finite becomes null, and a path becomes text."""
-    return json.dumps(_finite(value), indent=indent, ensure_ascii=False, default=os.fspath)
+    text = json.dumps(_finite(value), indent=indent, ensure_ascii=False, default=os.fspath)
+    # A file's name need not be Unicode. JSON reads such an escape back as it was.
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _finite(value: Any) -> Any:
@@ -101,7 +103,7 @@ def read_json(path: Path) -> dict[str, Any]:
     """The JSON object in a file."""
     try:
         if path.stat().st_size > MAX_JSON_BYTES:
-            raise InputError(f"{path} is larger than the limit of {MAX_JSON_BYTES >> 20} MiB.")
+            raise InputError(f"{path} is over the limit of {MAX_JSON_BYTES >> 20:,} MiB.")
         value = json.loads(path.read_bytes())
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error

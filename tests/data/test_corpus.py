@@ -20,6 +20,7 @@ from support.corpora import (
     write_jsonl,
 )
 from treadle.data.corpus import open_held_out, validation_rows
+from treadle.data.megatron import write_index
 from treadle.data.prepare import prepare
 from treadle.errors import InputError
 from treadle.recipe.data import Data, SourceSpec
@@ -120,6 +121,26 @@ def test_foreign_token_files_give_their_last_documents(tmp_path):
     shutil.copy(tmp_path / "2.npy", tmp_path / "3.npy")
     named = corpus_of(tmp_path, vocab_size=7000, validation=tmp_path / "2.npy")
     assert ids_of(named.sources["a"]) == documents[:2].ravel().tolist()
+
+
+@pytest.mark.parametrize("indexed", [False, True], ids=["npy", "megatron"])
+def test_copies_of_held_out_documents_are_cut_from_foreign_token_files(indexed, tmp_path):
+    texts = numbered(400)
+    sources = {"raw": write_jsonl(tmp_path / "raw.jsonl", texts + numbered(400, "other"))}
+    for name, its_texts in {"a": texts[-30:] + texts, "b": texts[::-1]}.items():
+        documents = [[*text.encode(), 256] for text in its_texts]
+        ids = np.concatenate(documents).astype("<u2")
+        ids.tofile(path := tmp_path / f"{name}.{'bin' if indexed else 'npy'}")
+        if indexed:
+            write_index(path.with_suffix(".idx"), list(map(len, documents)), ids.dtype)
+        sources[name] = path
+    corpus = corpus_of(sources)
+    held_out = {text for source in corpus.validation.values() for text in documents_of(source)}
+    assert {texts[0], texts[-1]} <= held_out
+    for name in sources:
+        assert {*documents_of(corpus.sources[name])} - {*numbered(400, "other")} == {
+            *texts
+        } - held_out
 
 
 def test_validation_does_not_depend_on_the_weights(tmp_path):

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from support.questions import PAIRS, chat, write_csv, write_jsonl
 from treadle.data.examples.reading import holds_examples, read_examples
-from treadle.data.examples.tables import read_table, trim
+from treadle.data.tables.cells import trim
+from treadle.data.tables.records import read_table
 from treadle.errors import InputError
 from treadle.recipe.data import SourceSpec
 

@@ -2,17 +2,20 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
 
+from treadle.cli.inspection import describe_text, print_examples
 from treadle.cli.output import JsonFlag
 from treadle.cli.output import show as show_result
 from treadle.cli.slurm_options import NO_SLURM, SlurmFlags, submit_and_show
 from treadle.data.examples.inspection import inspect_examples
-from treadle.data.inspection import Inspection, inspect_text, inspect_tokens
+from treadle.data.examples.source import longest_row
+from treadle.data.inspection import inspect_text, inspect_tokens
 from treadle.data.manifest import Manifest
 from treadle.data.prepare import finished, plan_parts, prepare_parts
 from treadle.data.shard_writer import Encoder
@@ -20,14 +23,13 @@ from treadle.data.text_sources import kind_of, source_files
 from treadle.data.train_tokenizer import DEFAULT_CHARACTERS, train_tokenizer
 from treadle.errors import InputError
 from treadle.launch.slurm.prepare import prepare_job
-from treadle.recipe.data import Data, SourceSpec
+from treadle.model.stored import find_model
+from treadle.recipe.data import DEFAULT_SEQ_LEN, SourceSpec
 from treadle.recipe.fields import parse_count
 from treadle.recipe.validation import validate
-from treadle.text.printable import printable
 from treadle.text.tokenizer import load_tokenizer
 
 InputPaths = Annotated[list[str], Parameter(name="INPUT", negative="")]
-_SHOWN_CHARACTERS, _SHOWN_IDS = 600, 24
 
 
 def tokenizer(
@@ -175,7 +177,8 @@ def inspect(
     loss_on
         Which tokens of an example are trained on.
     seq_len
-        The length beyond which an example is overlong. Default: 1024.
+        The length beyond which an example is overlong. Default: where `finetune` would cut it for
+        that model, else 1024.
     """
     if show < 0 or (seq_len is not None and seq_len < 1):
         raise InputError("--show must be 0 or more, and --seq-len 1 or more.")
@@ -186,19 +189,27 @@ def inspect(
     loaded = load_tokenizer(tokenizer) if tokenizer else None
     holds = kind_of(spec, files)
     if holds == "examples":
-        length = seq_len or Data.model_fields["seq_len"].default
+        length = seq_len or _longest_row(tokenizer)
         examples = inspect_examples(spec, loaded, length, show)
         if json:
             show_result(examples.as_dict(), "", as_json=True)
         else:
-            examples.print()
+            print_examples(examples)
         return
     if seq_len is not None:
         raise InputError("--seq-len applies only to examples. Leave it out.")
     found = (inspect_tokens if holds == "tokens" else inspect_text)(spec, files, loaded, show)
     result = asdict(found)
     result |= result.pop("figures")
-    show_result(result, _describe(found), as_json=json)
+    show_result(result, describe_text(found), as_json=json)
+
+
+def _longest_row(model: str | None) -> int:
+    with suppress(InputError):  # It may be a tokenizer alone.
+        if model:
+            stored = find_model(model)
+            return longest_row(stored.context, stored.sliding_window)
+    return DEFAULT_SEQ_LEN
 
 
 def _count(flag: str, text: str) -> int:
@@ -229,25 +240,3 @@ def _show_prepared(manifest: Manifest | None, out: Path, as_json: bool) -> None:
         result |= manifest.totals() | {"dtype": manifest.dtype, "shards": len(manifest.shards)}
         text = "{documents:,} documents, {tokens:,} tokens ({dtype}) in {path}".format(**result)
     show_result(result, text, as_json=as_json)
-
-
-def _describe(found: Inspection) -> str:
-    figures = {found.unit: found.count} | found.figures
-    lines = [
-        f"{key.replace('_', ' ')}: {f'{value:,}' if isinstance(value, int) else value}"
-        for key, value in figures.items()
-        if value is not None
-    ]
-    for number, sample in enumerate(found.samples):
-        text = sample if isinstance(sample, str) else " ".join(map(str, sample))
-        lines += ["", f"--- {number + 1}", printable(_shorten(text, _SHOWN_CHARACTERS))]
-        if found.ids:
-            ids = found.ids[number]
-            lines.append(
-                f"ids: {' '.join(map(str, ids[:_SHOWN_IDS]))}{' ...' * (len(ids) > _SHOWN_IDS)}"
-            )
-    return "\n".join(lines)
-
-
-def _shorten(text: str, length: int) -> str:
-    return text if len(text) <= length else f"{text[:length]} ..."

@@ -77,7 +77,7 @@ def export(
 
 
 def _read_start(path: Path) -> str:
-    from treadle.data.examples.encodings import open_text
+    from treadle.data.text_files import open_text
 
     if not path.is_file():
         raise InputError(f"--verify-text {path} is not a file.")

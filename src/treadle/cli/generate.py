@@ -1,11 +1,13 @@
 """`treadle generate`."""
 
+import sys
 from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
 from treadle.cli.output import JsonFlag, show
 from treadle.console import warn
+from treadle.text.printable import printable
 
 
 def generate(
@@ -62,5 +64,5 @@ def generate(
         return
     print(prompt, end="", flush=True)
     for piece in pieces:
-        print(piece, end="", flush=True)
+        print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
     print()

@@ -1,7 +1,7 @@
 """All the data of a run: its sources, their shares, and what is held out."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -12,7 +12,7 @@ from treadle.data.examples.source import (
     open_examples,
     warn_about_shared_questions,
 )
-from treadle.data.held_out import hold_out_all, hold_out_part, without
+from treadle.data.held_out import Withheld, hold_out_all, hold_out_part
 from treadle.data.hub_datasets import pin
 from treadle.data.manifest import TOKENIZER, find_manifest
 from treadle.data.rows import Source
@@ -27,6 +27,7 @@ from treadle.data.token_source import Text, TokenSource
 from treadle.errors import InputError, RecipeError
 from treadle.recipe.data import Data, SourceSpec
 from treadle.recipe.schema import Recipe
+from treadle.text.chat import ensure_chat_template
 from treadle.text.tokenizer import Tokenizer
 
 VALIDATION, TEST = "validation", "test"
@@ -45,6 +46,19 @@ class Corpus:
     """How many each source has for training."""
     pins: dict[str, str]
     """Overrides that record the commits of hub datasets in the recipe."""
+    has_bos: bool | None
+    """Whether documents begin with BOS. Examples and others' token files do not tell."""
+
+    def for_prompts(self, tokenizer: Tokenizer, *, from_scratch: bool) -> Tokenizer:
+        """The tokenizer to store with the model, so that prompts begin as its training text did.
+
+        A base model that learned to expect BOS goes on getting it.
+        """
+        if self.has_examples:
+            tokenizer = ensure_chat_template(tokenizer)
+        if self.has_bos or (self.has_bos is False and from_scratch):
+            return tokenizer.with_bos(self.has_bos)
+        return tokenizer
 
 
 def open_corpus(recipe: Recipe, tokenizer: Tokenizer) -> Corpus:
@@ -69,6 +83,7 @@ def open_corpus(recipe: Recipe, tokenizer: Tokenizer) -> Corpus:
     if data.validation is None:
         for key in (key for key in keys.values() if key in texts):
             held[key] = hold_out_part(texts[key], data.validation_fraction)
+    withheld = Withheld(list(held.values()))
     of_examples = {
         name: _less_held_out_files(specs[key], data)
         for name, key in keys.items()
@@ -85,7 +100,7 @@ def open_corpus(recipe: Recipe, tokenizer: Tokenizer) -> Corpus:
             sources[name], part = splits[name].train, splits[name].validation
             tokens[name] = splits[name].train.token_count
         else:
-            rest = without(texts[key], list(held.values()))
+            rest = withheld.cut_from(texts[key])
             _check_enough(key, texts[key], rest, held[key].text if key in held else None, data)
             sources[name], tokens[name] = _rows(rest, data, window_extents(len(keys))), rest.tokens
             part = _rows(held[key].text, data) if key in held else None
@@ -109,6 +124,7 @@ def open_corpus(recipe: Recipe, tokenizer: Tokenizer) -> Corpus:
         has_examples="examples" in holds.values(),
         tokens=tokens,
         pins={f"{key}.revision": spec.revision for key, spec in specs.items() if spec.revision},
+        has_bos=_has_bos([texts[key] for key in keys.values() if key in texts]),
     )
 
 
@@ -199,6 +215,11 @@ def _check_text_options(data: Data, texts: Mapping[str, Text], *, is_raw: bool) 
         raise RecipeError(f"data.{option} applies to raw text, and there is none. Leave it out.")
     if data.eos_id is not None and not texts:
         raise RecipeError("data.eos_id does not apply to examples. Leave it out.")
+
+
+def _has_bos(texts: Sequence[Text]) -> bool | None:
+    manifests = [manifest for text in texts if (manifest := text.files[0].manifest)]
+    return any(manifest.bos_id is not None for manifest in manifests) if manifests else None
 
 
 def _check_enough(key: str, text: Text, rest: Text, part: Text | None, data: Data) -> None:

@@ -8,21 +8,15 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from treadle.console import warn
-from treadle.data.examples.encodings import COMPRESSED_SUFFIXES, open_text
-from treadle.data.examples.tables import (
-    TABLE_SUFFIXES,
-    cell_text,
-    find_column,
-    iter_records,
-    table_suffix,
-)
 from treadle.data.inputs import Inputs, expand_paths
 from treadle.data.passages import Passage, cut_document
+from treadle.data.tables.cells import cell_text, find_column, list_columns
+from treadle.data.tables.records import TABLE_SUFFIXES, iter_records, table_suffix
+from treadle.data.text_files import COMPRESSED_SUFFIXES, open_text
 from treadle.errors import InputError
 
 TEXT_FIELDS = ("text", "content")
 _BLOCK_CHARACTERS = 1 << 20
-_ALSO_IN_SOURCE_TREES = (".json", ".csv", ".tsv", ".tab")
 
 
 class Document(NamedTuple):
@@ -30,11 +24,6 @@ class Document(NamedTuple):
     record: dict[str, Any]
     """All its fields."""
     place: str
-
-
-def read_documents(inputs: Inputs, field: str | None = None) -> Iterator[str]:
-    """The documents in files, folders and globs. Long ones come in passages, one by one."""
-    return (passage.text for passage in read_passages(expand_paths(inputs), field))
 
 
 def read_records(inputs: Inputs, field: str | None = None) -> Iterator[Document]:
@@ -66,8 +55,14 @@ def passages_of(texts: Iterable[str]) -> Iterator[Passage]:
 
 
 def check_field_applies(files: Sequence[Path], field: str | None) -> None:
-    if field and not any(table_suffix(path) in TABLE_SUFFIXES for path in files):
+    if not field:
+        return
+    tables = [path for path in files if table_suffix(path) in TABLE_SUFFIXES]
+    if not tables:
         raise InputError(f"{files[0]} is plain text, so it has no field '{field}'. Leave it out.")
+    # Otherwise a mistyped field would turn every such table into plain text.
+    if all(_may_be_source(path) and not _has_text(path, field) for path in tables):
+        next(_file_records(tables[0], field), None)
 
 
 def record_text(record: Mapping[str, Any], field: str | None) -> str:
@@ -76,39 +71,44 @@ def record_text(record: Mapping[str, Any], field: str | None) -> str:
     column = key if key in record else _text_column(record, field)
     if column is None:
         raise ValueError(
-            f"there is no field '{key}', only {', '.join(map(repr, list(record)[:20]))}. "
+            f"there is no field '{key}', only {list_columns(record)}. "
             "Name the one with the text (`field` in a recipe, or --field), or for examples those "
             "with the `question` and the `answer`."
         )
     value = record[column]
     if isinstance(value, list | dict):
         raise ValueError(f"'{column}' holds a {type(value).__name__}. Name a field of text.")
-    text = value if isinstance(value, str) else cell_text(value)
-    if not text.isascii():  # JSON can spell half of a surrogate pair, which is no character.
-        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    return text
+    return cell_text(value)
 
 
 def _text_column(columns: Iterable[str], field: str | None) -> str | None:
-    found = (find_column(columns, name) for name in ([field] if field else TEXT_FIELDS))
-    return next((column for column in found if column is not None), None)
+    return find_column(columns, *([field] if field else TEXT_FIELDS))
 
 
 def _file_records(path: Path, field: str | None) -> Iterator[Document]:
     for record in iter_records(path, lambda names: _text_column(names, field) is not None):
         try:
-            yield Document(record_text(record.values, field), record.values, record.place)
+            yield Document(record_text(record.values, field), record.values, str(record.place))
         except ValueError as error:
             raise InputError(f"{record.place}: {error}") from error
 
 
 def _holds_records(path: Path, field: str | None, among_others: bool) -> bool:
-    if among_others and path.suffix.lower() in _ALSO_IN_SOURCE_TREES:
-        with suppress(InputError):
-            return next(_file_records(path, field), None) is not None
+    if among_others and _may_be_source(path) and not _has_text(path, field):
         warn(f"{path} has no field '{field or TEXT_FIELDS[0]}', and is read as plain text.")
         return False
     return table_suffix(path) in TABLE_SUFFIXES
+
+
+def _may_be_source(path: Path) -> bool:
+    """Whether trees of source code hold such files too."""
+    return path.suffix.lower() in (".json", ".csv", ".tsv", ".tab")
+
+
+def _has_text(path: Path, field: str | None) -> bool:
+    with suppress(InputError):
+        return next(_file_records(path, field), None) is not None
+    return False
 
 
 def _text_passages(path: Path, among_others: bool) -> Iterator[Passage]:

@@ -2,12 +2,14 @@
 
 `prepare` records a hash of each passage. The passages with the lowest hashes are held out, and
 every passage with such a hash is cut from every source. Token files from elsewhere have no
-hashes, and give their tails.
+hashes, and give their tails; those documents are then looked for in every source that is small
+enough to read at start-up.
 """
 
 import filecmp
+import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -17,13 +19,14 @@ from numpy.typing import NDArray
 from treadle.data.manifest import read_keys
 from treadle.data.token_files import TokenFile
 from treadle.data.token_source import Spans, Text
+from treadle.errors import InputError
 
 Keys = NDArray[np.uint64]
 
 MOST_DEFAULT_TOKENS = 1 << 20
 _FEWEST_DEFAULT_TOKENS = 8192
 _WHOLE = 1 << 62
-_LARGEST_COMPARED_TOKENS = 1 << 25
+LARGEST_COMPARED_TOKENS = 1 << 25
 
 
 @dataclass(frozen=True)
@@ -67,16 +70,59 @@ def hold_out_part(text: Text, fraction: float | None) -> HeldOut:
     return HeldOut(replace(text, spans=spans))
 
 
-def without(text: Text, held_out: Sequence[HeldOut]) -> Text:
-    """What remains of a source for training."""
-    kept = [np.zeros((0, 3), np.int64)]
-    for number, start, end in text.spans.tolist():
-        cuts = np.concatenate([[[end, end]], *_cuts(text.files[number], held_out)]).clip(start, end)
-        cuts = cuts[cuts[:, 0].argsort()]
-        starts = np.concatenate([[start], np.maximum.accumulate(cuts[:-1, 1])])
-        spans = np.stack([np.full(len(cuts), number), starts, cuts[:, 0]], axis=1)
-        kept.append(spans[starts < cuts[:, 0]])
-    return replace(text, spans=np.concatenate(kept))
+@dataclass(frozen=True)
+class Withheld:
+    """All the held-out text of a run."""
+
+    parts: Sequence[HeldOut]
+
+    def cut_from(self, text: Text) -> Text:
+        """What remains of a source for training."""
+        kept = [np.zeros((0, 3), np.int64)]
+        for number, start, end in text.spans.tolist():
+            found = [*_cuts(text.files[number], self.parts)]
+            if text.tokens <= LARGEST_COMPARED_TOKENS:
+                found.append(self._copies(text, number, start, end))
+            cuts = np.concatenate([[[end, end]], *found]).clip(start, end)
+            cuts = cuts[cuts[:, 0].argsort()]
+            starts = np.concatenate([[start], np.maximum.accumulate(cuts[:-1, 1])])
+            spans = np.stack([np.full(len(cuts), number), starts, cuts[:, 0]], axis=1)
+            kept.append(spans[starts < cuts[:, 0]])
+        return replace(text, spans=np.concatenate(kept))
+
+    def _copies(self, text: Text, number: int, start: int, end: int) -> NDArray[np.int64]:
+        """The documents in a span that are held out, where no recorded hashes could tell."""
+        wanted = self._documents_without_keys
+        if text.files[number].manifest is None:
+            wanted = self._all_documents
+        span = replace(text, spans=np.array([[number, start, end]]))
+        copies = [place for place, key in _documents(span) if key in wanted] if wanted else []
+        return np.array(copies, np.int64).reshape(-1, 2) + start
+
+    @cached_property
+    def _documents_without_keys(self) -> set[bytes]:
+        return _document_keys(part.text for part in self.parts if not len(part.keys))
+
+    @cached_property
+    def _all_documents(self) -> set[bytes]:
+        others = _document_keys(part.text for part in self.parts if len(part.keys))
+        return self._documents_without_keys | others
+
+
+def _document_keys(texts: Iterable[Text]) -> set[bytes]:
+    small = (text for text in texts if text.tokens <= LARGEST_COMPARED_TOKENS)
+    return {key for text in small for _, key in _documents(text)}
+
+
+def _documents(text: Text) -> Iterator[tuple[tuple[int, int], bytes]]:
+    """Where each document lies in the text, and a hash of its ids. An EOS alone is none."""
+    if not text.tokens:
+        return
+    ids, openings = text.read(0, text.tokens, with_documents=True)
+    assert openings is not None
+    ends = np.append(openings[1:], len(ids))
+    for start, end in np.stack([openings, ends], axis=1)[ends - openings > 1].tolist():
+        yield (start, end), hashlib.sha256(ids[start:end].astype("<u4").data).digest()[:8]
 
 
 def _keys(file: TokenFile) -> Keys:
@@ -103,7 +149,7 @@ def _cuts(file: TokenFile, held_out: Sequence[HeldOut]) -> Iterable[NDArray[np.i
 def _is_copy(file: TokenFile, other: TokenFile) -> bool:
     if file.inode == other.inode:
         return True
-    is_small = file.tokens <= _LARGEST_COMPARED_TOKENS
+    is_small = file.tokens <= LARGEST_COMPARED_TOKENS
     return is_small and filecmp.cmp(file.path, other.path, shallow=False)
 
 
@@ -113,6 +159,8 @@ def _lowest_passages(text: Text, wanted: int) -> HeldOut:
     while (spans[:, 2] - spans[:, 1]).sum() < wanted and share < 1:
         share *= 4
         keys, spans = _passages_below(text, share)
+    if not len(keys):
+        raise InputError(f"{text.files[0].path.parent} has damaged .keys files. Prepare it again.")
     keys, first, copies = np.unique(keys, return_index=True, return_counts=True)
     spans = spans[first]
     lengths = spans[:, 2] - spans[:, 1]
@@ -137,6 +185,10 @@ def _passages_below(text: Text, share: float) -> tuple[Keys, Spans]:
     for number, _, end in text.spans.tolist():
         table = _keys(text.files[number])
         table = table[:, : table[0].searchsorted(bound, "right")]
+        tokens = text.files[number].tokens
+        if (table[1:] > tokens).any() or (table[1] + table[2] > tokens).any():
+            path = text.files[number].path.with_suffix(".keys")
+            raise InputError(f"{path} is damaged. Copy or prepare it again.")
         table = np.array(table[:, table[1] < end])
         starts, lengths = table[1:].astype(np.int64)
         keys.append(table[0])

@@ -9,6 +9,7 @@ from typing import Any
 from treadle.data.documents import record_text
 from treadle.errors import InputError
 from treadle.extras import require
+from treadle.hub import is_hub_id, no_such_folder
 from treadle.recipe.data import SourceSpec
 
 
@@ -23,6 +24,11 @@ def pin(spec: SourceSpec) -> SourceSpec:
         if spec.revision:
             raise InputError(f"{spec.hub} is a local folder, which has no revision. Leave it out.")
         return spec
+    if is_hub_id(spec.hub) and Path(spec.hub).parent.is_dir():
+        raise InputError(
+            f"{no_such_folder(spec.hub)} If the hub's dataset of that name is meant, work in "
+            "another folder, or give its commit as `revision`."
+        )
     from huggingface_hub import HfApi
 
     with _explained(spec):
@@ -64,4 +70,5 @@ def _explained(spec: SourceSpec) -> Iterator[None]:
         raise InputError(
             f"Cannot read the hub dataset '{spec.hub}' ({reason}). Check its name, config, split "
             "and revision. Without a network, name the commit that is cached as `revision`."
+            + ("" if Path(spec.hub or "").is_dir() else " There is no folder of that name either.")
         ) from error

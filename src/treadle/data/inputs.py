@@ -20,7 +20,7 @@ def expand_paths(inputs: Inputs, *, outside: Path | None = None) -> list[Path]:
     skipped = {outside.resolve()} if outside else set()
     files: dict[Path, Path] = {}
     for name in inputs:
-        path = Path(name).expanduser()
+        path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises on `~$faq.xlsx`.)
         if path.resolve() in skipped:
             raise InputError(f"{path} is both read and written. Choose another output folder.")
         matches = _matches(path)

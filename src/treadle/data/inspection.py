@@ -11,9 +11,9 @@ import numpy as np
 from treadle.data.manifest import TOKENIZER, find_manifest
 from treadle.data.parts import file_parts
 from treadle.data.shard_writer import Encoder
-from treadle.data.text_sources import EXAMPLE_KEYS, open_tokens, refuse_keys
+from treadle.data.text_sources import open_tokens, refuse_keys
 from treadle.data.token_source import Text
-from treadle.recipe.data import SourceSpec
+from treadle.recipe.data import EXAMPLE_KEYS, SourceSpec
 from treadle.text.tokenizer import Tokenizer, load_tokenizer
 
 _SAMPLE_TOKENS, _SEARCHED_TOKENS = 4096, 1 << 22

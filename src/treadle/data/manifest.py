@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import TypeAdapter, ValidationError
 
 from treadle.errors import InputError
 from treadle.files import read_json, read_manifest, write_json
@@ -44,17 +45,19 @@ class Manifest:
         write_json(folder / MANIFEST, {"format_version": FORMAT, **self.totals(), **asdict(self)})
 
 
+_CHECKED = TypeAdapter(Manifest)
+
+
 def find_manifest(folder: Path) -> Manifest | None:
     """None unless `prepare` finished this folder."""
     path = folder / MANIFEST
     if not path.is_file() or "tokenizer_fingerprint" not in read_json(path):
         return None
-    stored = read_manifest(path, FORMAT)
     try:
-        stored["shards"] = [Shard(**shard) for shard in stored["shards"]]
-        return Manifest(**{key: stored[key] for key in Manifest.__annotations__})
-    except (KeyError, TypeError) as error:
-        raise InputError(f"{path} is damaged ({error}). Prepare the folder again.") from error
+        return _CHECKED.validate_python(read_manifest(path, FORMAT))
+    except ValidationError as error:
+        key = ".".join(map(str, error.errors()[0]["loc"]))
+        raise InputError(f"{path} is damaged at {key}. Prepare the folder again.") from error
 
 
 def write_keys(path: Path, keys: NDArray[np.uint64], lengths: NDArray[np.uint64]) -> None:

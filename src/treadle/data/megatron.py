@@ -77,7 +77,10 @@ class Index:
             first = max(bisect_right(offsets, start * size) - 1, 0)
             last = bisect_left(offsets, end * size, lo=first)
             sequences = bounds[bisect_left(bounds, first) : bisect_left(bounds, last)].tolist()
-            return [offsets[at] // size for at in sequences if offsets[at] >= start * size]
+            starts = [offsets[at] // size for at in sequences if offsets[at] >= start * size]
+            if max(starts, default=start) >= max(end, start + 1):
+                raise IndexError
+            return starts
 
     @contextmanager
     def _tables(self) -> Iterator[tuple[memoryview, memoryview]]:
@@ -93,4 +96,7 @@ class Index:
             memoryview(mapped)[second : second + 8 * self.documents].cast("q") as bounds,
         ):
             mapped.madvise(mmap.MADV_RANDOM)
-            yield offsets, bounds
+            try:
+                yield offsets, bounds
+            except IndexError:
+                raise InputError(f"{self.path} is damaged. Copy or prepare it again.") from None

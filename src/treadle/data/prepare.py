@@ -1,6 +1,5 @@
 """Turning raw text into a folder of token files."""
 
-import os
 import shutil
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.console import note, short_count
+from treadle.data.cache import cache_folder as cache_folder
 from treadle.data.inputs import Inputs, expand_paths
 from treadle.data.manifest import MANIFEST, PROGRESS, TOKENIZER, Manifest, Shard, find_manifest
 from treadle.data.parts import Part, file_parts
@@ -180,12 +180,6 @@ def _finish(parts: Sequence[Part], encoder: Encoder, out: Path) -> Manifest | No
     )
     manifest.write(out)
     return manifest
-
-
-def cache_folder(cache_dir: str | None) -> Path:
-    """Where raw text that a recipe names is kept once it is tokenized."""
-    root = cache_dir or os.environ.get("TREADLE_CACHE") or "~/.cache/treadle"
-    return Path(root).expanduser() / "tokens"
 
 
 def prepare_once(parts: Sequence[Part], encoder: Encoder, folder: Path) -> None:

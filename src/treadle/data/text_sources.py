@@ -6,21 +6,19 @@ from pathlib import Path
 
 import numpy as np
 
+from treadle.data.cache import cache_folder
 from treadle.data.examples.reading import holds_examples
-from treadle.data.examples.tables import TABLE_SUFFIXES, table_suffix
 from treadle.data.inputs import expand_paths, total_bytes
 from treadle.data.parts import Part, file_parts, hub_part
-from treadle.data.prepare import cache_folder, finished, prepare_once, signature
+from treadle.data.prepare import finished, prepare_once, signature
 from treadle.data.shard_writer import Encoder
+from treadle.data.tables.records import TABLE_SUFFIXES, table_suffix
 from treadle.data.token_files import TokenFile, holds_tokens, open_token_files
 from treadle.data.token_source import Spans, Text
 from treadle.errors import InputError
 from treadle.files import json_sha256
-from treadle.recipe.data import Data, SourceSpec
+from treadle.recipe.data import EXAMPLE_KEYS, Data, SourceSpec
 from treadle.text.tokenizer import Tokenizer
-
-_COLUMN_KEYS = ("question", "answer", "context", "system")
-EXAMPLE_KEYS = (*_COLUMN_KEYS, "loss_on")
 
 
 def source_files(spec: SourceSpec, data: Data | None = None) -> list[Path]:
@@ -32,7 +30,7 @@ def kind_of(spec: SourceSpec, files: Sequence[Path], cache_dir: str | None = Non
     if _names_tokens(spec, files):
         return "tokens"
     tables = [path for path in files if table_suffix(path) in TABLE_SUFFIXES]
-    is_told = spec.kind != "auto" or any(getattr(spec, key) for key in _COLUMN_KEYS)
+    is_told = spec.kind != "auto" or spec.names_columns
     # A tree of source code or documentation has the odd CSV file in it.
     is_tree = 2 * len(tables) < len(files) and 2 * total_bytes(tables) < total_bytes(files)
     if (is_tree and not is_told) or not holds_examples(spec, cache_dir):
@@ -67,7 +65,7 @@ def open_text(spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: in
 
 def is_cached_dataset(spec: SourceSpec, data: Data, tokenizer: Tokenizer) -> bool:
     """Whether a pinned hub dataset has been tokenized as text, and so needs no network."""
-    if not spec.hub or spec.kind not in ("auto", "text") or spec.question or spec.answer:
+    if not spec.hub or spec.kind not in ("auto", "text") or spec.names_columns:
         return False
     return finished(*_raw_work(spec, [], data, tokenizer)) is not None
 

@@ -173,8 +173,8 @@ def _npy_header(path: Path) -> tuple[np.dtype[Any], int, int] | None:
         read_header = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
         try:
             shape, by_columns, dtype = read_header(file)
-        except ValueError as error:
-            raise InputError(f"{path} has a damaged NumPy header: {error}") from error
+        except Exception as error:  # The header is Python, and fails with its parser's errors too.
+            raise InputError(f"{path} has a damaged NumPy header. Copy it again.") from error
         if dtype.kind not in "iu" or (by_columns and len(shape) > 1):
             raise InputError(f"{path} holds {dtype} {shape}. Save whole numbers, row by row.")
         return dtype, file.tell(), math.prod(shape)

@@ -40,7 +40,7 @@ class Batcher:
             try:
                 outcomes.update(zip(batch, work([items[number] for number in batch]), strict=True))
             except (MemoryError, RuntimeError) as error:
-                if not _is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
                 self._shrink(len(batch), longest)
             if time.monotonic() - self._noted > PROGRESS_SECONDS:
@@ -58,7 +58,7 @@ class Batcher:
         warn(f"memory ran out, so batches shrink to {self.tokens} tokens.")
 
 
-def _is_out_of_memory(error: Exception) -> bool:
+def is_out_of_memory(error: Exception) -> bool:
     # On CPU and MPS, torch raises a plain RuntimeError.
     signs = ("out of memory", "can't allocate memory", "not enough memory")
     is_typed = isinstance(error, MemoryError | torch.OutOfMemoryError)

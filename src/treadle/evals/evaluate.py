@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from treadle.data.examples.tables import cell_text
+from treadle.data.tables.cells import cell_text
 from treadle.errors import InputError
 from treadle.evals.metrics import Scores
 from treadle.evals.tasks import BENCHMARKS, LOSS, ExampleTask, LossTask, OpenTask, open_tasks

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.data.examples.layouts import Chat, parse_cell
-from treadle.data.examples.tables import Record, cell_text, find_column
+from treadle.data.tables.cells import cell_text, find_column, list_columns
+from treadle.data.tables.records import Record
 from treadle.errors import InputError
 
 
@@ -43,7 +44,7 @@ Example = Choice | Question
 def cell(record: Record, name: str) -> Any:
     column = find_column(record.values, name)
     if column is None:
-        listed = ", ".join(repr(key[:60]) for key in list(record.values)[:40])
+        listed = list_columns(record.values)
         raise InputError(f"{record.place} has no '{name}', which this task needs. It has {listed}.")
     return record.values[column]
 

@@ -11,9 +11,8 @@ from treadle.evals.likelihood import row_likelihoods
 from treadle.evals.metrics import Scores, ratio
 from treadle.evals.scorer import Scorer, check_finite
 from treadle.evals.tasks import LossTask
-from treadle.recipe.data import Data
+from treadle.recipe.data import DEFAULT_SEQ_LEN, Data
 
-DEFAULT_SEQ_LEN = 1024
 ROWS_IN_MEMORY = 4096
 
 
@@ -22,7 +21,7 @@ def score_loss(scorer: Scorer, task: LossTask) -> Scores:
     data = scorer.training_data or Data(
         sources={"text": task.source},
         seq_len=min(DEFAULT_SEQ_LEN, scorer.window),
-        bos=scorer.adds_bos,
+        bos=loaded.tokenizer.adds_bos,
         validation_fraction=None,
     )
     vocab_size = loaded.model.shape.vocab_size

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from treadle.data.cache import cache_folder
 from treadle.data.hub_datasets import pin, read_hub_records
-from treadle.data.prepare import cache_folder
 from treadle.errors import InputError
 from treadle.files import json_sha256, read_manifest, write_json
 from treadle.recipe.data import SourceSpec

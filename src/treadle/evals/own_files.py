@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 from treadle.console import warn
 from treadle.data.examples.layouts import QUESTION_COLUMNS, UnusableRow, find_layout
-from treadle.data.examples.tables import Record, cell_text, column_key, find_column
+from treadle.data.tables.cells import cell_text, column_key, find_column, list_columns
+from treadle.data.tables.records import Record
 from treadle.errors import InputError
 from treadle.evals.examples import Choice, Question, cell, list_cell, text_cell
 from treadle.recipe.data import SourceSpec
@@ -29,7 +30,7 @@ def read_own_file(records: Sequence[Record]) -> list[Choice] | list[Question]:
     columns = list(records[0].values)
     if not is_header(columns):
         raise InputError(
-            f"{records[0].origin} has the columns {', '.join(c[:60] for c in columns[:40])}. "
+            f"{records[0].origin} has the columns {list_columns(columns)}. "
             "A task needs 'question' and 'answer', and for multiple choice also 'choices' "
             "(a list) or A, B, C... For the loss on plain text, use loss=FILE."
         )
@@ -46,10 +47,6 @@ def read_own_file(records: Sequence[Record]) -> list[Choice] | list[Question]:
     return questions
 
 
-def _first_of(columns: Iterable[str], names: Sequence[str]) -> str | None:
-    return next(filter(None, (find_column(columns, name) for name in names)), None)
-
-
 def _option_columns(columns: Iterable[str]) -> dict[str, str]:
     matches = ((_OPTION_COLUMN.fullmatch(column_key(column)), column) for column in columns)
     found = {match[1] or match[2]: column for match, column in matches if match}
@@ -57,8 +54,8 @@ def _option_columns(columns: Iterable[str]) -> dict[str, str]:
 
 
 def _has_options(columns: Sequence[str]) -> bool:
-    has_options = _first_of(columns, _OPTION_LISTS) or len(_option_columns(columns)) > 1
-    return bool(has_options and _first_of(columns, _CHOICE_QUESTIONS))
+    has_options = find_column(columns, *_OPTION_LISTS) or len(_option_columns(columns)) > 1
+    return bool(has_options and find_column(columns, *_CHOICE_QUESTIONS))
 
 
 def _question(record: Record) -> Question:
@@ -76,10 +73,10 @@ def _question(record: Record) -> Question:
 
 def _choices(records: Sequence[Record]) -> list[Choice]:
     columns = list(records[0].values)
-    question = _first_of(columns, _CHOICE_QUESTIONS) or "question"
-    context = _first_of([c for c in columns if c != question], ("context", "passage"))
+    question = find_column(columns, *_CHOICE_QUESTIONS) or "question"
+    context = find_column([c for c in columns if c != question], "context", "passage")
     options = [_options(record) for record in records]
-    golds = _golds(records, options, _first_of(columns, _GOLD_COLUMNS) or "answer")
+    golds = _golds(records, options, find_column(columns, *_GOLD_COLUMNS) or "answer")
     examples = []
     for record, its_options, gold in zip(records, options, golds, strict=True):
         passage = cell_text(record.values.get(context or "")).strip()
@@ -89,7 +86,7 @@ def _choices(records: Sequence[Record]) -> list[Choice]:
 
 
 def _options(record: Record) -> Options:
-    if column := _first_of(record.values, _OPTION_LISTS):
+    if column := find_column(record.values, *_OPTION_LISTS):
         texts, value = list_cell(record, column), record.values[column]
         given = value.get("label") if isinstance(value, dict) else None
         labels = given if isinstance(given, list) else string.ascii_lowercase

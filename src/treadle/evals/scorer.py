@@ -29,14 +29,9 @@ class Scorer:
         recipe = RunFolder(stored.checkpoint or Path(stored.name)).recipe
         return Recipe.load(recipe).data if recipe.is_file() else None
 
-    @cached_property
-    def adds_bos(self) -> bool:
-        return self.training_data.bos if self.training_data else self.loaded.tokenizer.adds_bos
-
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         tokenizer = self.loaded.tokenizer
-        start = [tokenizer.bos_id] if self.adds_bos and tokenizer.bos_id is not None else []
-        return [start + ids for ids in tokenizer.encode_batch(texts)]
+        return [tokenizer.opening_ids + ids for ids in tokenizer.encode_batch(texts)]
 
     def likelihoods(self, requests: Sequence[tuple[str, Sequence[str]]]) -> list[list[Likelihood]]:
         """For each context, the likelihood of each of its continuations."""

@@ -9,14 +9,17 @@ from pathlib import Path
 from typing import Any, Literal
 
 from treadle.data.corpus import open_held_out
-from treadle.data.examples.tables import HeaderTest, Record, find_column, iter_records
 from treadle.data.inputs import expand_paths
 from treadle.data.rows import Source
+from treadle.data.tables.cells import find_column
+from treadle.data.tables.headers import HeaderTest
+from treadle.data.tables.records import Record, iter_records
 from treadle.errors import InputError
 from treadle.evals import own_files
 from treadle.evals.examples import Choice, Example, read_hellaswag, read_nq, read_simpleqa_wiki
 from treadle.evals.harness_tasks import load_harness_tasks
 from treadle.evals.hub_rows import cached_hub_rows, pin_or_recall
+from treadle.extras import install_command
 from treadle.recipe.data import Data, SourceSpec
 from treadle.recipe.housekeeping import Task
 from treadle.text.tokenizer import Tokenizer
@@ -168,8 +171,7 @@ def open_task(task: Task) -> OpenTask:
     _refuse_options(task, "path", "hub", "config", "split", "revision", "chat", *LAYOUT_OPTIONS)
     if importlib.util.find_spec("lm_eval") is None:
         raise InputError(
-            f"{_unknown_task(task.name)} For lm-eval's tasks, run in a clone of treadle: "
-            'pip install ".[lm-eval]"'
+            f"{_unknown_task(task.name)} For lm-eval's tasks, run: {install_command('lm-eval')}"
         )
     name = task.name.removeprefix(HARNESS_PREFIX)
     return HarnessTask(task, load_harness_tasks(name, [LOSS, *BENCHMARKS], _unknown_task(name)))

@@ -37,7 +37,7 @@ def verify_gguf(path: Path, model: StoredModel, tokenizer: Tokenizer, text: str)
         )
         return outcome
     text = text.rstrip("\n")  # llama-perplexity drops a last newline, and llama-tokenize keeps it.
-    start = [tokenizer.bos_id] if tokenizer.adds_bos and tokenizer.bos_id is not None else []
+    start = tokenizer.opening_ids
     ids = start + tokenizer.encode(text)
     length = max(_SHORTEST_CHUNK, min(_LONGEST_CHUNK, model.context, len(ids) // 2))
     chunks = torch.tensor(ids[: min(len(ids), _MOST_TOKENS) // length * length]).view(-1, length)

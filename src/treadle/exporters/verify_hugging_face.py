@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from treadle.console import without_logged_warnings
 from treadle.errors import InputError
 from treadle.exporters.verification import Verification
 from treadle.model.build import build_model
@@ -35,7 +36,8 @@ def verify_folder(
     folder: Path, model: StoredModel, tokenizer: Tokenizer, dtype: torch.dtype, text: str
 ) -> Verification:
     """The two sides compute in turn, in fp32 on the CPU, from weights rounded to `dtype`."""
-    import transformers
+    with without_logged_warnings():
+        import transformers.modeling_utils
 
     transformers.utils.logging.disable_progress_bar()
     outcome = Verification(f"transformers {transformers.__version__}")

@@ -7,6 +7,10 @@ from pydantic import Field, model_validator
 
 from treadle.recipe.fields import Count, CountOrZero, LocalPath, NonNegative, Section
 
+COLUMN_KEYS = ("question", "answer", "context", "system")
+EXAMPLE_KEYS = (*COLUMN_KEYS, "loss_on")
+DEFAULT_SEQ_LEN = 1024
+
 
 class SourceSpec(Section):
     """Text, token files, or questions and chats. A bare path stands for `{path: ...}`."""
@@ -56,6 +60,10 @@ class SourceSpec(Section):
         return self
 
     @property
+    def names_columns(self) -> bool:
+        return any(getattr(self, key) for key in COLUMN_KEYS)
+
+    @property
     def paths(self) -> list[str]:
         return [self.path] if isinstance(self.path, str) else list(self.path or [])
 
@@ -65,7 +73,7 @@ class Data(Section):
 
     sources: dict[str, SourceSpec] = Field(min_length=1)
     """The sources, by name."""
-    seq_len: Count = 1024
+    seq_len: Count = DEFAULT_SEQ_LEN
     """Tokens in a row; for examples, the most that one may have."""
     validation: SourceSpec | None = None
     """Held-out data, with the keys of a source. Default: a small part of each source."""

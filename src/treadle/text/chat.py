@@ -46,8 +46,8 @@ def ensure_chat_template(tokenizer: Tokenizer) -> Tokenizer:
             "The tokenizer has neither a chat template nor an EOS token, so an answer could "
             "never end. Set eos_token in its tokenizer_config.json."
         )
-    has_own_bos = tokenizer.bos_id not in (None, tokenizer.eos_id)
-    return tokenizer.with_chat_template("{{ bos_token }}" * has_own_bos + DEFAULT_TEMPLATE)
+    opens_with_bos = tokenizer.adds_bos or tokenizer.bos_id not in (None, tokenizer.eos_id)
+    return tokenizer.with_chat_template("{{ bos_token }}" * opens_with_bos + DEFAULT_TEMPLATE)
 
 
 def prompt_ids(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[int]:

@@ -64,7 +64,7 @@ class ChatTemplate:
         if len(source) > MAX_TEMPLATE_CHARACTERS:
             raise InputError(
                 f"The chat template is longer than the limit of {MAX_TEMPLATE_CHARACTERS:,} "
-                "characters."
+                "characters. Replace it in the model's folder."
             )
         sandbox = _Sandbox()
         try:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from json import loads
+from json import dumps, loads
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -16,7 +16,7 @@ from treadle import hub
 from treadle.errors import InputError
 from treadle.files import json_sha256, write_json, write_text
 from treadle.text import byte_level
-from treadle.text.tokenizer_files import HUB_PATTERNS, read_tokenizer
+from treadle.text.tokenizer_files import HUB_PATTERNS, read_tokenizer, start_with
 
 # The fingerprint holds this text's ids instead of the normalizer's and pre-tokenizer's settings,
 # whose spelling changes between versions of `tokenizers`.
@@ -52,6 +52,11 @@ class Tokenizer:
     def adds_bos(self) -> bool:
         """Whether `transformers` starts a text with BOS, so that the model expects one."""
         return bool(self.backend.encode("a").ids[:1] == [self.bos_id])
+
+    @property
+    def opening_ids(self) -> list[int]:
+        """What comes before a prompt's own tokens."""
+        return [self.bos_id] if self.adds_bos and self.bos_id is not None else []
 
     @cached_property
     def fingerprint(self) -> str:
@@ -104,6 +109,15 @@ class Tokenizer:
 
     def with_chat_template(self, template: str | None) -> Self:
         return replace(self, chat_template=template)
+
+    def with_bos(self, adds_bos: bool) -> Self:
+        """A tokenizer that does or does not start a prompt with BOS, in every runtime."""
+        if adds_bos == self.adds_bos or self.bos_id is None:
+            return self
+        backend = tokenizers.Tokenizer.from_str(dumps(loads(self._json) | {"post_processor": None}))
+        if adds_bos:
+            start_with(backend, self.bos_id)
+        return replace(self, backend=backend)
 
     def save(self, folder: Path) -> None:
         """Write the files that `transformers` 4 and 5 load."""

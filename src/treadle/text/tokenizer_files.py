@@ -1,6 +1,7 @@
 """Finding a tokenizer's files, and reading the settings that lie beside them."""
 
 import codecs
+import json
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,7 @@ def read_tokenizer(path: Path) -> tuple[Tokenizer, dict[str, Any]]:
     settings["stop_ids"] = tuple(dict.fromkeys(_id_list(stop_ids)))
     settings["chat_template"] = _chat_template(folder, config)
     if config.get("add_bos_token") and settings["bos_id"] is not None:
-        _start_with(backend, settings["bos_id"])
+        start_with(backend, settings["bos_id"])
     return backend, settings
 
 
@@ -64,10 +65,17 @@ def _find(folder: Path) -> Path:
     )
 
 
-def _read_backend(file: Path) -> tuple[Tokenizer, dict[str, Any]]:
+def _content(file: Path) -> bytes:
     if file.stat().st_size > MAX_FILE_BYTES:
-        raise InputError(f"{file} is over {MAX_FILE_BYTES >> 20} MiB, too large for a tokenizer.")
-    content = file.read_bytes().removeprefix(codecs.BOM_UTF8)
+        raise InputError(
+            f"{file} is over the limit of {MAX_FILE_BYTES >> 20} MiB for a tokenizer's files. "
+            "Name a tokenizer.json, a tokenizer.model or their folder."
+        )
+    return file.read_bytes().removeprefix(codecs.BOM_UTF8)
+
+
+def _read_backend(file: Path) -> tuple[Tokenizer, dict[str, Any]]:
+    content = _content(file)
     if file.suffix == ".json" or content.startswith(b"{"):
         try:
             backend = Tokenizer.from_buffer(content)
@@ -83,7 +91,12 @@ def _read_backend(file: Path) -> tuple[Tokenizer, dict[str, Any]]:
 
 
 def _optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.is_file() else {}
+    settings = read_json(path) if path.is_file() else {}
+    try:
+        json.dumps(settings, ensure_ascii=False).encode()
+    except UnicodeError as error:
+        raise InputError(f"{path} holds half of a Unicode character. Copy it again.") from error
+    return settings
 
 
 def _id_list(value: Any) -> list[int]:
@@ -109,15 +122,20 @@ def _role_id(
 def _chat_template(folder: Path, config: dict[str, Any]) -> str | None:
     template = config.get("chat_template")
     if isinstance(template, list):  # Several templates, by name.
-        named = {item.get("name"): item.get("template") for item in template}
+        named = {
+            item.get("name"): item.get("template") for item in template if isinstance(item, dict)
+        }
         template = named.get("default")
     file = folder / "chat_template.jinja"
     if file.is_file():
-        template = file.read_text(encoding="utf-8-sig")
+        try:
+            template = _content(file).decode().replace("\r\n", "\n")
+        except UnicodeError as error:
+            raise InputError(f"{file} is not UTF-8. Save it again as UTF-8.") from error
     return template if isinstance(template, str) else None
 
 
-def _start_with(backend: Tokenizer, bos_id: int) -> None:
+def start_with(backend: Tokenizer, bos_id: int) -> None:
     """Make `transformers` add BOS, which it does only if the post-processor says so."""
     if backend.encode("a").ids[:1] != [bos_id]:
         bos = backend.id_to_token(bos_id)

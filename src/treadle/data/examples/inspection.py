@@ -4,20 +4,15 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import asdict, dataclass
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.text import Text
-
 from treadle.data.examples.encoded import encode_examples
-from treadle.data.examples.reading import Example, Place, Reading, comparable, read_examples
+from treadle.data.examples.reading import Example, Reading, comparable, read_examples
 from treadle.data.examples.source import TokenizedExample, fit_example
+from treadle.data.tables.records import Place
 from treadle.recipe.data import SourceSpec
-from treadle.text.printable import printable
 from treadle.text.tokenizer import Tokenizer
 
-MOST_LISTED = 20
 Stretch = tuple[str, bool]
 """Text, and whether it is trained on."""
 
@@ -33,7 +28,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Inspection:
+class ExampleInspection:
     reading: Reading
     shown: list[list[Stretch]]
     """The first examples, as the model reads them."""
@@ -45,57 +40,20 @@ class Inspection:
         return {
             "kind": "examples",
             "count": len(self.reading.examples),
-            "columns": self._columns(),
+            "columns": self.columns(),
             "samples": [example.messages for example in self.reading.examples[: len(self.shown)]],
             "trained": [[text for text, trained in parts if trained] for parts in self.shown],
             "tokens": self.tokens,
             **{kind: [f.as_dict() for f in found] for kind, found in self.findings.items()},
         }
 
-    def print(self) -> None:
-        console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
-        has_colour = console.color_system is not None and not console.no_color
-        before, after = ("", "") if has_colour else ("[[", "]]")
-
-        def say(text: str, style: str = "", end: str = "\n") -> None:
-            console.print(Text(printable(text), style), end=end)
-
-        say(f"{len(self.reading.examples):,} examples in {self.reading.origin}", "bold")
-        for columns in self._columns():
-            say("Columns: " + ", ".join(f"{part} = {name}" for part, name in columns.items()))
-        if self.tokens:
-            say("{total:,} tokens, {trained:,} trained; at most {longest:,}".format(**self.tokens))
-        else:
-            say("Add --model MODEL to see its template and tokens, and to find overlong rows.")
-        say(f"Trained tokens are {'green' if has_colour else 'in [[double brackets]]'}.")
-        for example, parts in zip(self.reading.examples, self.shown, strict=False):
-            say(f"\n--- {self._name([example.place])}", "bold")
-            for text, trained in parts:
-                say(before + text + after if trained else text, "green" * trained, end="")
-            say("")
-        say("")
-        for kind, found in self.findings.items():
-            say(f"{kind.capitalize()}: {len(found) or 'none'}", "bold")
-            for finding in found[:MOST_LISTED]:
-                say(f"  {self._name(finding.places)}: {finding.reason}")
-            if len(found) > MOST_LISTED:
-                say(f"  and {len(found) - MOST_LISTED:,} more, which --json lists")
-
-    def _columns(self) -> list[dict[str, str]]:
+    def columns(self) -> list[dict[str, str]]:
         return [{k: v for k, v in asdict(layout).items() if v} for layout in self.reading.layouts]
-
-    def _name(self, places: list[Place]) -> str:
-        names = []
-        for origin, group in groupby(places[:MOST_LISTED], lambda place: place.origin):
-            numbers = [str(place.number) for place in group]
-            file = "" if origin == self.reading.origin else f"{Path(origin).name}, "
-            names.append(f"{file}{places[0].unit}{'s' * (len(numbers) > 1)} {', '.join(numbers)}")
-        return "; ".join(names) + ", ..." * (len(places) > MOST_LISTED)
 
 
 def inspect_examples(
     spec: SourceSpec, tokenizer: Tokenizer | None, seq_len: int, show: int
-) -> Inspection:
+) -> ExampleInspection:
     reading = read_examples(spec)
     examples = reading.examples
     findings = {
@@ -104,7 +62,9 @@ def inspect_examples(
         "conflicting": _conflicts(examples),
     }
     if tokenizer is None:
-        return Inspection(reading, [_as_turns(e, spec) for e in examples[:show]], findings, None)
+        return ExampleInspection(
+            reading, [_as_turns(e, spec) for e in examples[:show]], findings, None
+        )
     chats = encode_examples(examples, tokenizer)
     items = [fit_example(e, chat, spec, seq_len) for e, chat in zip(examples, chats, strict=True)]
     findings["overlong"] = [_overlong(item, seq_len) for item in items if item.length > seq_len]
@@ -113,7 +73,9 @@ def inspect_examples(
         "trained": sum(int(item.trained.sum()) for item in items),
         "longest": max((item.length for item in items), default=0),
     }
-    return Inspection(reading, [_as_tokens(i, tokenizer) for i in items[:show]], findings, tokens)
+    return ExampleInspection(
+        reading, [_as_tokens(i, tokenizer) for i in items[:show]], findings, tokens
+    )
 
 
 def _groups(examples: Sequence[Example], key: Callable[[Example], Hashable]) -> list[list[Example]]:

@@ -5,13 +5,18 @@ import json
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.data.examples.tables import cell_text, find_column, trim
+from treadle.data.tables.cells import cell_text, find_column, list_columns, trim
+from treadle.data.tables.json_rows import is_too_deep
 from treadle.errors import InputError
-from treadle.recipe.data import SourceSpec
+from treadle.recipe.data import COLUMN_KEYS, SourceSpec
 
+MAX_MESSAGES = 1000
+"""Finding a chat's answers in its text takes time with the square of their number."""
+MAX_LITERAL_CHARACTERS = 1 << 18
 # The usual names, best first.
 _CHATS = ("messages", "conversations", "conversation")
 _QUESTIONS = ("question", "questions", "instruction", "prompt", "query", "problem", "input")
@@ -70,14 +75,14 @@ class Layout:
 
 
 def find_layout(columns: Sequence[str], spec: SourceSpec) -> Layout | None:
-    named = [name for name in (spec.question, spec.answer, spec.context, spec.system) if name]
+    named = [name for key in COLUMN_KEYS if (name := getattr(spec, key))]
     taken = [find_column(columns, name) for name in named]
 
     def pick(name: str | None, usual: Sequence[str]) -> str | None:
         if name:
             return find_column(columns, name)
         free = [column for column in columns if column not in taken]
-        taken.append(next(filter(None, (find_column(free, name) for name in usual)), None))
+        taken.append(find_column(free, *usual))
         return taken[-1]
 
     system = pick(spec.system, _SYSTEMS)
@@ -98,8 +103,8 @@ def find_layout(columns: Sequence[str], spec: SourceSpec) -> Layout | None:
 
 def check_columns(origin: str, columns: Sequence[str], spec: SourceSpec) -> None:
     """Refuse a file that lacks a named column, or in which no layout is found."""
-    listed = ", ".join(repr(column[:60]) for column in columns[:40])
-    for part in ("question", "answer", "context", "system"):
+    listed = list_columns(columns)
+    for part in COLUMN_KEYS:
         name = getattr(spec, part)
         if name and find_column(columns, name) is None:
             raise InputError(
@@ -119,7 +124,7 @@ def _text(value: Any) -> str:
     text = trim(text.replace("\r\n", "\n").replace("\N{NO-BREAK SPACE}", " "))
     if _SPREADSHEET_ERROR.fullmatch(text):
         raise UnusableRow(f"a cell holds the spreadsheet error {text}")
-    if re.search("[\ud800-\udfff]", text):
+    if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
         raise UnusableRow("the text holds half of a Unicode surrogate pair")
     return text
 
@@ -148,16 +153,21 @@ def _turns(value: Any) -> Chat:
         raise UnusableRow("the chat is empty")
     if not isinstance(value, list) or not all(isinstance(turn, dict) for turn in value):
         raise UnusableRow("the chat is not a list of messages with a role and a content")
+    if len(value) > MAX_MESSAGES:
+        raise UnusableRow(f"the chat is over the limit of {MAX_MESSAGES:,} messages")
     return [_turn({str(key).lower(): item for key, item in turn.items()}) for turn in value]
 
 
 def parse_cell(text: str) -> Any:
     """A list inside a cell: JSON, or Python's spelling as pandas writes it."""
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(text)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
+    # Python's parser takes hundreds of bytes for each character.
+    parsers = [json.loads, *[ast.literal_eval] * (len(text) <= MAX_LITERAL_CHARACTERS)]
+    for parse in parsers:
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            if not is_too_deep(value := parse(text)):
+                return json.loads(
+                    json.dumps(value, default=str)
+                )  # Tuples and sets are no JSON values.
     return text
 
 

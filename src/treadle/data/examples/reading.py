@@ -9,37 +9,26 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
+from treadle.data.cache import cache_folder
+from treadle.data.documents import TEXT_FIELDS
 from treadle.data.examples import layouts
 from treadle.data.examples.layouts import Chat, Layout, UnusableRow, check_columns, find_layout
-from treadle.data.examples.tables import (
+from treadle.data.hub_datasets import pin, read_hub_records
+from treadle.data.inputs import expand_paths
+from treadle.data.tables.cells import cell_text, find_column
+from treadle.data.tables.records import (
+    SPREADSHEET_SUFFIXES,
     TABLE_SUFFIXES,
+    Place,
     Record,
-    cell_text,
-    find_column,
     iter_records,
     table_suffix,
 )
-from treadle.data.hub_datasets import pin, read_hub_records
-from treadle.data.inputs import expand_paths
-from treadle.data.prepare import cache_folder
 from treadle.errors import InputError
 from treadle.files import atomic_file, json_sha256
 from treadle.recipe.data import SourceSpec
 
 _PEEKED_ROWS = 100
-_SPREADSHEETS = (".csv", ".tsv", ".tab", ".xlsx", ".xlsm", ".xls", ".ods")
-
-
-@dataclass(frozen=True, slots=True)
-class Place:
-    """Where the user finds a row."""
-
-    origin: str
-    unit: str
-    number: int
-
-    def __str__(self) -> str:
-        return f"{self.origin}, {self.unit} {self.number}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +58,7 @@ def holds_examples(spec: SourceSpec, cache_dir: str | None = None) -> bool:
     """Whether a source is questions or chats, rather than text or tokens."""
     if spec.kind != "auto" or spec.field:
         return spec.kind == "examples"
-    if spec.question or spec.answer or spec.context or spec.system:
+    if spec.names_columns:
         return True
     is_spreadsheet = False
     if spec.hub:
@@ -80,7 +69,7 @@ def holds_examples(spec: SourceSpec, cache_dir: str | None = None) -> bool:
         tables = [path for path in expand_paths(spec.paths) if _is_table(path)]
         if not tables:
             return False
-        is_spreadsheet = table_suffix(tables[0]) in _SPREADSHEETS
+        is_spreadsheet = table_suffix(tables[0]) in SPREADSHEET_SUFFIXES
         records = _file_records(tables[0], spec)
     try:
         columns = _columns(list(islice(records, 1 if spec.hub else 3)))
@@ -88,10 +77,10 @@ def holds_examples(spec: SourceSpec, cache_dir: str | None = None) -> bool:
         return is_spreadsheet  # Whichever reader gets the file will report the fault.
     if find_layout(columns, spec):
         return True
-    if any(find_column(columns, name) for name in ("text", "content")):
+    if find_column(columns, *TEXT_FIELDS):
         return False
     halves = (*layouts.QUESTION_COLUMNS, *layouts.ANSWER_COLUMNS)
-    return is_spreadsheet or any(find_column(columns, name) for name in halves)
+    return is_spreadsheet or find_column(columns, *halves) is not None
 
 
 def read_examples(spec: SourceSpec, cache_dir: str | None = None) -> Reading:
@@ -146,7 +135,7 @@ def _read_part(reading: Reading, origin: str, records: Iterator[Record], spec: S
         columns = tuple(record.values)
         if columns not in known:
             known[columns] = find_layout(columns, spec)
-        place = Place(record.origin, record.unit, record.number)
+        place = record.place
         try:
             if (layout := known[columns]) is None:
                 raise UnusableRow("the question or the answer is missing")
@@ -162,7 +151,7 @@ def _read_part(reading: Reading, origin: str, records: Iterator[Record], spec: S
 
 
 def _is_table(path: Path) -> bool:
-    return table_suffix(path) in (*TABLE_SUFFIXES, *_SPREADSHEETS)
+    return table_suffix(path) in (*TABLE_SUFFIXES, *SPREADSHEET_SUFFIXES)
 
 
 def _columns(records: Sequence[Record]) -> list[str]:
@@ -170,7 +159,7 @@ def _columns(records: Sequence[Record]) -> list[str]:
 
 
 def _file_records(path: Path, spec: SourceSpec) -> Iterator[Record]:
-    yield from iter_records(path, lambda cells: find_layout(cells, spec) is not None)
+    return iter_records(path, lambda cells: find_layout(cells, spec) is not None)
 
 
 def _hub_records(spec: SourceSpec) -> Iterator[Record]:

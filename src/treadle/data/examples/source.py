@@ -10,16 +10,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.console import warn
+from treadle.data.cache import cache_folder
 from treadle.data.examples.encoded import encode_examples
-from treadle.data.examples.reading import Example, Place, Reading, comparable, read_examples
+from treadle.data.examples.reading import Example, Reading, comparable, read_examples
 from treadle.data.examples.split import held_out_questions
-from treadle.data.prepare import cache_folder
 from treadle.data.rows import IGNORED, Row
+from treadle.data.tables.records import Place
 from treadle.errors import InputError
-from treadle.recipe.data import Data, SourceSpec
+from treadle.recipe.data import DEFAULT_SEQ_LEN, Data, SourceSpec
 from treadle.text.chat import EncodedChat
 from treadle.text.tokenizer import Tokenizer
 
+_LONGEST_ROW = 4096
 _warn_once = cache(warn)  # One command opens a source several times.
 
 
@@ -81,6 +83,11 @@ class ExampleSource:
 class Split:
     train: ExampleSource
     validation: ExampleSource | None
+
+
+def longest_row(context: int, sliding_window: int | None) -> int:
+    """Where fine-tuning cuts the examples of such a model, unless it is told otherwise."""
+    return min(_LONGEST_ROW, max(context, DEFAULT_SEQ_LEN), sliding_window or _LONGEST_ROW)
 
 
 def longest_example(spec: SourceSpec, data: Data, tokenizer: Tokenizer) -> int:

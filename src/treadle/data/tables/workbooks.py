@@ -9,17 +9,19 @@ from decimal import ROUND_HALF_UP, Context, Decimal
 from pathlib import Path
 from typing import Any
 
+from treadle.data.tables.cells import trim
 from treadle.errors import InputError
 from treadle.extras import require
 
 MAX_UNPACKED_BYTES = 1 << 30
+MAX_ROWS, MAX_CELLS = 1 << 20, 1 << 24
 _NUMBER_FORMAT = re.compile(
     r"(?P<grouped>#,##)?(?P<whole>0+)(?:\.(?P<decimals>0+))?(?P<percent>%)?"
 )
 
 
 def read_sheets(path: Path) -> dict[str, list[list[str]]]:
-    """The rows of each visible sheet, from row 1 on."""
+    """The rows of each visible sheet, from row 1 on, without the blank cells at their ends."""
     require("openpyxl", extra="xlsx", purpose=f"Reading {path.name}")
     import openpyxl
 
@@ -27,14 +29,14 @@ def read_sheets(path: Path) -> dict[str, list[list[str]]]:
         with zipfile.ZipFile(path) as archive:
             if sum(entry.file_size for entry in archive.infolist()) > MAX_UNPACKED_BYTES:
                 raise InputError(
-                    f"{path} unpacks to more than the limit of {MAX_UNPACKED_BYTES >> 20} MiB. "
+                    f"{path} unpacks to more than the limit of {MAX_UNPACKED_BYTES >> 20:,} MiB. "
                     "Save it as CSV."
                 )
         with path.open("rb") as file, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # About styles and extensions that are not read.
             workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
             visible = (sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible")
-            return {sheet.title: list(_rows(sheet)) for sheet in visible}
+            return {sheet.title: list(_rows(path, sheet)) for sheet in visible}
     except InputError:
         raise
     except OSError as error:
@@ -46,15 +48,26 @@ def read_sheets(path: Path) -> dict[str, list[list[str]]]:
         ) from error
 
 
-def _rows(sheet: Any) -> Iterator[list[str]]:
+def _rows(path: Path, sheet: Any) -> Iterator[list[str]]:
     sheet.reset_dimensions()  # Some programs state a wrong size, which would hide rows.
-    for row in sheet.iter_rows():
-        yield [_shown(cell.value, cell.number_format or "") for cell in row]
+    cells = 0
+    for number, row in enumerate(sheet.iter_rows(), 1):
+        cells += len(row)
+        if number > MAX_ROWS or cells > MAX_CELLS:
+            raise InputError(
+                f"{path}: the sheet '{sheet.title}' is over the limit of {MAX_ROWS:,} rows or "
+                f"{MAX_CELLS:,} cells, blank ones included. Copy the table to a new workbook, or "
+                "save it as CSV."
+            )
+        texts = [
+            "" if c.value is None else trim(_shown(c.value, c.number_format or "")) for c in row
+        ]
+        while texts and not texts[-1]:
+            texts.pop()
+        yield texts
 
 
 def _shown(value: Any, number_format: str) -> str:
-    if value is None:
-        return ""
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():

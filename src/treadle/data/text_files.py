@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
@@ -88,7 +88,7 @@ def _encoding_of(path: Path) -> str:
     return _code_page(path, sample[: sample.rfind(b"\n")] if len(sample) > _CHUNK else sample)
 
 
-@cache  # One warning, however often the file is opened.
+@lru_cache(8)  # One warning, however often the file is opened.
 def _code_page(path: Path, sample: bytes) -> str:
     runs = re.findall(rb"[\x80-\xff]+", sample)
     in_long_runs = sum(len(run) for run in runs if len(run) > 3)

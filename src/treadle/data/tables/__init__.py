@@ -1,0 +1,1 @@
+"""Rows of CSV, TSV, xlsx, JSON and Parquet files, as people save them."""

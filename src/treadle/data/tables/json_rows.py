@@ -1,0 +1,150 @@
+"""The objects in a JSON or JSON Lines file, whichever of the two it really is."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any, TextIO
+
+from treadle.data.text_files import open_text
+from treadle.errors import InputError
+
+MAX_CHARACTERS = 1 << 26
+"""Of one object. An array is read item by item, and so may have any size."""
+MAX_DEPTH = 64
+_CHUNK = 1 << 20
+_NOT_DATA = ("//", "#", "```")
+_LIST_KEYS = ("data", "rows", "records", "items", "examples", "questions", "train")
+_BETWEEN_ITEMS = re.compile(r"[\s,]*")
+_DECODER = json.JSONDecoder(strict=False)
+
+
+def read_json_rows(path: Path) -> Iterator[tuple[str, int, dict[str, Any]]]:
+    """Each object, after its place: ("line", 7) in JSON Lines and ("item", 7) in an array."""
+    with open_text(path) as file:
+        unit, values = _values(path, file)
+        for number, value in values:
+            if is_too_deep(value):
+                raise _too_deep(f"{path}, {unit} {number}")
+            if not isinstance(value, dict):
+                raise InputError(
+                    f"{path}, {unit} {number}: expected an object with named fields, such as "
+                    f'{{"text": "..."}}, not {str(value)[:40]!r}.'
+                )
+            yield unit, number, value
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        holders = [one for one in level if isinstance(one, dict | list)]
+        if not holders:
+            return False
+        level = [x for one in holders for x in (one.values() if isinstance(one, dict) else one)]
+    return True
+
+
+def _values(path: Path, file: TextIO) -> tuple[str, Iterator[tuple[int, Any]]]:
+    lines = _data_lines(file)
+    number, first = next(lines, (0, ""))
+    if not first:
+        return "line", iter(())
+    if first.startswith("["):
+        return "item", enumerate(_array_items(path, first, number, file), 1)
+    if len(first) > MAX_CHARACTERS or _is_one_object(first):
+        return "line", ((n, _parse(path, line, n)) for n, line in chain([(number, first)], lines))
+    whole = _parse(path, first + file.read(MAX_CHARACTERS), number)
+    return "item", enumerate(_wrapped_list(whole) or [whole], 1)
+
+
+def _data_lines(file: TextIO) -> Iterator[tuple[int, str]]:
+    """A line that is over the limit is cut there, and comes as it is."""
+    for number, line in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 1), ""), 1):
+        text = line if len(line) > MAX_CHARACTERS else line.removeprefix("\ufeff").lstrip()
+        if text and not text.startswith(_NOT_DATA):
+            yield number, text
+
+
+def _is_one_object(line: str) -> bool:
+    try:
+        value = _DECODER.decode(line.rstrip().rstrip(","))
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(value, dict) and _wrapped_list(value) is None
+
+
+def _array_items(path: Path, text: str, line: int, file: TextIO) -> Iterator[Any]:
+    """`text` opens the array on `line`, and `file` holds the rest."""
+    at = 1
+    while True:
+        if gap := _BETWEEN_ITEMS.match(text, at):
+            at = gap.end()
+        if text.startswith("]", at):
+            break
+        try:
+            value, at = _DECODER.raw_decode(text, at)
+        except json.JSONDecodeError as error:
+            ran_out = error.msg.startswith("Unterminated") or error.pos > len(text) - 16
+            held = len(text) - at
+            if ran_out and held > MAX_CHARACTERS:
+                raise _too_large(path, line + text.count("\n", 0, at)) from None
+            more = file.read(min(max(held, _CHUNK), MAX_CHARACTERS + 1 - held)) if ran_out else ""
+            if not more:
+                raise _invalid(path, line, error) from error
+            line, text, at = line + text.count("\n", 0, at), text[at:] + more, 0
+        except (ValueError, RecursionError) as error:
+            raise _too_deep(f"{path}, line {line + text.count(chr(10), 0, at)}") from error
+        else:
+            yield value
+    if (text[at + 1 :] + file.read(_CHUNK)).strip().removesuffix("```"):
+        raise _invalid(path, line, json.JSONDecodeError("More follows the array", text, at))
+
+
+def _wrapped_list(value: Any) -> list[Any] | None:
+    """The rows of a file of the form {"version": 1, "data": [{...}, ...]}."""
+    if not isinstance(value, dict) or len(value) > 1 + sum(map(_is_metadata, value.values())):
+        return None
+    for key in _LIST_KEYS:
+        rows = value.get(key)
+        if isinstance(rows, list) and rows and isinstance(rows[0], dict):
+            return rows
+    return None
+
+
+def _is_metadata(value: Any) -> bool:
+    return not isinstance(value, list) and not (isinstance(value, str) and len(value) > 200)
+
+
+def _parse(path: Path, text: str, line: int) -> Any:
+    if len(text) > MAX_CHARACTERS:
+        raise _too_large(path, line)
+    try:
+        return _DECODER.decode(text.rstrip().removesuffix("```").rstrip(","))
+    except json.JSONDecodeError as error:
+        raise _invalid(path, line, error) from error
+    except (ValueError, RecursionError) as error:
+        raise _too_deep(f"{path}, line {line}") from error
+
+
+def _invalid(path: Path, first_line: int, error: json.JSONDecodeError) -> InputError:
+    near = error.doc[max(0, error.pos - 20) : error.pos + 20]
+    return InputError(
+        f"{path}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg}, at {near!r}). "
+        "Look for a comment, a comma too many or a missing quote. A file holds one array, or one "
+        "object on each line."
+    )
+
+
+def _too_large(path: Path, line: int) -> InputError:
+    return InputError(
+        f"{path}, line {line}: this JSON value is over the limit of {MAX_CHARACTERS:,} characters. "
+        "Write one object on each line, and so long a text as a file of its own."
+    )
+
+
+def _too_deep(place: str) -> InputError:
+    return InputError(
+        f"{place}: the JSON is nested too deeply (the limit is {MAX_DEPTH} levels), or holds a "
+        "number of thousands of digits. Remove that field."
+    )
