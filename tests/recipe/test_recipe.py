@@ -10,9 +10,11 @@ from hypothesis import strategies as st
 from support.paths import ROOT
 from treadle import Recipe, RecipeError
 from treadle.recipe.fields import parse_count
+from treadle.recipe.overrides import apply_overrides
 from treadle.recipe.reference import reference
 from treadle.recipe.starters import starter_recipes
 from treadle.recipe.validation import dotted_keys
+from treadle.recipe.yaml_files import parse_yaml
 
 SMALLEST = "model: {width: 64, layers: 2}\ndata:\n  sources:\n    text: données\n"
 
@@ -129,6 +131,29 @@ def test_any_override_is_taken_or_refused_cleanly(key, value):
     except RecipeError:
         return
     assert Recipe.from_dict(recipe.to_dict()) == recipe
+
+
+def test_sources_may_be_named_with_dots_years_and_dates(tmp_path):
+    (tmp_path / "recipe.yaml").write_text(
+        "model: {width: 64, layers: 1}\n"
+        "data: {sources: {c4.en: a, 2023: b, 2024-01-02: 2024-01-02}}"
+    )
+    weights = {"c4.en": 1, "2023": 2, "2024-01-02": 3}
+    overrides = [f"data.sources.{name}.weight={weight}" for name, weight in weights.items()]
+    sources = Recipe.load(tmp_path / "recipe.yaml", overrides).data.sources
+    assert {name: source.weight for name, source in sources.items()} == weights
+    assert sources["2024-01-02"].path == str(tmp_path / "2024-01-02")
+
+
+def test_starting_from_a_model_drops_the_files_initialisation():
+    values = {"model": {"width": 64, "init": {"name": "mitchell"}}}
+    assert apply_overrides(values, ["model.from=base"]) == {"model": {"width": 64, "from": "base"}}
+    assert "init" in apply_overrides(values, ["model.init.std=0.1", "model.from=base"])["model"]
+
+
+def test_a_chain_of_merges_is_not_taken_for_deep_nesting():
+    text = "".join(f"a{n}: &a{n} {{x: 1}}\nb{n}: {{c: {{<<: *a{n}}}}}\n" for n in range(50))
+    assert parse_yaml(text, "text")["b49"] == {"c": {"x": 1}}
 
 
 @given(st.integers(1, 10**6))

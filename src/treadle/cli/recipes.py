@@ -13,6 +13,8 @@ from treadle.recipe.starters import starter_recipe
 if TYPE_CHECKING:
     from treadle.training.plan import Plan
 
+_UNKNOWN = "depends on the data"
+
 
 def init(template: str = "pretrain", /, *, json: JsonFlag = False) -> None:
     """Print a short, commented recipe.
@@ -33,7 +35,7 @@ def plan(
     devices: int = 1,
     lr_at: str = "",
     device_memory: float = 80.0,
-    device_tflops: float = 989.0,
+    device_tflops: float | None = None,
     json: JsonFlag = False,
 ) -> None:
     """Say what a recipe will cost. It needs neither the data nor the device.
@@ -51,7 +53,8 @@ def plan(
     device_memory
         One device's memory in GiB.
     device_tflops
-        One device's peak rate, for the estimate of the time. An A100 has 312.
+        One device's peak rate, for the estimate of the time. Default: an H100's 989, and none
+        for a CPU. An A100 has 312.
     """
     loaded = read_recipe(recipe, overrides)
     from treadle.training.plan import plan as make_plan
@@ -59,7 +62,7 @@ def plan(
     result = make_plan(
         loaded, devices, _steps(lr_at), device_memory_gib=device_memory, device_tflops=device_tflops
     )
-    show(asdict(result), _describe(result, devices, device_tflops), as_json=json)
+    show(asdict(result), _describe(result, devices), as_json=json)
 
 
 def _steps(text: str) -> list[int]:
@@ -69,22 +72,30 @@ def _steps(text: str) -> list[int]:
         raise InputError(f"--lr-at takes whole steps such as 1,100,2000, not '{text}'.") from None
 
 
-def _describe(plan: "Plan", devices: int, tflops: float) -> str:
-    from treadle.reports.tables import duration
-    from treadle.training.plan import ASSUMED_UTILISATION
-
+def _describe(plan: "Plan", devices: int) -> str:
     memory = ", ".join(f"{name} {size:.3g}" for name, size in plan.memory_gib.items())
-    unknown = "depends on the data"
-    speed = f"at {ASSUMED_UTILISATION:.0%} of {devices} x {tflops:g} TFLOP/s"
     lines = {
         "parameters": f"{plan.parameters:,}",
-        "steps": f"{plan.steps:,}" if plan.steps else unknown,
-        "tokens": f"{plan.tokens:,} ({short_count(plan.tokens)})" if plan.tokens else unknown,
+        "steps": f"{plan.steps:,}" if plan.steps else _UNKNOWN,
+        "tokens": f"{plan.tokens:,} ({short_count(plan.tokens)})" if plan.tokens else _UNKNOWN,
         "tokens per step": f"{plan.tokens_per_step:,}",
-        "rate": ", ".join(f"{lr:.4g} at step {step}" for step, lr in plan.lr_at.items()) or unknown,
+        "rate": ", ".join(f"{lr:.4g} at step {step}" for step, lr in plan.lr_at.items())
+        or _UNKNOWN,
         "layout": f"{plan.layout}, micro-batch {plan.micro_batch_size}",
         "memory per device": f"{plan.memory_per_device_gib:.3g} GiB ({memory})",
         "disk": f"{plan.disk_gib:.3g} GiB at most, {plan.checkpoint_gib:.3g} for each checkpoint",
-        "time": f"about {duration(plan.hours * 3600)}, {speed}" if plan.hours else unknown,
+        "time": _time(plan, devices),
     }
     return "\n".join([*(f"{name:<18} {value}" for name, value in lines.items()), *plan.notes])
+
+
+def _time(plan: "Plan", devices: int) -> str:
+    from treadle.reports.tables import duration
+    from treadle.training.plan import ASSUMED_UTILISATION
+
+    if plan.device_tflops is None:
+        return "depends on the device; give --device-tflops"
+    if plan.hours is None:
+        return _UNKNOWN
+    length = "under a minute" if plan.hours < 1 / 60 else f"about {duration(plan.hours * 3600)}"
+    return f"{length}, at {ASSUMED_UTILISATION:.0%} of {devices} x {plan.device_tflops:g} TFLOP/s"

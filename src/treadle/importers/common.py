@@ -8,6 +8,7 @@ PRECISIONS = {
     **dict.fromkeys(("bf16", "bfloat16", "amp_bf16"), "bf16"),
     **dict.fromkeys(("fp32", "float32"), "fp32"),
 }
+LOADED = "the loaded weights replace the initial ones"
 
 
 def as_list(value: Any) -> list[Any]:

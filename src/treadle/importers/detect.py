@@ -20,6 +20,7 @@ from treadle.importers.translation import Account, Format, Note, Original, Trans
 from treadle.recipe.overrides import Overrides, apply_overrides
 from treadle.recipe.schema import Recipe, is_under
 from treadle.recipe.validation import dotted_keys
+from treadle.recipe.yaml_files import as_mapping
 
 FORMATS = (OLMO, LINGUA, FINETUNING, CLIMB, CAMPAIGN_RECORD)
 _MOST_SHOWN = 30
@@ -69,10 +70,7 @@ def read_recipe(path: str | os.PathLike[str], overrides: Overrides = ()) -> Reci
     file, changes = Path(path), Changes.parse(overrides)
     values, found = read_file(file, FORMATS)
     if found is None:
-        if not isinstance(values, dict):
-            raise RecipeError(
-                f"{file} must hold `key: value` lines. `treadle init` prints a recipe."
-            )
+        values = as_mapping(values, file)
         if changes.waived or changes.moves:
             raise RecipeError(f"{WAIVE} and {RELOCATE} apply only to another trainer's file.")
         return Recipe.from_dict(changes.applied(values), folder=file.parent, origin=str(file))

@@ -5,7 +5,14 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from treadle.importers import rules
-from treadle.importers.common import PRECISIONS, as_list, note_batch, note_no_validation, put_wandb
+from treadle.importers.common import (
+    LOADED,
+    PRECISIONS,
+    as_list,
+    note_batch,
+    note_no_validation,
+    put_wandb,
+)
 from treadle.importers.lingua_keys import RULES
 from treadle.importers.places import entries
 from treadle.importers.translation import Format, Original, Translation, plain_name, ratio
@@ -68,16 +75,19 @@ def _shape(job: Translation) -> None:
 
 
 def _start(job: Translation) -> None:
-    key = job.first("model.init_method", "model.init_std_factor")
-    job.put("model.init.name", "lingua")
-    job.put("model.init.depth", job.choose(key, _DEPTHS), key)
+    method = job.first("model.init_method", "model.init_std_factor")
     key = job.first("continue_from.checkpoint_dir", "checkpoint.init_ckpt_path")
-    if job[key]:
+    if not job[key]:
+        job.put("model.init.name", "lingua")
+        job.put("model.init.depth", job.choose(method, _DEPTHS), method)
+        job.put("model.init.std", job["model.init_base_std"], "model.init_base_std")
+    else:
+        job.idle(LOADED, method, "model.init_base_std")
         job.put("model.from", job.places.path(job[key]), key)
         job.note(
             "model.from",
-            "This must be a Meta or Hugging Face folder. Convert a distributed checkpoint "
-            "(*.distcp) first: consolidate it with lingua, and export it for transformers.",
+            "This must be a Meta or Hugging Face folder. Of a distributed checkpoint (*.distcp), "
+            "name the folder `consolidated` that lingua's consolidate_checkpoints() writes.",
         )
 
 

@@ -63,7 +63,7 @@ RULES: Rules = {
     "model.attn_bias_type": read(text, "causal"),
     "model.init_method": read(text),
     "model.init_std_factor": read(text, "disabled"),
-    "model.init_base_std": copy(positive, "model.init.std"),
+    "model.init_base_std": read(positive),
     **idle("rotary positions are computed for any length", "max_seq_len max_seqlen", "model."),
     **idle("treadle draws the initial weights from `seed`", "model.seed"),
     **idle(KERNELS, "model.attn_impl optim.fused_optimizer distributed.compile_cache_size_limit"),

@@ -6,7 +6,7 @@ from collections import Counter
 from typing import Any
 
 from treadle.importers import rules
-from treadle.importers.common import PRECISIONS, note_no_validation, put_wandb
+from treadle.importers.common import LOADED, PRECISIONS, note_no_validation, put_wandb
 from treadle.importers.olmo_keys import RULES
 from treadle.importers.places import as_glob
 from treadle.importers.translation import Format, Original, Translation, ratio
@@ -67,10 +67,10 @@ def _shape(job: Translation) -> None:
 
 
 def _start(job: Translation) -> None:
-    if job["model.init_fn"] == "mitchell":
+    if job["load_path"]:
+        job.idle(LOADED, "model.init_fn")
+    elif job["model.init_fn"] == "mitchell":
         job.put("model.init.name", "mitchell", "model.init_fn")
-    elif job["load_path"]:
-        job.idle("the loaded weights replace the initial ones", "model.init_fn")
     else:
         job.refuse("model.init_fn", "treadle has only `mitchell`, and would start as GPT-2 does")
         job.put("model.init.std", job["model.init_std"], "model.init_std")
@@ -79,8 +79,8 @@ def _start(job: Translation) -> None:
     job.put("model.from", job.places.path(job["load_path"]), "load_path")
     job.note(
         "model.from",
-        "treadle does not read OLMo's own checkpoints. Convert this one to a Hugging Face Llama "
-        "folder, and name that. Random weights never stand in for it.",
+        "treadle reads neither OLMo's checkpoints nor what OLMo's scripts convert them to. Name a "
+        "Hugging Face Llama folder of these weights. Random weights never stand in for them.",
     )
     for key in ("reset_optimizer_state", "reset_trainer_state"):
         if job[key]:

@@ -43,7 +43,7 @@ class Places:
         path = self.path(name)
         is_moved = any(f"{name}/".startswith(old.rstrip("/") + "/") for old in self.moves)
         is_file = name.endswith((".json", ".jsonl", ".csv", ".parquet", ".model", ".tiktoken"))
-        return path if is_moved or is_file or _is_there(path) or not is_hub_id(name[:200]) else name
+        return path if is_moved or is_file or _is_there(path) or not is_hub_id(name) else name
 
 
 def _absolute(folder: Path, name: str) -> str:

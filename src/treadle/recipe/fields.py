@@ -8,9 +8,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
-_COUNT = re.compile(r"(\d+\.?\d*(?:e\+?\d{1,2})?)\s*([kmbt]?)")
+from treadle.hub import HUB_ID
+
+_COUNT = re.compile(r"(\d{1,30}(?:\.\d{0,30})?(?:e\+?\d{1,2})?)\s*([kmbt]?)")
 _POWERS = {"": 0, "k": 3, "m": 6, "b": 9, "t": 12}
-_DURATION = re.compile(r"(\d+\.?\d*)\s*([smhd]?)")
+_DURATION = re.compile(r"(\d+(?:\.\d*)?)\s*([smhd]?)")
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -62,14 +64,16 @@ def _absolute_path(value: Any, info: ValidationInfo) -> Any:
         return value
     if value == "":
         raise ValueError("the path is empty")
+    if "\0" in str(value) or max(map(len, os.fsencode(str(value)).split(b"/"))) > 255:
+        raise ValueError(f"no file can have the name {str(value)[:40]!r}")
     folder = None if isinstance(value, OverrideText) else (info.context or {}).get("folder")
     return os.path.abspath(Path(folder or ".") / os.path.expanduser(str(value)))  # noqa: PTH100, PTH111
 
 
 def _path_or_name(value: Any, info: ValidationInfo) -> Any:
     path = _absolute_path(value, info)
-    could_be_name = isinstance(value, str) and re.fullmatch(r"bytes|\w[\w.-]*/\w[\w.-]*", value)
-    if could_be_name and (value == "bytes" or not Path(path).exists()):
+    could_be_id = isinstance(value, str) and HUB_ID.fullmatch(value)
+    if value == "bytes" or (could_be_id and not os.path.lexists(path)):
         return str(value)
     return path
 

@@ -7,7 +7,7 @@ from typing import Any, cast
 from treadle.errors import RecipeError
 from treadle.recipe.fields import OverrideText
 from treadle.recipe.training import LENGTH_KEYS
-from treadle.recipe.yaml_files import parse_yaml
+from treadle.recipe.yaml_files import MAX_DEPTH, parse_yaml
 
 Overrides = Sequence[str] | Mapping[str, Any]
 
@@ -20,7 +20,7 @@ _ALTERNATIVES = (
 )
 # Naming another place drops what the file says about the old one.
 _DEPENDENTS = {
-    "from": ("revision",),
+    "from": ("revision", "init"),
     "tokenizer": ("tokenizer_revision",),
     "path": ("config", "split", "revision"),
     "hub": ("revision",),
@@ -46,7 +46,7 @@ def apply_overrides(values: Mapping[str, Any], overrides: Overrides) -> dict[str
     result = _plain_copy(values)
     parsed = parse_overrides(overrides)
     for key, value in parsed.items():
-        *parents, last = key.split(".")
+        *parents, last = _steps(key, result)
         section = result
         for parent in parents:
             inner = section.get(parent)
@@ -61,17 +61,33 @@ def apply_overrides(values: Mapping[str, Any], overrides: Overrides) -> dict[str
             outdated = [other for group in _ALTERNATIVES if last in group for other in group]
             if section.get(last) != value:
                 dependents = _DEPENDENTS.get(last, ())
-                outdated += [d for d in dependents if ".".join([*parents, d]) not in parsed]
+                outdated += [d for d in dependents if not _is_set([*parents, d], parsed)]
             for other in outdated:
                 section.pop(other, None)
         section[last] = _plain_copy(value, text=OverrideText)
     return cast("dict[str, Any]", result)
 
 
+def _is_set(steps: Sequence[str], overrides: Mapping[str, Any]) -> bool:
+    """Whether an override names this key, or one inside it."""
+    return any(f"{key}.".startswith(".".join([*steps, ""])) for key in overrides)
+
+
+def _steps(key: str, values: Any) -> list[str]:
+    """The parts of a dotted key. A name that `values` has, such as `c4.en`, is one part."""
+    steps, rest = [], key.split(".", MAX_DEPTH)
+    while rest:
+        names = values if isinstance(values, dict) else {}
+        length = next((n for n in range(len(rest), 1, -1) if ".".join(rest[:n]) in names), 1)
+        steps.append(".".join(rest[:length]))
+        values, rest = names.get(steps[-1]), rest[length:]
+    return steps
+
+
 def _plain_copy(value: Any, text: type[str] | None = None) -> Any:
-    """A deep copy in which YAML's aliases no longer share anything."""
+    """A deep copy in which YAML's aliases no longer share anything, and keys are text."""
     if isinstance(value, Mapping):
-        return {key: _plain_copy(item, text) for key, item in value.items()}
+        return {str(key): _plain_copy(item, text) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain_copy(item, text) for item in value]
     return text(value) if text and isinstance(value, str) else value

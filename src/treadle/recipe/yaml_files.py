@@ -4,17 +4,20 @@ import codecs
 import io
 import json
 import warnings
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML, events
+from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import YAMLError
 
 from treadle.errors import RecipeError
 
 MAX_BYTES = 2 << 20
 MAX_DEPTH = 32
-MAX_VALUES = 200_000  # With aliases expanded.
+MAX_VALUES = 50_000  # With aliases expanded.
+_CHARACTERS_OF_A_VALUE = 256  # Longer text counts as several.
 
 
 def read_settings_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
@@ -25,7 +28,10 @@ def read_settings_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
     except OSError as error:
         raise RecipeError(f"Cannot read {path}: {error.strerror}.") from error
     if len(raw) > max_bytes:
-        raise RecipeError(f"{path} is over the {max_bytes >> 20} MiB limit for settings files.")
+        raise RecipeError(
+            f"{path} is over the {max_bytes >> 20} MiB limit for settings files. If it is data, "
+            "name it in a recipe's data.sources."
+        )
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return raw.decode("utf-16", errors="replace")
     try:
@@ -36,7 +42,10 @@ def read_settings_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """The mapping in a YAML or JSON file."""
-    values = parse_yaml(read_settings_text(path), str(path))
+    return as_mapping(parse_yaml(read_settings_text(path), str(path)), path)
+
+
+def as_mapping(values: Any, path: Path) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise RecipeError(f"{path} must hold `key: value` lines. `treadle init` prints a recipe.")
     return values
@@ -48,7 +57,9 @@ def parse_yaml(text: str, origin: str) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):
             _check_limits(text, origin)
-            return YAML(typ="safe", pure=True).load(text)
+            yaml = YAML(typ="safe", pure=True)
+            yaml.Constructor = _Constructor
+            return yaml.load(text)
     except (YAMLError, ValueError, TypeError, KeyError, AssertionError) as error:
         mark = getattr(error, "problem_mark", None)
         place = f", line {mark.line + 1}" if mark else ""
@@ -57,32 +68,50 @@ def parse_yaml(text: str, origin: str) -> Any:
         raise RecipeError(f"{origin}{place}: not valid YAML: {problem[:200]}.{hint}") from error
 
 
+@dataclass
+class _Extent:
+    """What lies in a collection or behind an anchor, with aliases expanded."""
+
+    values: int = 1
+    depth: int = 0
+
+
 def _check_limits(text: str, origin: str) -> None:
     """Walk the parser's events, so that an oversized document is never built."""
     values = 0
-    anchors: dict[str, tuple[int, int]] = {}  # Values and depth behind each anchor.
-    opened: list[tuple[str | None, int]] = []
-    deepest = 0
+    anchors: dict[str | None, _Extent] = {}
+    opened: list[tuple[str | None, _Extent]] = [(None, _Extent())]
     for event in YAML(typ="safe", pure=True).parse(text):
-        depth = len(opened)
         if isinstance(event, events.CollectionStartEvent):
-            opened.append((event.anchor, values))
-            anchors[event.anchor] = (MAX_VALUES + 1, 0)  # An alias inside it would never end.
-            values += 1
+            opened.append((event.anchor, _Extent(depth=1)))
+            anchors[event.anchor] = _Extent(MAX_VALUES + 1)  # An alias inside it would never end.
+            extent, values = _Extent(0), values + 1
         elif isinstance(event, events.CollectionEndEvent):
-            anchor, values_before = opened.pop()
-            anchors[anchor or ""] = (values - values_before, deepest - len(opened))
+            anchor, extent = opened.pop()
+            anchors[anchor] = extent
         elif isinstance(event, events.AliasEvent):
-            size, inner_depth = anchors.get(event.anchor, (1, 0))
-            values += size
-            depth += inner_depth
+            extent = anchors.get(event.anchor, _Extent())
+            values += extent.values
+        elif isinstance(event, events.ScalarEvent):
+            extent = anchors[event.anchor] = _Extent(1 + len(event.value) // _CHARACTERS_OF_A_VALUE)
+            values += extent.values
         else:
-            values += 1
-        deepest = max(deepest, depth)
-        if deepest > MAX_DEPTH or values > MAX_VALUES:
+            continue
+        holder = opened[-1][1]
+        holder.values += extent.values
+        holder.depth = max(holder.depth, extent.depth + 1)
+        if len(opened) - 1 + extent.depth > MAX_DEPTH or values > MAX_VALUES:
             raise RecipeError(
-                f"{origin} is over the limit of {MAX_DEPTH} levels or {MAX_VALUES:,} values."
+                f"{origin}, line {event.start_mark.line + 1}: over the limit of {MAX_DEPTH} levels "
+                f"or {MAX_VALUES:,} values. Name a folder or a glob instead of a long list."
             )
+
+
+class _Constructor(SafeConstructor):
+    """YAML 1.2 has no dates: a folder may be called 2024-01-02."""
+
+
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
 
 
 def dump_yaml(values: Any) -> str:
