@@ -4,7 +4,8 @@
     python benchmarks/campaign.py overhead [--trials 24] [--seconds 10] [--jobs N]
 
 `status` times `treadle campaign status` on copies of a real run's receipt. `overhead` times a
-whole `treadle campaign run`, and gives the share of its workers' time that went into steps.
+whole `treadle campaign run` on text that is already tokenized, and gives the share of its
+workers' time that went into steps. Imports, validating, saving and receipts all count against it.
 """
 
 import argparse
@@ -100,6 +101,7 @@ def main():
     parser.add_argument("--jobs", type=int)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
+        os.environ["TREADLE_CACHE"] = f"{scratch}/cache"
         {"status": status, "overhead": overhead}[options.what](Path(scratch), options)
 
 

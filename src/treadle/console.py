@@ -1,7 +1,10 @@
 """Messages for people. They go to standard error, which leaves standard output to results."""
 
+import logging
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 def note(message: str) -> None:
@@ -12,6 +15,17 @@ def note(message: str) -> None:
 
 def warn(message: str) -> None:
     note(f"warning: {message}")
+
+
+@contextmanager
+def without_logged_warnings() -> Iterator[None]:
+    """For importing torchao, as transformers' models do: it warns of kernels that we never use."""
+    earlier = logging.root.manager.disable
+    logging.disable(max(earlier, logging.WARNING))
+    try:
+        yield
+    finally:
+        logging.disable(earlier)
 
 
 def short_count(count: float) -> str:

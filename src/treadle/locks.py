@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
 from treadle.errors import FolderBusyError, InputError
 
 LOCK_NAME = ".lock"
@@ -36,11 +38,7 @@ def folder_lock(folder: Path, *, wait: bool = False) -> Iterator[None]:
         cleanup.callback(os.close, descriptor)
         while not _acquire(descriptor, path):
             if not wait:
-                host, _, process = _holder(path).partition(" ")
-                raise FolderBusyError(
-                    f"{folder} is in use by process {process or '?'} on {host or '?'}. "
-                    "Wait for it to end, or choose another folder."
-                )
+                raise busy_error(folder)
             time.sleep(_POLL_SECONDS)
         os.ftruncate(descriptor, 0)
         os.pwrite(descriptor, f"{socket.gethostname()} {os.getpid()}".encode(), 0)
@@ -59,6 +57,14 @@ def is_locked(folder: Path) -> bool:
     if not process.isdigit() or time.time() - path.stat().st_mtime > SILENCE_SECONDS:
         return False
     return host != socket.gethostname() or _is_alive(int(process))
+
+
+def busy_error(folder: Path) -> FolderBusyError:
+    host, _, process = _holder(folder / LOCK_NAME).partition(" ")
+    return FolderBusyError(
+        f"{folder} is in use by process {process or '?'} on {host or '?'}. "
+        "Wait for it to end, or choose another folder."
+    )
 
 
 def _acquire(descriptor: int, path: Path) -> bool:
@@ -89,11 +95,11 @@ def _holder(path: Path) -> str:
 
 
 def _is_alive(process: int) -> bool:
+    """A killed process stays a zombie until it is reaped, which many containers never do."""
     try:
-        os.kill(process, 0)
-    except OSError as error:
-        return error.errno != errno.ESRCH
-    return True
+        return bool(psutil.Process(process).status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error as error:
+        return isinstance(error, psutil.AccessDenied)
 
 
 def _beat(path: Path, released: threading.Event) -> None:

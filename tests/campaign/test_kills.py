@@ -142,7 +142,9 @@ def test_slurm_is_asked_once_a_cycle_and_never_gets_a_run_twice(
             wait_until(lambda: submitted() == 12 and calls.exists(), "the first cycle")
         assert len(calls.read_text()) <= 3
         calls.unlink()
-        counts = cli("campaign", "status", folder.path, "--json").json["states"]
+        status = cli("campaign", "status", folder.path, "--json").json
+        assert {run["reason"] for run in status["by_run"].values()} == {"JobHeldUser", None}
+        counts = status["states"]
         assert (counts["queued"], counts["waiting"], len(calls.read_text())) == (12, 8, 1)
 
         # As if the driver had died before it could note sbatch's answer.

@@ -12,9 +12,10 @@ from support.tiny import tiny_recipe, write_corpus
 from treadle.campaign.attempts import Attempt, History
 from treadle.campaign.definition import Disk, Execution
 from treadle.campaign.folder import CampaignFolder
-from treadle.campaign.runner import Trial, open_runner
+from treadle.campaign.runner import open_runner
 from treadle.campaign.space import Point
 from treadle.campaign.stored_grid import StoredGrid
+from treadle.campaign.trials import Trial
 from treadle.cli.main import main
 from treadle.errors import InputError
 from treadle.locks import folder_lock

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from support.awkward import FOLDER
 from support.campaigns import write_campaign
 from support.tiny import write_corpus
 from treadle.run_folder import RunFolder
@@ -13,13 +14,16 @@ pytestmark = pytest.mark.external
 
 RECIPE = """\
 model: {width: 32, layers: 2, heads: 2}
-data: {seq_len: 32, sources: {corpus: tokens}}
+data: {seq_len: 32, sources: {$(id): tokens}}
 train: {batch_size: 8, precision: fp32}
+checkpoint: {every: 2, keep: 1}
 logging: {every: 1, report: false, samples: 0}
 """
 
 
 def test_sweep_three_rates_then_extend_the_best(cli, tmp_path, monkeypatch, slurm_cluster):
+    tmp_path /= FOLDER
+    tmp_path.mkdir()
     monkeypatch.chdir(tmp_path)
     corpus = write_corpus(tmp_path / "corpus.jsonl", documents=2000)
     assert cli("tokenizer", corpus, "--vocab-size", 280, "--out", "tok").code == 0
@@ -49,6 +53,7 @@ def test_sweep_three_rates_then_extend_the_best(cli, tmp_path, monkeypatch, slur
     extended = RunFolder(tmp_path / "longer")
     result = extended.read_result()
     assert (result.tokens, result.hardware["processes"]) == (23040, 4)
+    assert [line["tokens"] for line in extended.read_metrics()] == list(range(256, 23041, 256))
     assert result.val_loss == pytest.approx(fresh["val_loss"], abs=1e-3)
     assert extended.read_metrics()[:24] == best.read_metrics()[:24]
 
@@ -56,3 +61,7 @@ def test_sweep_three_rates_then_extend_the_best(cli, tmp_path, monkeypatch, slur
     with Path("sweep/runs.csv").open(newline="") as table:
         losses = [float(row["val_loss"]) for row in csv.DictReader(table)]
     assert (len(losses), min(losses)) == (3, best.read_result().val_loss)
+    assert cli("report", best.path, "longer", "--out", "both.csv").code == 0
+    with Path("both.csv").open(newline="") as table:
+        rows = [(row["train.tokens"], float(row["val_loss"])) for row in csv.DictReader(table)]
+    assert rows == [("7680", min(losses)), ("23040", result.val_loss)]

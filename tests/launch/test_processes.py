@@ -5,12 +5,15 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from support.slurm import wait_until
+from treadle.launch import local
 from treadle.model.checkpoint_files import open_checkpoint
 from treadle.run_folder import RunFolder
 
@@ -103,6 +106,17 @@ def test_a_signal_during_start_up_is_not_lost(launch, finish):
         _, errors = launcher.communicate()
     assert launcher.returncode == 75, errors
     finish(1)
+
+
+@pytest.mark.external
+def test_a_time_limit_counts_from_the_commands_start(cli, reference, run, monkeypatch, tmp_path):
+    """The ranks see an hour gone by. A user's tokenize.py does not replace Python's, either."""
+    monkeypatch.setattr(local, "time", SimpleNamespace(monotonic=lambda: time.monotonic() - 3600))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tokenize.py").write_text("raise SystemExit(9)")
+    done = cli("train", reference.recipe, "train.time_limit=1h", "--out", run.path, "--nproc", 2)
+    assert (done.code, run.checkpoint_steps()) == (75, [1])
+    assert run.read_result().reason == "train.time_limit"
 
 
 @pytest.mark.external

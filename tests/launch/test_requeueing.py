@@ -11,8 +11,8 @@ import pytest
 
 from support.slurm import PREEMPTIBLE, wait_until
 from treadle.errors import InputError
+from treadle.launch.frozen_code import freeze_code
 from treadle.launch.slurm.client import call
-from treadle.launch.slurm.frozen_code import freeze_code
 from treadle.launch.slurm.job import Job, job_folder
 from treadle.launch.slurm.options import SlurmOptions
 from treadle.launch.slurm.submission import cancel, poll, submit

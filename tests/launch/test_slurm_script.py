@@ -4,8 +4,9 @@ import sys
 
 import pytest
 
+from support.awkward import FOLDER
 from treadle.errors import InputError
-from treadle.launch.slurm.frozen_code import freeze_code, frozen_code_path
+from treadle.launch.frozen_code import freeze_code, frozen_code_path, frozen_command
 from treadle.launch.slurm.job import Job, job_folder, job_name
 from treadle.launch.slurm.options import SlurmOptions, parse_time
 from treadle.launch.slurm.ranks import first_node, rank_variables
@@ -84,11 +85,12 @@ def test_names_that_slurm_would_garble_are_refused(tmp_path, name):
 
 
 def test_python_prefers_the_frozen_copy_to_the_installed_one(tmp_path):
+    tmp_path /= FOLDER
     code = freeze_code(tmp_path)
     assert code == frozen_code_path(tmp_path) == freeze_code(tmp_path)
     (code / "treadle" / "__main__.py").write_text("print('the copy')")
     done = subprocess.run([sys.executable, "-m", "treadle"], cwd=code, capture_output=True)
-    assert done.stdout == b"the copy\n"
+    assert done.stdout == subprocess.check_output(frozen_command(code)) == b"the copy\n"
 
 
 def test_relative_caches_stay_where_they_were(tmp_path, monkeypatch):

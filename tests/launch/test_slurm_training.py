@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from support.awkward import FOLDER
 from support.slurm import wait_until
 from support.tiny import write_corpus
 from treadle.launch.slurm.client import call
@@ -14,14 +15,12 @@ from treadle.run_folder import RunFolder
 
 pytestmark = pytest.mark.external
 
-AWKWARD = """my run's "$(id)" `id` 100%j #1: größe 実験"""
-
 
 def test_a_two_node_job_outlasts_a_signal_and_a_killed_rank(
     cli, slurm_cluster, reference, traps, tmp_path
 ):
     recipe = Path(shutil.copy(reference.recipe, tmp_path))
-    run = RunFolder(tmp_path / AWKWARD)
+    run = RunFolder(tmp_path / FOLDER)
     at_step_6, at_step_15 = traps.hold(1, "step", 6), traps.hold(1, "step", 15)
     flags = ("--slurm", "--nodes", 2, "--gpus", 1, "--time", "1h", "--sbatch=--hold", "--json")
     command = ("train", recipe, "parallel.shard=2", "--out", run.path, *flags)
@@ -49,7 +48,7 @@ def test_a_two_node_job_outlasts_a_signal_and_a_killed_rank(
 
 
 def test_a_separate_evaluation_is_a_job_of_its_own(cli, slurm_cluster, reference, tmp_path):
-    run = RunFolder(tmp_path / AWKWARD)
+    run = RunFolder(tmp_path / FOLDER)
     text = write_corpus(tmp_path / "held out.jsonl", documents=10, seed=1)
     evals = (f"eval.tasks=['loss={text}']", "eval.tasks_every=20", "eval.separate=true")
     command = ("train", reference.recipe, *evals, "--out", run.path, "--slurm", "--json")
@@ -63,15 +62,16 @@ def test_a_separate_evaluation_is_a_job_of_its_own(cli, slurm_cluster, reference
 
 
 def test_prepare_as_an_array_equals_prepare_here(cli, slurm_cluster, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+    (tmp_path / FOLDER).mkdir()
+    monkeypatch.chdir(tmp_path / FOLDER)
     inputs = [write_corpus(Path(f"part {seed}.jsonl"), seed=seed) for seed in range(3)]
     command = ("prepare", *inputs, "--tokenizer", "bytes", "--json")
     cli(*command, "--out", "here")
-    cli(*command, "--out", AWKWARD, "--slurm", "--shards", 2)
+    cli(*command, "--out", FOLDER, "--slurm", "--shards", 2)
     slurm_cluster.wait()
-    assert len(list(Path(AWKWARD, "slurm").glob("*.log"))) == 2
+    assert len(list(Path(FOLDER, "slurm").glob("*.log"))) == 2
 
     def contents(folder):
         return {file.name: file.read_bytes() for file in Path(folder).glob("[!.]*.*")}
 
-    assert contents(AWKWARD) == contents("here") != {}
+    assert contents(FOLDER) == contents("here") != {}

@@ -1,9 +1,13 @@
 import json
 import shutil
+import socket
+import subprocess
 
+import psutil
 import pytest
 
-from treadle.locks import folder_lock
+from support.slurm import wait_until
+from treadle.locks import LOCK_NAME, folder_lock, is_locked
 
 
 def test_stopping_continuing_and_repeating(cli, reference, tmp_path):
@@ -85,6 +89,15 @@ def test_nproc_refuses_a_folder_in_use(cli, reference, tmp_path, monkeypatch):
         done = cli("train", reference.recipe, "--out", tmp_path / "run", "--nproc", 2)
     assert done.code == 2
     assert "in use" in done.err
+
+
+def test_a_killed_holder_that_nobody_reaps_holds_nothing(tmp_path):
+    with subprocess.Popen(["sleep", "600"]) as holder:
+        (tmp_path / LOCK_NAME).write_text(f"{socket.gethostname()} {holder.pid}")
+        was_locked = is_locked(tmp_path)
+        holder.kill()
+        wait_until(lambda: psutil.Process(holder.pid).status() == "zombie", "its death")
+        assert (was_locked, is_locked(tmp_path)) == (True, False)
 
 
 def test_nproc_inside_another_launcher_is_refused(cli, reference, tmp_path, monkeypatch):

@@ -1,39 +1,23 @@
 import json
 import random
+import subprocess
+import sys
 from collections import Counter
 
 import numpy as np
 import pytest
 
 from support.domains import write_examples, write_jsonl
+from support.encoders import TOPICS, write_encoder
 from treadle.mixture.clustering import cluster, shards
 from treadle.mixture.clustering.description import telling_words
 from treadle.recipe.schema import Recipe
 from treadle.recipe.yaml_files import read_yaml
 
-TOPICS = {
-    "sea": ["whale", "ship", "wave", "sail"],
-    "code": ["import", "class", "return", "self"],
-    "spam": ["buy", "cheap", "click", "offer"],
-}
-
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """A random encoder, which still tells texts apart that share no word."""
-    import torch
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import BertConfig, BertModel, PreTrainedTokenizerFast
-
-    folder = tmp_path_factory.mktemp("encoder")
-    words = ["[PAD]", "[UNK]", *(word for own in TOPICS.values() for word in own)]
-    backend = Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, "[UNK]"))
-    backend.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="[PAD]").save_pretrained(folder)
-    torch.manual_seed(0)
-    shape = {"hidden_size": 48, "num_hidden_layers": 1, "intermediate_size": 32}
-    BertModel(BertConfig(vocab_size=len(words), **shape)).save_pretrained(folder)
-    return folder
+    return write_encoder(tmp_path_factory.mktemp("encoder"))
 
 
 @pytest.fixture
@@ -118,6 +102,16 @@ def test_bad_input(run, flags, message):
     outcome = run("out", *flags)
     assert outcome.code == 2
     assert message in outcome.err
+
+
+@pytest.mark.external
+def test_other_packages_have_nothing_to_say(model, tmp_path):
+    """In a new process, since they speak as they are imported."""
+    pile = write_jsonl(tmp_path / "pile.jsonl", [" ".join(words) for words in TOPICS.values()])
+    flags = ("--model", model, "--clusters", "2", "--out", tmp_path / "out")
+    command = [sys.executable, "-m", "treadle", "mix", "cluster", pile, *flags]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "Grouping 3 documents.\n")
 
 
 def test_padding_and_order_do_not_change_an_embedding(model):

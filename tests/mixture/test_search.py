@@ -1,79 +1,47 @@
 import csv
 import json
-import random
 import shlex
 import shutil
 from pathlib import Path
 
 import pytest
 
+from support.awkward import FOLDER, assert_stays_text
+from support.campaigns import tiny_campaign
 from support.domains import write_examples, write_jsonl
 from support.megatron import indexed_dataset
-from treadle.campaign.runner import Runner, TrialResult
+from support.searches import ALPHABETS, documents, write_search
+from treadle.campaign.runner import Runner
+from treadle.campaign.trials import TrialResult
 from treadle.mixture.definition import Target
 from treadle.mixture.targets import costs
 from treadle.recipe.schema import Recipe
 from treadle.recipe.yaml_files import read_yaml
 
-ALPHABETS = {"low": "abcd", "v1.<up>": "WXYZ", "digits": "0123", "signs": "+-*/"}
-
-
-def documents(source, count, seed):
-    rng = random.Random(f"{source} {seed}")
-    return ["".join(rng.choices(ALPHABETS[source], k=200)) for _ in range(count)]
-
-
-def write_search(folder, **changes):
-    """Four alphabets, and targets in the first two."""
-    for number, name in enumerate(ALPHABETS):
-        if not (path := folder / f"pool {number}.jsonl").exists():
-            write_jsonl(path, documents(name, 50 * (number + 1), 0))
-    write_jsonl(folder / "low.jsonl", documents("low", 4, 1))
-    write_jsonl(folder / "up.jsonl", documents("v1.<up>", 4, 1))
-    recipe = {
-        "model": {"width": 16, "layers": 1, "heads": 2, "ffn": 32},
-        "data": {
-            "seq_len": 32,
-            "validation_fraction": 0,
-            "sources": {name: f"pool {at}.jsonl" for at, name in enumerate(ALPHABETS)},
-        },
-        "train": {"steps": 20, "batch_size": 8, "precision": "fp32", "compile": False},
-        "optimizer": {"name": "adamw", "lr": 0.02},
-    }
-    values = {
-        "recipe": recipe,
-        "targets": {"low": {"text": "low.jsonl", "weight": 2}, "up": "up.jsonl"},
-        "budget": "100K",
-        "rounds": [8, 2],
-        "confirm": {"seeds": [1, 2]},
-        "jobs": 1,
-    }
-    path = folder / "search.yaml"
-    path.write_text(json.dumps(values | changes))
-    return path
-
 
 def test_a_whole_search_which_is_interrupted_and_loses_a_proxy(cli, tmp_path, monkeypatch):
-    file, out, run = write_search(tmp_path), tmp_path / "out", Runner.run
+    steady = {"train.batch_size": 64, "train.steps": 12}  # Small batches drown the gain in noise.
+    file, out, run = write_search(tmp_path, steady, rounds=[16, 2]), tmp_path / "out", Runner.run
 
     def troubled(runner, trials):
         if trials[0].name == "round2-1":
             raise KeyboardInterrupt
-        lost = TrialResult("failed", runner.folder.run("round1-3"), None, "a node died")
-        results = run(runner, [trial for trial in trials if trial.name != "round1-3"])
-        return results | {"round1-3": lost}
+        lost = TrialResult("failed", runner.folder.run("round1-03"), None, "a node died")
+        results = run(runner, [trial for trial in trials if trial.name != "round1-03"])
+        return results | {"round1-03": lost}
 
     with monkeypatch.context() as patch:
         patch.setattr(Runner, "run", troubled)
         assert cli("mix", "search", file, "--out", out).code == 75
+    assert "Done" not in cli("campaign", "status", out).out
     second = cli("mix", "search", file, "--out", out, "--json")
     result = second.json
-    assert "round1-1: finished" not in second.err
-    assert result["rounds"][0]["left_out"] == {"round1-3": "failed: a node died"}
-    assert result["runs"] == 9
+    assert "round1-01: finished" not in second.err
+    assert result["rounds"][0]["left_out"] == {"round1-03": "failed: a node died"}
+    assert result["runs"] == 17
 
     assert [one["outcome"] for one in result["verdict"]["against"].values()] == ["better"] * 2
-    assert result["best"]["low"] + result["best"]["v1.<up>"] > 0.75
+    assert result["best"]["low"] + result["best"]["v1.<script>"] > 0.75
     assert sum(result["tokens"].values()) == 100_000
     for source in result["sources"]:
         assert source["tokens"] <= 4 * source["pool_tokens"]
@@ -94,23 +62,27 @@ def test_a_whole_search_which_is_interrupted_and_loses_a_proxy(cli, tmp_path, mo
     )
     for prefix in words[1::2]:
         assert Path(f"{prefix}.idx").read_bytes().startswith(b"MMIDIDX")
-    page = (out / "report.html").read_text()
-    assert "v1.&lt;up&gt;" in page
-    assert "<up>" not in page
-    assert (
-        cli("mix", "fit", "--mixtures", out / "mixtures.csv", "--scores", out / "scores.csv").code
-        == 0
-    )
+    assert_stays_text(out)
+    tables = ("--mixtures", out / "mixtures.csv", "--scores", out / "scores.csv")
+    assert list(cli("mix", "fit", *tables, "--json").json["best"]) == list(ALPHABETS)
 
     again = cli("mix", "search", file, "--out", out, "--json")
     assert again.json == result
     assert "already done" in again.err
-    assert "another seed" in cli("mix", "search", write_search(tmp_path, seed=5), "--out", out).err
+    assert (
+        "another seed"
+        in cli("mix", "search", write_search(tmp_path, steady, seed=5), "--out", out).err
+    )
     assert cli("campaign", "audit", out).code == 0
+    assert "Done" in cli("campaign", "status", out).out
+    assert (
+        "holds a mixture search"
+        in cli("campaign", "run", tiny_campaign(tmp_path), "--out", out).err
+    )
 
 
 def test_a_dry_run_finds_a_leak_and_reads_given_candidates(cli, tmp_path):
-    write_jsonl(tmp_path / "leaked.jsonl", documents("digits", 2, 0) + documents("low", 2, 7))
+    write_jsonl(tmp_path / "leaked.jsonl", documents("=SUM(A1)", 2, 0) + documents("low", 2, 7))
     with (tmp_path / "first.csv").open("w") as file:
         csv.writer(file).writerows([["id", *ALPHABETS], *([f"n{k}", k, 1, 0, 1] for k in range(6))])
     targets = {"clean": "low.jsonl", "leaked": "leaked.jsonl"}
@@ -121,7 +93,7 @@ def test_a_dry_run_finds_a_leak_and_reads_given_candidates(cli, tmp_path):
     assert result["overlap"]["found_anywhere"] == pytest.approx(
         {"clean": 0, "leaked": 0.5}, abs=0.1
     )
-    assert "'leaked' is also in the pool, most of all in 'digits'" in outcome.err
+    assert "'leaked' is also in the pool, most of all in '=SUM(A1)'" in outcome.err
     assert list(result["candidates"]["n2"]["tokens"].values()) == [50_000, 25_000, 0, 25_000]
     assert (result["runs"], result["tokens"]) == (14, 14 * 20 * 8 * 128)
     assert "#SBATCH" in result["script"]
@@ -161,6 +133,7 @@ def test_accuracies_count_as_error_rates():
 @pytest.mark.parametrize("place", ["here", "slurm"])
 def test_from_a_base_model_with_a_benchmark(cli, tmp_path, request, place):
     cluster = request.getfixturevalue("slurm_cluster") if place == "slurm" else None
+    tmp_path /= FOLDER
     recipe = json.loads(write_search(tmp_path).read_text())["recipe"]
     (tmp_path / "base.yaml").write_text(json.dumps(recipe))
     assert cli("train", tmp_path / "base.yaml", "--out", tmp_path / "base").code == 0
@@ -191,6 +164,7 @@ def test_from_a_base_model_with_a_benchmark(cli, tmp_path, request, place):
         assert min(weights) > 0
         assert all(len(megatron.IndexedDataset(prefix)[0]) == 201 for prefix in prefixes)
     assert list(result["spearman_by_target"]) == ["quiz", "text"]
+    assert_stays_text(out)
     confirmed = Recipe.load(next(out.glob("runs/chosen-*")) / "recipe.yaml")
     assert (confirmed.train.steps, confirmed.eval.tasks[1].path) == (
         5,

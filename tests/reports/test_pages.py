@@ -1,3 +1,4 @@
+import codecs
 import csv
 import json
 from html.parser import HTMLParser
@@ -10,7 +11,7 @@ from support.evals import write_rows
 from support.tiny import tiny_recipe
 from treadle.reports import page
 from treadle.reports.plots import Series, bar_plot, line_plot
-from treadle.reports.tables import duration, write_csv
+from treadle.reports.tables import duration, text_table, undefused, write_csv
 from treadle.run_folder import Result, RunFolder
 
 MARKUP = '<script>alert("日本 & $x^$")</script>'
@@ -114,6 +115,15 @@ def test_csv_keeps_numbers_and_defuses_formulas(tmp_path):
     with (tmp_path / "a.csv").open(newline="", encoding="utf-8-sig") as file:
         rows = list(csv.reader(file))
     assert rows == [["'+h"], ["'=1+1", "' @x", "'-2+3", "-2.5", "007", "", "", 'a,"b"\nç']]
+    assert list(map(undefused, rows[1][:3])) == cells[:3]
+    write_csv(tmp_path / "ascii.csv", ["a"], [[1]])
+    assert (tmp_path / "a.csv").read_bytes().startswith(codecs.BOM_UTF8)
+    assert (tmp_path / "ascii.csv").read_bytes() == b"a\r\n1\r\n"
+
+
+def test_a_terminals_table_aligns_wide_letters_and_shows_escapes():
+    table = text_table(["run", "n"], [["実験", 1], ["\x1b[H", 2]])
+    assert table.splitlines() == ["run     n", "実験    1", "\\x1b[H  2"]
 
 
 @pytest.mark.parametrize(

@@ -4,12 +4,13 @@ import socket
 import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Literal, Self
+from pathlib import Path
+from typing import Literal, NamedTuple, Self
 
 import psutil
 
 from treadle.campaign.folder import CampaignFolder, read_record, write_record
-from treadle.launch.slurm.job import job_folder
+from treadle.launch.slurm.client import QueuedJob
 from treadle.launch.slurm.submission import poll
 from treadle.locks import is_locked
 
@@ -17,7 +18,11 @@ UNCONFIRMED_SECONDS = 20.0
 """How long an `sbatch` whose answer was never recorded may take to show in the queue."""
 _CLOCK_SLACK_SECONDS = 2.0
 
-Activity = Literal["queued", "running", "preempted"]
+
+class Activity(NamedTuple):
+    state: Literal["queued", "running", "preempted"]
+    reason: str | None = None
+    """Why Slurm has it wait."""
 
 
 @dataclass
@@ -70,6 +75,12 @@ class History:
     def save(self, folder: CampaignFolder, name: str) -> None:
         write_record(folder.attempts(name), asdict(self))
 
+    def log(self, folder: CampaignFolder, name: str) -> Path:
+        """That of the newest attempt."""
+        if self.attempts[-1].place == "slurm":
+            return folder.slurm_job(name) / f"{self.attempts[-1].id}.log"
+        return folder.log(name, len(self.attempts))
+
     def close(self, folder: CampaignFolder, name: str) -> Attempt:
         """Note how the open attempt, which is no longer active, has ended."""
         attempt, path = self.attempts[-1], folder.outcome(name, len(self.attempts))
@@ -100,7 +111,7 @@ def observe(folder: CampaignFolder, histories: Mapping[str, History]) -> dict[st
     attempts = {
         name: history.attempts[-1] for name, history in histories.items() if history.is_open
     }
-    on_slurm = {n: job_folder(folder.job(n)) for n, one in attempts.items() if one.place == "slurm"}
+    on_slurm = {n: folder.slurm_job(n) for n, one in attempts.items() if one.place == "slurm"}
     queue = poll(on_slurm.values())
     active: dict[str, Activity] = {}
     for name, attempt in attempts.items():
@@ -108,13 +119,17 @@ def observe(folder: CampaignFolder, histories: Mapping[str, History]) -> dict[st
         if name not in on_slurm:
             is_here = attempt.host == socket.gethostname()
             if not has_spoken and (attempt.process() if is_here else is_locked(folder.job(name))):
-                active[name] = "running"
+                active[name] = Activity("running")
         elif job := queue.get(on_slurm[name]):
-            if job.state in ("RUNNING", "COMPLETING"):
-                active[name] = "running"
-            else:
-                was_running = job.restarts or job.state in ("SUSPENDED", "STOPPED", "PREEMPTED")
-                active[name] = "preempted" if was_running else "queued"
+            active[name] = _in_slurm(job)
         elif attempt.id is None and time.time() - attempt.started < UNCONFIRMED_SECONDS:
-            active[name] = "queued"
+            active[name] = Activity("queued")
     return active
+
+
+def _in_slurm(job: QueuedJob) -> Activity:
+    if job.state in ("RUNNING", "COMPLETING"):
+        return Activity("running")
+    was_running = job.restarts or job.state in ("SUSPENDED", "STOPPED", "PREEMPTED")
+    reason = None if job.reason == "None" else job.reason
+    return Activity("preempted" if was_running else "queued", reason)

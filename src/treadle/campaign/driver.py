@@ -11,10 +11,11 @@ from treadle.campaign.layout import Layout, lay_out
 from treadle.campaign.policies import Decision
 from treadle.campaign.progress import Progress
 from treadle.campaign.retention import expendable
-from treadle.campaign.runner import Runner, Trial, check_recipes, job_limit, open_runner
+from treadle.campaign.runner import Runner, job_limit, open_runner
 from treadle.campaign.space import Point
 from treadle.campaign.stored_grid import StoredGrid
 from treadle.campaign.summary import ranking_record
+from treadle.campaign.trials import Trial, check_recipes
 from treadle.console import note
 from treadle.errors import InputError, RecipeError
 from treadle.files import remove_folder
@@ -44,6 +45,8 @@ def dry_run(campaign: Campaign, file: Path, out: Path | None, slurm: SlurmOption
 def run_campaign(campaign: Campaign, file: Path, out: Path, slurm: SlurmOptions | None) -> None:
     """Return when the policy wants nothing more, or only runs that have failed for good."""
     folder = CampaignFolder(out.absolute())
+    if folder.requested() and folder.manifest.exists() and not folder.grid.exists():
+        raise InputError(f"{out} holds a mixture search. Choose an empty folder.")
     layout, grid = _lay_out(campaign, file, folder)
     _check_data(layout, grid, folder, slurm)
     with open_runner(out, campaign, slurm) as runner:

@@ -12,6 +12,7 @@ from typing import Any, Literal, Self
 
 from treadle.errors import InputError
 from treadle.files import read_manifest, to_json, write_json
+from treadle.launch.slurm.job import job_folder
 from treadle.model.checkpoint_files import seal
 from treadle.run_folder import RunFolder
 
@@ -75,7 +76,7 @@ class CampaignFolder:
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
         """A folder in which a campaign has been started."""
-        folder = cls(Path(path).absolute())
+        folder = cls(Path(path).expanduser().absolute())
         if not folder.manifest.is_file():
             raise InputError(f"{path} holds no campaign. Name the --out folder of `campaign run`.")
         return folder
@@ -103,12 +104,20 @@ class CampaignFolder:
         """Exists from `cancel` until the next `run`."""
         return self.path / "cancelled"
 
+    @property
+    def unfinished(self) -> Path:
+        """Exists from the start of a trial until a driver has nothing left to do."""
+        return self.path / "unfinished"
+
     def run(self, name: str) -> RunFolder:
         return RunFolder(self.path / "runs" / name)
 
     def job(self, name: str) -> Path:
         """The folder of a run's request, attempts and logs."""
         return self.path / "jobs" / name
+
+    def slurm_job(self, name: str) -> Path:
+        return job_folder(self.job(name))
 
     def request(self, name: str) -> Path:
         return self.job(name) / "request.json"

@@ -9,19 +9,20 @@ from typing import Any
 
 from treadle.campaign.definition import BranchEvery, Campaign, Retention, plain_number
 from treadle.campaign.space import Cell, Point, Space, combinations, describe_settings
+from treadle.campaign.trials import stored_gib, without_reports
 from treadle.console import warn
 from treadle.errors import RecipeError
 from treadle.files import json_sha256
 from treadle.optim.schedule import Timeline
-from treadle.recipe.overrides import apply_overrides
+from treadle.recipe.overrides import apply_overrides, flatten
 from treadle.recipe.schema import HARDWARE_KEYS, HOUSEKEEPING_KEYS, Recipe, is_under
 from treadle.recipe.training import LENGTH_KEYS
-from treadle.training.memory import GIB, checkpoint_bytes
 from treadle.training.preflight import preflight
 from treadle.training.resolve import count_steps, resolve_offline, with_warmup
 
 _PER_RUN_KEYS = ("seed", *(f"train.{key}" for key in LENGTH_KEYS))
 _SCORED_ON = ("tokenizer", "data.seq_len", "data.validation", "data.validation_fraction")
+_INCIDENTAL = HARDWARE_KEYS + HOUSEKEEPING_KEYS
 _DECAY_FROM_THE_START = ("cosine", "linear")
 
 Length = tuple[str, float]
@@ -69,6 +70,12 @@ class Layout:
                     notes.append("A horizon ends before the first branch point; none continues it.")
         if scored := [key for key in self.space.grid if is_under(key, _SCORED_ON)]:
             notes.append(f"{scored[0]} changes what val_loss measures, yet runs are ranked by it.")
+        split = (recipe.data.sources for recipe in self.recipes if not recipe.data.validation)
+        if len({repr([(one.path, one.hub) for one in pool.values()]) for pool in split}) > 1:
+            notes.append(
+                "The settings read different data, and each is scored on a part of its own. "
+                "Give data.validation, so that their losses compare."
+            )
         if self.retention != self.campaign.retention:
             notes.append("The recipe keeps checkpoints for good, so the campaign deletes none.")
         for message in dict.fromkeys(notes):
@@ -77,19 +84,20 @@ class Layout:
 
 def lay_out(campaign: Campaign, file: Path, warmup_length: Length | None = None) -> Layout:
     """`file` is where the campaign came from: paths in the grid are relative to it."""
-    base = campaign.base_recipe()
+    base = without_reports(campaign.base_recipe())
     settings = combinations(campaign.grid)
     recipes = [resolve_offline(_with_settings(base, setting, file)) for setting in settings]
     if campaign.horizons:
         unit, horizons = campaign.horizons.unit, campaign.horizons.values
     else:
-        lengths = recipes[0].train.model_dump(include=set(LENGTH_KEYS), exclude_none=True)
-        [(unit, value)] = lengths.items()
+        stated = recipes[0].train.model_dump(include=set(LENGTH_KEYS), exclude_none=True)
+        [(unit, value)] = stated.items()
         horizons = [plain_number(value)]
     warmup_length = warmup_length or (unit, horizons[0])
     recipes = [_pin_warmup(recipe, warmup_length) for recipe in recipes]
+    lengths = [(unit, horizon) for horizon in horizons]
     cells = [
-        _cells(recipe, setting, [(unit, h) for h in horizons], campaign.branch_every)
+        _cells(recipe, _identity(recipe, setting, base), lengths, campaign.branch_every)
         for recipe, setting in zip(recipes, settings, strict=True)
     ]
     space = Space(campaign.grid, campaign.seeds or [base.seed], unit, horizons, cells)
@@ -104,13 +112,8 @@ def shared_identity(recipe: Recipe) -> dict[str, Any]:
 
 
 def _with_settings(base: Recipe, settings: dict[str, Any], file: Path) -> Recipe:
-    values = base.to_dict()
-    # The campaign's report stands in for hundreds of these, unless the recipe asks for them.
-    for key, off in (("report", False), ("samples", 0)):
-        if key not in base.logging.model_fields_set:
-            values["logging"][key] = off
     # Through JSON, so that a path counts as the file's and not as the command line's.
-    values = json.loads(json.dumps(apply_overrides(values, settings)))
+    values = json.loads(json.dumps(apply_overrides(base.to_dict(), settings)))
     origin = f"{file}: with {describe_settings(settings)}"
     return Recipe.from_dict(values, folder=file.parent, origin=origin)
 
@@ -140,12 +143,27 @@ def _obstacle(recipe: Recipe) -> str | None:
     return None
 
 
+def _identity(recipe: Recipe, settings: dict[str, Any], base: Recipe) -> str:
+    """The grid may also vary what a run's identity leaves out: the micro-batch, or a file."""
+    usual = _places(base)
+    moved = [key for key, place in _places(recipe).items() if place != usual.get(key)]
+    others = {
+        key: value
+        for key, value in settings.items()
+        if is_under(key, _INCIDENTAL) or any(is_under(place, [key]) for place in moved)
+    }
+    return json_sha256(shared_identity(recipe) | others)
+
+
+def _places(recipe: Recipe) -> dict[str, Any]:
+    """The keys that say where the data and the tokenizer lie."""
+    keys = flatten(recipe.to_dict())
+    return {k: keys[k] for k in keys.keys() - recipe.identity() if not is_under(k, _INCIDENTAL)}
+
+
 def _cells(
-    recipe: Recipe, settings: dict[str, Any], lengths: list[Length], every: BranchEvery | None
+    recipe: Recipe, identity: str, lengths: list[Length], every: BranchEvery | None
 ) -> list[Cell]:
-    # The grid may also vary keys that a run's identity leaves out, such as the micro-batch.
-    others = {k: v for k, v in settings.items() if is_under(k, HARDWARE_KEYS + HOUSEKEEPING_KEYS)}
-    identity = json_sha256(shared_identity(recipe) | others)
     checkpoint_gib, model_gib = stored_gib(recipe)
     cells = []
     for steps in (_steps(recipe, length) for length in lengths):
@@ -164,12 +182,6 @@ def _cells(
             )
         )
     return cells
-
-
-def stored_gib(recipe: Recipe) -> tuple[float, float]:
-    """The size of one checkpoint, and that of `model/`."""
-    recipe = resolve_offline(recipe)
-    return checkpoint_bytes(recipe) / GIB, 4 * recipe.model.shape().parameters / GIB
 
 
 def _last_branch(recipe: Recipe, limit: int, every: BranchEvery) -> int:

@@ -4,11 +4,11 @@ import os
 import select
 import shutil
 import subprocess
-import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from treadle.campaign.folder import CampaignFolder
+from treadle.launch.frozen_code import frozen_command
 from treadle.launch.processes import core_count
 
 _CORES_FOR_A_JOB = 4
@@ -34,16 +34,15 @@ class LocalWorkers:
     """A worker that loses its driver finishes its trial, and then ends."""
 
     def __init__(self, folder: CampaignFolder, code: Path, slots: int) -> None:
-        self._folder = folder
+        self._command = [*frozen_command(code), "campaign", "work", str(folder.path)]
         self._gpus = visible_gpus()
         self._processes: dict[int, Process] = {}
-        path = os.pathsep.join(filter(None, (str(code), os.environ.get("PYTHONPATH"))))
         # Inside an allocation, a worker must not take itself for one of srun's ranks.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("SLURM_STEP_")}
         threads = max(1, core_count() // slots)
         if (most := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
             threads = min(threads, max(1, int(most)))
-        self._environment = inherited | {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": path}
+        self._environment = inherited | {"OMP_NUM_THREADS": str(threads)}
 
     def ready(self, slot: int) -> Process:
         """The slot's worker, started if need be."""
@@ -52,7 +51,7 @@ class LocalWorkers:
         if slot not in self._processes:
             gpu = {"CUDA_VISIBLE_DEVICES": self._gpus[slot % len(self._gpus)]} if self._gpus else {}
             self._processes[slot] = subprocess.Popen(
-                [sys.executable, "-P", "-m", "treadle", "campaign", "work", self._folder.path],
+                self._command,
                 env=self._environment | gpu,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

@@ -2,20 +2,21 @@
 
 import json
 import math
-import re
-import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from treadle.campaign.numbers import has_decimal_comma, number_text
 from treadle.campaign.policies import Policy
 from treadle.campaign.progress import Progress
 from treadle.campaign.simulation import simulate
 from treadle.campaign.space import Point, Space
-from treadle.data.examples.tables import Record, cell_text, find_column, read_table
+from treadle.data.tables.cells import cell_text, find_column
+from treadle.data.tables.records import Record, read_table
 from treadle.errors import InputError
 from treadle.recipe.fields import parse_count
+from treadle.reports.tables import undefused
 
 _DIVERGED = ("nan", "inf", "infinity", "diverged")
 
@@ -63,9 +64,9 @@ def read_losses(space: Space, path: Path) -> dict[Point, float]:
 
 
 def _number(value: Any) -> float | None:
-    text = unicodedata.normalize("NFKC", cell_text(value)).strip()
-    if re.fullmatch(r"-?(0,\d+|\d+,(\d{1,2}|\d{4,})|\d,\d+[eE][-+]?\d+)", text):
-        text = text.replace(",", ".")  # A comma that cannot be separating thousands.
+    text = number_text(value)
+    if has_decimal_comma(text):
+        text = text.replace(",", ".")
     for parse in (int, float, parse_count):
         with suppress(ValueError):
             return parse(text)
@@ -81,7 +82,7 @@ def _spelling(value: Any) -> float | str:
     if (number := _number(value)) is not None:
         # Spreadsheets keep 15 digits.
         return float(f"{number:.12g}") if isinstance(number, float) else number
-    text = cell_text(value).strip()
+    text = undefused(cell_text(value).strip())
     if text.lower() in ("true", "false", "null", "none", ""):
         return text.lower() if text.lower() in ("true", "false") else "null"
     with suppress(ValueError, RecursionError):

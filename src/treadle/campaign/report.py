@@ -36,7 +36,9 @@ class _Results:
     def load(cls, folder: CampaignFolder) -> Self:
         grid = StoredGrid.load(folder)
         if grid is None:
-            raise InputError(f"{folder.path} has no grid. `treadle report` compares its runs.")
+            raise InputError(
+                f"{folder.path} has no grid. A search writes its own report.html as it ends."
+            )
         receipts = folder.read_receipts()
         progress = grid.progress(receipts)
         summary = summarise(progress, grid.policy)
@@ -46,8 +48,9 @@ class _Results:
 def write_report(
     folder: CampaignFolder, other: CampaignFolder | None = None, out: Path | None = None
 ) -> list[Path]:
-    """Write `report.html` and the tables into `out`, by default the campaign's folder."""
+    """Write the page, and the tables beside it. `out` is the page, or a folder for it."""
     results, out = _Results.load(folder), out or folder.path
+    out = out if out.suffix.lower() in page.SUFFIXES else out / "report.html"
     tables = {
         "winners": results.summary.winners_table(exact=True),
         "rankings": _rankings_table(results),
@@ -62,7 +65,7 @@ def write_report(
         )
         tables["comparison"] = _pairs_table(pairs)
         comparison = _comparison(pairs, folder, other)
-    paths = [out / "report.html", *(out / f"{name}.csv" for name in tables)]
+    paths = [out, *(out.with_name(f"{name}.csv") for name in tables)]
     page.write_page(
         paths[0],
         f"Campaign {folder.path.name}",

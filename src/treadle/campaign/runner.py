@@ -5,7 +5,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,22 +13,18 @@ import psutil
 
 from treadle.campaign.attempts import Attempt, History, observe, saved_step, unfinished_histories
 from treadle.campaign.definition import Execution
-from treadle.campaign.folder import Branch, CampaignFolder, Receipt, read_record, write_record
-from treadle.campaign.layout import stored_gib
+from treadle.campaign.folder import Branch, CampaignFolder, read_record, write_record
 from treadle.campaign.local_workers import LocalWorkers, default_jobs
+from treadle.campaign.trials import Trial, TrialResult, check_recipes, stored_gib, trial_job
 from treadle.console import note, warn
 from treadle.errors import EXIT_STOPPED, InputError, TreadleError
 from treadle.files import json_sha256
+from treadle.launch.frozen_code import freeze_code
 from treadle.launch.signals import handling, interrupt
 from treadle.launch.slurm.client import SlurmError
-from treadle.launch.slurm.frozen_code import freeze_code
-from treadle.launch.slurm.job import Job, job_folder
 from treadle.launch.slurm.options import SlurmOptions
 from treadle.launch.slurm.submission import submit
 from treadle.locks import folder_lock
-from treadle.recipe.schema import Recipe
-from treadle.run_folder import RunFolder
-from treadle.training.plan import plan
 from treadle.training.preflight import preflight
 
 SLURM_JOBS = 16
@@ -42,45 +38,8 @@ class CampaignStoppedError(TreadleError):
     exit_code = EXIT_STOPPED
 
 
-@dataclass(frozen=True)
-class Trial:
-    name: str
-    """A plain file name, which stands for this recipe for good."""
-    recipe: Recipe
-    parent: Branch | None = None
-
-
-@dataclass(frozen=True)
-class TrialResult:
-    status: str
-    """`finished`, `diverged`, `failed`, or `waiting` if the pilot failed before it could start."""
-    run: RunFolder
-    receipt: Receipt | None
-    reason: str | None
-    """Why it failed, and where its log is."""
-
-
-@dataclass(frozen=True)
-class DataFacts:
-    identity: str
-    has_validation: bool
-
-
 def job_limit(execution: Execution, slurm: SlurmOptions | None) -> int:
     return execution.jobs or (SLURM_JOBS if slurm else default_jobs())
-
-
-def check_recipes(recipes: Sequence[Recipe], slurm: SlurmOptions | None) -> list[DataFacts]:
-    """Refuse what would fail in the queue, and tokenize once for all the jobs."""
-    checked: dict[str, DataFacts] = {}
-    others = dict.fromkeys(("seed", "optimizer", "schedule"))
-    keys = [json_sha256(recipe.to_dict() | others) for recipe in recipes]
-    for key, recipe in zip(keys, recipes, strict=True):
-        if key not in checked:
-            prepared = preflight(recipe)
-            plan(prepared.recipe, devices=slurm.processes if slurm else 1)
-            checked[key] = DataFacts(prepared.identity["data"], bool(prepared.corpus.validation))
-    return [checked[key] for key in keys]
 
 
 @contextmanager
@@ -99,6 +58,7 @@ def open_runner(
         stack.enter_context(handling(interrupt))
         stack.callback(runner.close)
         yield runner
+        folder.unfinished.unlink(missing_ok=True)
 
 
 class Runner:
@@ -129,6 +89,8 @@ class Runner:
         for trial in trials:
             self._check_name(trial)
         check_recipes([one.recipe for one in trials if one.name not in self.receipts], self._slurm)
+        for trial in trials:  # So that `status` counts those that wait.
+            self.folder.job(trial.name).mkdir(parents=True, exist_ok=True)
         self.drive(lambda: (trial for trial in trials if self.can_start(trial.name)), pilot=pilot)
         return {trial.name: self.result(trial.name) for trial in trials}
 
@@ -214,11 +176,8 @@ class Runner:
         return bool(ended)
 
     def _explain(self, name: str) -> str:
-        attempts = self._histories[name].attempts
-        log = self.folder.log(name, len(attempts))
-        if attempts[-1].place == "slurm":
-            log = job_folder(self.folder.job(name)) / f"{attempts[-1].id}.log"
-        return f"{attempts[-1].reason} (log: {log})"
+        history = self._histories[name]
+        return f"{history.attempts[-1].reason} (log: {history.log(self.folder, name)})"
 
     def _start_all(self, trials: Iterable[Trial], *, pilot: bool) -> None:
         if pilot and any(history.given_up for history in self._histories.values()):
@@ -281,6 +240,7 @@ class Runner:
     def _start(self, trial: Trial) -> bool:
         """False if Slurm takes no more jobs for now."""
         name = trial.name
+        self.folder.unfinished.touch()
         self._request(trial)
         history = self._histories.setdefault(name, History())
         attempt = Attempt("slurm" if self._slurm else "local", saved_step(self.folder, name))
@@ -314,11 +274,3 @@ class Runner:
         finally:
             history.save(self.folder, name)
         return True
-
-
-def trial_job(
-    folder: CampaignFolder, name: str, options: SlurmOptions, code: Path | None = None
-) -> Job:
-    arguments = ("campaign", "work", str(folder.path.resolve()), name)
-    run = folder.run(name).path.resolve()
-    return Job(job_folder(folder.job(name)), arguments, options, code=code, run=run)

@@ -11,14 +11,13 @@ from typing import Any
 
 import psutil
 
-from treadle.campaign.attempts import History, observe, saved_step, unfinished_histories
+from treadle.campaign.attempts import Activity, History, observe, saved_step, unfinished_histories
 from treadle.campaign.folder import CampaignFolder
 from treadle.campaign.space import Point
 from treadle.campaign.stored_grid import StoredGrid
 from treadle.campaign.summary import Summary, summarise
 from treadle.console import warn
 from treadle.launch.slurm import submission
-from treadle.launch.slurm.job import job_folder
 from treadle.locks import is_locked
 
 STATES = ("waiting", "queued", "running", "preempted", "diverged", "failed", "finished")
@@ -33,6 +32,9 @@ class RunState:
     job: str | None = None
     """The id of its newest Slurm job, or local process."""
     reason: str | None = None
+    """Why it waits in the queue, or why its newest attempt ended."""
+    log: Path | None = None
+    """Of that attempt, if it has ended."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Status:
     tokens: int
     """Trained by those that have ended."""
     has_driver: bool
+    is_done: bool
     summary: Summary | None
     """None for a plain list of trials."""
     best_run: Path | None
@@ -51,10 +54,6 @@ class Status:
     def counts(self) -> dict[str, int]:
         counts = Counter(run.state for run in self.runs.values())
         return {state: counts[state] for state in STATES}
-
-    @property
-    def is_done(self) -> bool:
-        return all(run.state in ("finished", "diverged") for run in self.runs.values())
 
     def to_dict(self) -> dict[str, Any]:
         return (self.summary.to_dict() if self.summary else {"winners": []}) | {
@@ -88,22 +87,25 @@ def campaign_status(folder: CampaignFolder) -> Status:
         # What the grid or its policy no longer wants counts only while it uses the machine.
         kept = [*active, *(receipt.name for _, receipt in grid.ended(receipts))]
         runs = {name: runs.get(name, RunState("waiting")) for name in (*wanted, *kept)}
+        is_done = runs.keys() <= receipts.keys()
+    else:  # Only its driver knows whether a search has further rounds.
+        is_done = bool(receipts) and not folder.unfinished.exists()
     tokens = sum(receipts[name].tokens_trained for name in runs if name in receipts)
-    return Status(runs, tokens, is_locked(folder.path), summary, best_run)
+    return Status(runs, tokens, is_locked(folder.path), is_done, summary, best_run)
 
 
 def _state(
-    folder: CampaignFolder, name: str, history: History, active: Mapping[str, str]
+    folder: CampaignFolder, name: str, history: History, active: Mapping[str, Activity]
 ) -> RunState:
     if not history.attempts:
         return RunState("waiting")
     step, attempt = saved_step(folder, name), history.attempts[-1]
     if name in active:
-        return RunState(active[name], step, attempt.id)
+        return RunState(active[name].state, step, attempt.id, active[name].reason)
     if history.is_open:
         history.close(folder, name)
     state = "failed" if history.given_up or attempt.ending == "failed" else "preempted"
-    return RunState(state, step, attempt.id, attempt.reason)
+    return RunState(state, step, attempt.id, attempt.reason, history.log(folder, name))
 
 
 def cancel_campaign(folder: CampaignFolder) -> list[str]:
@@ -120,7 +122,7 @@ def cancel_campaign(folder: CampaignFolder) -> list[str]:
 def _stop_jobs(folder: CampaignFolder, skip: set[str]) -> set[str]:
     histories = {n: history for n, history in unfinished_histories(folder).items() if n not in skip}
     attempts = {name: histories[name].attempts[-1] for name in observe(folder, histories)}
-    submission.cancel(job_folder(folder.job(n)) for n, a in attempts.items() if a.place == "slurm")
+    submission.cancel(folder.slurm_job(n) for n, a in attempts.items() if a.place == "slurm")
     for name, attempt in attempts.items():
         if process := attempt.process():
             with suppress(psutil.NoSuchProcess):

@@ -9,11 +9,11 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import treadle
 from treadle.campaign.attempts import History
 from treadle.campaign.folder import Branch, CampaignFolder, Receipt, read_record, write_record
 from treadle.errors import EXIT_FAILED, EXIT_STOPPED, TreadleError
 from treadle.files import file_sha256, json_sha256
+from treadle.launch.frozen_code import code_sha256
 from treadle.launch.local import train_here
 from treadle.launch.slurm.ranks import rank_variables
 from treadle.locks import folder_lock
@@ -27,6 +27,7 @@ _NOT_COMPILED = (
     *("seed", "optimizer", "schedule", "checkpoint", "logging", "data.sources"),
     *(f"train.{key}" for key in LENGTH_KEYS),
 )
+_own_code = functools.cache(code_sha256)
 
 
 def serve(folder: CampaignFolder) -> int:
@@ -63,6 +64,7 @@ def work(folder: CampaignFolder, name: str) -> int:
     with folder_lock(folder.job(name), wait=True) if leads else nullcontext():
         if leads:
             outcome.unlink(missing_ok=True)  # From before a requeue.
+        failure_code = 0
         try:
             status, reason = _train(folder, name, leads)
         except KeyboardInterrupt:
@@ -70,11 +72,12 @@ def work(folder: CampaignFolder, name: str) -> int:
         except Exception as error:
             expected = isinstance(error, TreadleError)
             status, reason = "failed", str(error) if expected else repr(error)
+            failure_code = getattr(error, "exit_code", EXIT_FAILED)  # Bad input is not requeued.
             print(f"error: {error}" if expected else traceback.format_exc(), file=sys.stderr)
         if leads:
             write_record(outcome, {"status": status, "reason": reason})
     if status == "failed":
-        return EXIT_FAILED
+        return failure_code or EXIT_FAILED
     return EXIT_STOPPED if status == "stopped" and leads else 0  # Others must not cut rank 0 short.
 
 
@@ -112,22 +115,17 @@ def _receipt(folder: CampaignFolder, name: str, result: Result, parent: Branch |
         tokens=result.tokens,
         tokens_trained=result.tokens - inherited["tokens"],
         train_seconds=result.train_seconds - inherited["train_seconds"],
-        identity=result.identity | {"code": _code_identity()},
+        identity=result.identity | {"code": _own_code()},
         parent=link,
         checkpoint_steps=run.checkpoint_steps(),
-        files=_checksums(run.path, "*"),
+        files=_checksums(run.path),
     )
 
 
-def _checksums(root: Path, pattern: str) -> dict[str, dict[str, Any]]:
-    files = {path.relative_to(root).as_posix(): path for path in sorted(root.rglob(pattern))}
+def _checksums(root: Path) -> dict[str, dict[str, Any]]:
+    files = {path.relative_to(root).as_posix(): path for path in sorted(root.rglob("*"))}
     return {
         name: {"sha256": file_sha256(path), "bytes": path.stat().st_size}
         for name, path in files.items()
         if path.is_file() and "/." not in f"/{name}"
     }
-
-
-@functools.cache
-def _code_identity() -> str:
-    return json_sha256(_checksums(Path(treadle.__file__).parent, "*.py"))

@@ -1,6 +1,7 @@
 """`treadle campaign`."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ from treadle.campaign.folder import CampaignFolder
 from treadle.campaign.policies import Policy
 from treadle.campaign.summary import Summary, summarise
 from treadle.cli.output import JsonFlag, show
-from treadle.cli.slurm_options import NO_SLURM, SlurmFlags
+from treadle.cli.slurm_options import NO_SLURM, SlurmFlags, TrialNprocFlag
 from treadle.console import short_count
 from treadle.errors import EXIT_FAILED, InputError
 from treadle.launch.slurm.options import SlurmOptions
@@ -36,6 +37,7 @@ def run(
     jobs: int | None = None,
     policy: PolicyName | None = None,
     slurm: SlurmFlags = NO_SLURM,
+    nproc: TrialNprocFlag = None,
     json: JsonFlag = False,
 ) -> int:
     """Run a campaign, or continue where it stopped.
@@ -56,7 +58,7 @@ def run(
         Instead of the file's.
     """
     campaign = _load(file, overrides, jobs=jobs, policy=policy)
-    options = replace(slurm, dry_run=False).options()
+    options, out = slurm.trial_options(nproc), out and out.expanduser()
     if slurm.dry_run:
         _show_dry_run(campaign, file, out, options, json)
         return 0
@@ -87,12 +89,12 @@ def report(
     other
         A second campaign, to compare with seed by seed.
     out
-        The folder to write into. Default: the campaign's.
+        The page, or a folder for it. Default: the campaign's folder.
     """
     from treadle.campaign.report import write_report
 
     second = CampaignFolder.open(other) if other else None
-    page, *tables = write_report(CampaignFolder.open(folder), second, out)
+    page, *tables = write_report(CampaignFolder.open(folder), second, out and out.expanduser())
     text = f"Report: {page}\nTables: {', '.join(table.name for table in tables)}"
     show({"report": page, "tables": tables}, text, as_json=json)
 
@@ -187,7 +189,7 @@ def _show_status(folder: Path, as_json: bool) -> "Status":
 
     found = campaign_status(CampaignFolder.open(folder))
     counts = ", ".join(f"{count:,} {state}" for state, count in found.counts.items() if count)
-    idle = "No driver is running; `treadle campaign run` continues."
+    idle = "No driver is running; the command that started it continues."
     mood = "Done." if found.is_done else "The driver is running." if found.has_driver else idle
     parts = [f"{counts or 'No runs'}. {mood}"]
     rows = [
@@ -196,9 +198,11 @@ def _show_status(folder: Path, as_json: bool) -> "Status":
         if run.state not in ("waiting", "finished")
     ]
     if rows:
-        parts.append(text_table(["run", "state", "saved step", "job", ""], rows[:_MOST_LISTED]))
+        parts.append(text_table(["run", "state", "saved step", "job", "why"], rows[:_MOST_LISTED]))
     if len(rows) > _MOST_LISTED:
         parts.append(f"--json lists {len(rows) - _MOST_LISTED:,} more.")
+    failed = (run for run in found.runs.values() if run.state == "failed")
+    parts += [f"The log of the first that failed: {run.log}" for run in islice(failed, 1)]
     parts += [_describe(found.summary)] if found.summary else []
     parts += [f"Best run: {found.best_run}"] if found.best_run else []
     show(found.to_dict(), "\n\n".join(parts), as_json=as_json)
@@ -209,7 +213,7 @@ def _show_dry_run(
     campaign: Campaign, file: Path, out: Path | None, options: SlurmOptions | None, as_json: bool
 ) -> None:
     from treadle.campaign.driver import dry_run
-    from treadle.campaign.runner import trial_job
+    from treadle.campaign.trials import trial_job
 
     found = dry_run(campaign, file, out, options)
     space = found.layout.space

@@ -51,7 +51,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return build_app()(arguments, exit_on_error=False, print_error=False) or 0
     except CycloptsError as error:
-        return _complain(f"{error} See `treadle COMMAND --help`.", EXIT_BAD_INPUT)
+        command = " ".join(["treadle", *(error.command_chain or ())])
+        return _complain(f"{error} See `{command} --help`.", EXIT_BAD_INPUT)
     except TreadleError as error:
         return _complain(str(error), error.exit_code)
     except KeyboardInterrupt:

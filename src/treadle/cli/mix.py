@@ -1,13 +1,13 @@
 """`treadle mix`."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import App, Parameter
 
 from treadle.cli.output import JsonFlag, show
-from treadle.cli.slurm_options import NO_SLURM, SlurmFlags
+from treadle.cli.slurm_options import NO_SLURM, SlurmFlags, TrialNprocFlag
 from treadle.console import short_count
 from treadle.errors import EXIT_FAILED, InputError
 from treadle.launch.slurm.options import SlurmOptions
@@ -48,6 +48,7 @@ def cluster(
 
     if not inputs:
         raise InputError("Name the documents: treadle mix cluster INPUT... --out DIR")
+    out = out.expanduser()
     result = cluster_documents(inputs, out, settings, regroup=regroup)
     rows = [
         (name, one["documents"], one["bytes"], " ".join(one["words"][:6]))
@@ -70,6 +71,7 @@ def search(
     out: Path | None = None,
     jobs: int | None = None,
     slurm: SlurmFlags = NO_SLURM,
+    nproc: TrialNprocFlag = None,
     json: JsonFlag = False,
 ) -> int:
     """Train proxies on many mixtures, choose one and confirm it; or continue doing so.
@@ -91,7 +93,7 @@ def search(
         if jobs < 1:
             raise InputError("--jobs must be at least 1.")
         definition = definition.model_copy(update={"jobs": jobs})
-    options = replace(slurm, dry_run=False).options()
+    options, out = slurm.trial_options(nproc), out and out.expanduser()
     if out is None and not slurm.dry_run:
         raise InputError("Name the search's folder with --out DIR.")
     from treadle.mixture.outcome import SOURCE_COLUMNS
@@ -103,7 +105,7 @@ def search(
     except InputError as error:
         raise type(error)(f"{file}: {error}") from error
     if slurm.dry_run or out is None:
-        _show_dry_run(setup, out or Path(file.stem), options, json)
+        _show_dry_run(setup, out or Path("DIR"), options, json)
         return 0
     outcome = run_search(setup, out, options)
     summary = outcome.summary()
@@ -188,7 +190,7 @@ def fit(
 
 def _show_dry_run(setup: "Setup", out: Path, slurm: SlurmOptions | None, as_json: bool) -> None:
     from treadle.campaign.folder import CampaignFolder
-    from treadle.campaign.runner import check_recipes, trial_job
+    from treadle.campaign.trials import check_recipes, trial_job
     from treadle.launch.slurm.script import render_script
     from treadle.mixture.weights import apportion
 

@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+from treadle.campaign.folder import CampaignFolder
 from treadle.cli.output import JsonFlag, show
 from treadle.errors import InputError
-from treadle.reports.run import write_run_report
+from treadle.reports.page import SUFFIXES
+from treadle.reports.run import write_run_report, write_run_table
 from treadle.reports.tables import text_table
 from treadle.run_folder import RunFolder
 
@@ -17,13 +19,21 @@ def report(*runs: Path, out: Path | None = None, as_json: JsonFlag = False) -> N
     runs
         Run folders, finished or not.
     out
-        The page. Default: the run's own report.html, or comparison.html for several runs.
+        The page, or a .csv file for a row about each run. Default: the run's own report.html, or
+        comparison.html for several runs.
     """
+    for run in runs:
+        if CampaignFolder(run).manifest.exists():
+            raise InputError(
+                f"{run} holds many runs. Use `treadle campaign report`, or name some of those in "
+                f"{run / 'runs'}."
+            )
     if out is None:
         out = RunFolder(runs[0]).report if len(runs) == 1 else Path("comparison.html")
-    if out.is_dir() or out.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"--out must name an HTML file, such as report.html, not {out}.")
-    summaries = write_run_report(runs, out)
+    out, suffix = out.expanduser(), out.suffix.lower()
+    if out.is_dir() or suffix not in (*SUFFIXES, ".csv"):
+        raise InputError(f"--out must name an HTML file or a CSV file, not {out}.")
+    summaries = (write_run_table if suffix == ".csv" else write_run_report)(runs, out)
     columns = ["status", "steps", "tokens", "val_loss"]
     rows = ([name, *(summary[key] for key in columns)] for name, summary in summaries.items())
     text = f"{text_table(['run', *columns], rows)}\nWrote {out}"

@@ -1,6 +1,6 @@
 """The flags of every command that can go to Slurm, and what such a command prints."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -39,6 +39,14 @@ class SlurmFlags:
     dry_run: bool = False
     """Check everything and print the sbatch script, but submit nothing."""
 
+    def trial_options(self, nproc: int | None) -> SlurmOptions | None:
+        """For a command of many runs, whose `--dry-run` needs no `--slurm`."""
+        if nproc is not None and not self.slurm:
+            raise InputError("--nproc needs --slurm. Here, each run is one of --jobs processes.")
+        if options := replace(self, dry_run=False).options(nproc):
+            options.warn_of_cpu_training()
+        return options
+
     def options(self, nproc: int | None = None) -> SlurmOptions | None:
         """None without `--slurm`, in which case the other flags are refused."""
         if not self.slurm:
@@ -60,6 +68,10 @@ class SlurmFlags:
 
 
 NO_SLURM = SlurmFlags()
+TrialNprocFlag = Annotated[
+    int | None,
+    Parameter(group="Slurm", help="A run's processes on each node, where --gpus does not say."),
+]
 
 
 def submit_and_show(job: Job, *, dry_run: bool, as_json: bool) -> None:

@@ -12,12 +12,12 @@ from treadle.cli.slurm_options import NO_SLURM, SlurmFlags, submit_and_show
 from treadle.console import short_count
 from treadle.errors import InputError
 from treadle.importers.detect import read_recipe
-from treadle.launch.local import busy_error, check_run, train_here
+from treadle.launch.local import check_run, train_here
 from treadle.launch.outcome import exit_code
 from treadle.launch.slurm.job import JOB_VARIABLE, job_folder
 from treadle.launch.slurm.submission import poll
 from treadle.launch.slurm.training import training_job
-from treadle.locks import is_locked
+from treadle.locks import busy_error, is_locked
 from treadle.recipe.schema import Recipe
 from treadle.run_folder import Result, RunFolder
 
@@ -90,6 +90,7 @@ def run_recipe(
         return show_result(done, out, as_json)
     if not slurm.dry_run and is_locked(out) and not poll([job_folder(out)]):
         raise busy_error(out)
+    options.warn_of_cpu_training()
     job = training_job(resolved, out, options, stop_at=stop_at, continue_from=continue_from)
     submit_and_show(job, dry_run=slurm.dry_run, as_json=as_json)
     return 0

@@ -1,15 +1,16 @@
 """Training on the machine where the command runs."""
 
 import os
+import time
 from pathlib import Path
 
-from treadle.errors import FolderBusyError, InputError
+from treadle.errors import InputError
 from treadle.launch.processes import train_in_processes
 from treadle.launch.rank import train_as_rank
 from treadle.launch.signals import handling, interrupt
 from treadle.launch.slurm.ranks import rank_variables
 from treadle.launch.slurm.training import side_job_spawner
-from treadle.locks import is_locked
+from treadle.locks import busy_error, is_locked
 from treadle.recipe.schema import Recipe
 from treadle.run_folder import Result
 
@@ -23,6 +24,7 @@ def train_here(
     continue_from: Path | None = None,
 ) -> Result:
     """Train in this process, in `nproc` new ones, or as one rank of a torchrun or srun."""
+    started = time.monotonic()
     if nproc is not None and nproc < 1:
         raise InputError(f"--nproc must be at least 1, not {nproc}.")
     os.environ.update(rank_variables(os.environ))
@@ -32,7 +34,9 @@ def train_here(
                 "This command is already one of several processes of torchrun or srun. "
                 "Leave out --nproc, and have that launcher start one process for each device."
             )
-        return train_as_rank(recipe, out, stop_at=stop_at, continue_from=continue_from)
+        return train_as_rank(
+            recipe, out, stop_at=stop_at, continue_from=continue_from, started=started
+        )
 
     with handling(interrupt):  # Until the run is under way there is nothing to save.
         if nproc in (None, 1):
@@ -46,7 +50,7 @@ def train_here(
         if is_locked(out):
             raise busy_error(out)
         return train_in_processes(
-            resolved, out, nproc, stop_at=stop_at, continue_from=continue_from
+            resolved, out, nproc, stop_at=stop_at, continue_from=continue_from, started=started
         )
 
 
@@ -57,7 +61,7 @@ def check_run(
 
     Returns the resolved recipe, and the run's result if nothing is left to do.
     """
-    from treadle.training.plan import plan
+    from treadle.parallel.layout import check_layout
     from treadle.training.preflight import preflight
     from treadle.training.resume import check_folder
     from treadle.training.run import train
@@ -65,11 +69,5 @@ def check_run(
     prepared = preflight(recipe, out)
     if check_folder(prepared, out, continue_from):
         return prepared.recipe, train(prepared.recipe, out)  # Says so, and takes in late scores.
-    plan(prepared.recipe, devices=devices)  # Refuses a layout that these devices cannot have.
+    check_layout(prepared.recipe, devices)
     return prepared.recipe, None
-
-
-def busy_error(out: Path) -> FolderBusyError:
-    return FolderBusyError(
-        f"{out} is in use by another process. Stop it, or choose another folder."
-    )

@@ -32,7 +32,13 @@ Process = subprocess.Popen[bytes]
 
 
 def train_in_processes(
-    recipe: Recipe, out: Path, nproc: int, *, stop_at: int | None, continue_from: Path | None
+    recipe: Recipe,
+    out: Path,
+    nproc: int,
+    *,
+    stop_at: int | None,
+    continue_from: Path | None,
+    started: float,
 ) -> Result:
     """Train a recipe that has been through `preflight`, and return what rank 0 recorded."""
     folder = RunFolder(out)
@@ -40,6 +46,7 @@ def train_in_processes(
         "launcher": os.getpid(),
         "recipe": recipe.to_dict(),
         "out": out,
+        "started": started,  # The monotonic clock is the machine's, not the process's.
         "stop_at": stop_at,
         "continue_from": continue_from,
     }
@@ -62,7 +69,8 @@ def train_in_processes(
 @contextmanager
 def _ranks(mailbox: Path, nproc: int) -> Iterator[list[Process]]:
     environment = _shared_environment(nproc)
-    command = [sys.executable, "-m", "treadle.launch.rank", str(mailbox)]
+    # Without -P, a user's tokenize.py in the working folder would replace Python's.
+    command = [sys.executable, "-P", "-m", "treadle.launch.rank", str(mailbox)]
     ranks: list[Process] = []
     try:
         # Children inherit the mask, so a signal waits until they have a handler for it.

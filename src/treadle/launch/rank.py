@@ -35,7 +35,7 @@ class _EarlySignal(Hook):
 
 
 def train_as_rank(
-    recipe: Recipe, out: Path, *, stop_at: int | None, continue_from: Path | None
+    recipe: Recipe, out: Path, *, stop_at: int | None, continue_from: Path | None, started: float
 ) -> Result:
     """Train in a process that exists for nothing else.
 
@@ -50,7 +50,13 @@ def train_as_rank(
     try:
         spawn = side_job_spawner()
         return train(
-            recipe, out, stop_at=stop_at, hooks=[early], continue_from=continue_from, spawn=spawn
+            recipe,
+            out,
+            stop_at=stop_at,
+            hooks=[early],
+            continue_from=continue_from,
+            spawn=spawn,
+            started=started,
         )
     finally:
         for number in STOP_SIGNALS:
@@ -83,6 +89,7 @@ def _serve_launcher(mailbox: Path) -> None:
             Path(request["out"]),
             stop_at=request["stop_at"],
             continue_from=request["continue_from"] and Path(request["continue_from"]),
+            started=request["started"],
         )
     except Exception as error:
         is_planned = isinstance(error, TreadleError | OSError)

@@ -8,7 +8,7 @@ from typing import Any
 from treadle.mixture.analysis import Analysis
 from treadle.mixture.overlap import Overlap
 from treadle.mixture.preparation import Setup
-from treadle.mixture.verdict import Verdict
+from treadle.mixture.verdict import BASELINES, Verdict
 from treadle.mixture.weights import apportion
 from treadle.recipe.yaml_files import dump_yaml
 
@@ -72,6 +72,11 @@ class Outcome:
 
     def cautions(self) -> list[str]:
         setup, notes = self.setup, []
+        if any(self.verdict.against(name)["outcome"] == "worse" for name in BASELINES):
+            notes.append(
+                "sources.yaml holds the chosen mixture all the same. Use the one that beat it, "
+                "or add rounds and run the command again."
+            )
         if setup.caps.min() < 1 / len(setup.caps):
             notes.append("The uniform mixture would break the cap on repeats at this budget.")
         epochs = self.analysis.measured.mixtures.max(axis=0) * setup.proxy_tokens

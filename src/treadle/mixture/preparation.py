@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from treadle.campaign.trials import without_reports
 from treadle.console import note, short_count, warn
 from treadle.data.rows import Ids
 from treadle.data.token_source import TokenSource
@@ -107,12 +108,7 @@ def set_up(search: Search) -> Setup:
     _check_recipe(stated)
     if search.candidates is not None:
         read_candidates(search.candidates, list(stated.data.sources))
-    base = with_weights(stated, None)
-    # A proxy's report and samples can take as long as its training.
-    quiet = {"report": False, "samples": 0}
-    base = base.with_overrides(
-        {f"logging.{k}": v for k, v in quiet.items() if k not in stated.logging.model_fields_set}
-    )
+    base = with_weights(without_reports(stated), None)
     larger = Recipe.from_dict(base.to_dict(), search.confirm.overrides, origin="confirm.overrides")
     proxy = _scored(base, search, base.data.seq_len, for_verdict=False)
     judge = _scored(larger, search, base.data.seq_len, for_verdict=True)

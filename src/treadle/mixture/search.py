@@ -4,6 +4,7 @@ The folder is a campaign's. Each decision is written down before it is acted on,
 that is started again makes none twice.
 """
 
+import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -11,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from treadle.campaign.runner import Runner, Trial, TrialResult, open_runner
+from treadle.campaign.runner import Runner, open_runner
+from treadle.campaign.trials import Trial, TrialResult
 from treadle.console import note, warn
 from treadle.errors import InputError, TreadleError
 from treadle.files import json_sha256, read_manifest, write_json
@@ -26,9 +28,11 @@ from treadle.mixture.preparation import Setup, with_weights
 from treadle.mixture.proposals import propose_round
 from treadle.mixture.targets import costs, importance
 from treadle.mixture.verdict import CHOSEN, Verdict
-from treadle.reports.scores import SCORES_FORMAT
+from treadle.reports.scores import read_task_scores
 
 _Weights = dict[str, dict[str, float]]
+_Ending = dict[str, Any] | str
+"""A trial's metrics by target, or why it has none."""
 
 
 def run_search(setup: Setup, out: Path, slurm: SlurmOptions | None = None) -> Outcome:
@@ -104,10 +108,8 @@ class _Driver:
         endings = self._decide(f"round-{number}-scores", lambda: self._train_round(number, weights))
         left_out = {}
         for name, ending in endings.items():
-            scores = None if isinstance(ending, str) else costs(self._search.targets, ending)
-            if scores is None or not np.isfinite(scores).all():
-                left_out[name] = ending if scores is None else "a score is not finite"
-                warn(f"{name} is left out: {left_out[name]}")
+            if isinstance(scores := self._costs_of(name, ending), str):
+                left_out[name] = scores
             else:
                 self._costs[name] = scores
         shares = importance(self._search.targets)
@@ -118,17 +120,32 @@ class _Driver:
             foresight = spearman(predicted, np.array(list(objective.values())))
         return Round(weights, objective, left_out, foresight)
 
-    def _train_round(self, number: int, weights: _Weights) -> dict[str, Any]:
+    def _costs_of(self, name: str, ending: _Ending) -> list[float] | str:
+        """A run's cost on each target, or why it is left out."""
+        if not isinstance(ending, str):
+            found = costs(self._search.targets, ending)
+            if np.isfinite(found).all():
+                return found
+            ending = "a score is not finite"
+        warn(f"{name} is left out: {ending}")
+        return ending
+
+    def _try_first(self, trial: Trial) -> None:
+        """Show that the recipe trains, and yields the metrics that were asked for."""
+        pilot = self._runner.run([trial])[trial.name]
+        ending = _ending(pilot)
+        if not isinstance(ending, str):
+            costs(self._search.targets, ending)
+        elif pilot.status != "diverged":
+            raise TreadleError(f"The first proxy has no score, so no other started: {ending}")
+
+    def _train_round(self, number: int, weights: _Weights) -> dict[str, _Ending]:
         note(f"Round {number} of {len(self._search.rounds)}: {len(weights)} proxies.")
         trials = [Trial(name, with_weights(self._setup.proxy, w)) for name, w in weights.items()]
-        if number == 1:  # The pilot shows that the recipe trains and yields the metrics asked for.
-            pilot = self._runner.run(trials[:1])[trials[0].name]
-            if pilot.status == "failed":
-                raise TreadleError(f"The first proxy failed, so no other started: {pilot.reason}")
-            if not isinstance(scores := _scores(pilot), str):
-                costs(self._search.targets, scores)
+        if number == 1:
+            self._try_first(trials[0])
         results = self._runner.run(trials)
-        endings = {name: _scores(result) for name, result in results.items()}
+        endings = {name: _ending(result) for name, result in results.items()}
         lost = {name: why for name, why in endings.items() if isinstance(why, str)}
         failed = sum(result.receipt is None for result in results.values())
         if 2 * failed > len(trials) or len(self._costs) + len(trials) - len(lost) < FEWEST_RUNS:
@@ -180,17 +197,13 @@ class _Driver:
         scored: dict[str, dict[int, list[float]]] = {mixture: {} for mixture in mixtures}
         delivered: dict[str, float] = {}
         for (mixture, seed), trial in trials.items():
-            if isinstance(scores := _scores(results[trial.name]), str):
-                warn(f"{trial.name} is left out: {scores}")
+            result = results[trial.name]
+            if isinstance(scores := self._costs_of(trial.name, _ending(result)), str):
                 continue
-            scored[mixture][seed] = costs(targets, scores)
+            scored[mixture][seed] = scores
             if mixture == CHOSEN and not delivered:
-                for record in results[trial.name].run.read_metrics():
-                    delivered |= {
-                        name: record[key]
-                        for name in setup.sources
-                        if (key := f"share/{name}") in record
-                    }
+                last = result.run.read_metrics()[-1]
+                delivered = {name: last.get(f"share/{name}", 0.0) for name in setup.sources}
         shares = importance(targets)
         verdict = Verdict(
             {name: {s: float(c @ shares) for s, c in runs.items()} for name, runs in scored.items()}
@@ -203,11 +216,11 @@ class _Driver:
         return verdict, by_target, delivered
 
 
-def _scores(result: TrialResult) -> dict[str, Any] | str:
-    """A trial's metrics by target, or why it has none."""
+def _ending(result: TrialResult) -> _Ending:
     if result.receipt is None or result.status != "finished":
         return ": ".join(filter(None, (result.status, result.reason)))
-    path = result.run.scores(result.receipt.steps)
-    if not path.exists():
-        return "it trained, but its evaluation failed"
-    return {k: v for k, v in read_manifest(path, SCORES_FORMAT).items() if isinstance(v, dict)}
+    step = result.receipt.steps
+    if not result.run.scores(step).exists():
+        again = shlex.join(["treadle", "eval", str(result.run.path), f"--record={step}"])
+        return f"it trained, but its evaluation failed. To see why, or to try again: {again}"
+    return read_task_scores(result.run, step)

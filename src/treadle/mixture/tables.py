@@ -2,21 +2,22 @@
 
 import difflib
 import math
-import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from treadle.data.examples.tables import Record, Table, cell_text, find_column, read_table
+from treadle.campaign.numbers import has_decimal_comma, number_text
+from treadle.data.tables.cells import cell_text, find_column
+from treadle.data.tables.records import Record, Table, read_table
 from treadle.errors import InputError
 from treadle.mixture.weights import Array, normalise
 from treadle.recipe.fields import parse_count
+from treadle.reports.tables import undefused
 
 _MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-", "inf")
-_PLAINLY_DECIMAL_COMMA = re.compile(r"[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,}))%?(e[-+]?\d+)?")
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,11 @@ def read_sizes(path: Path, sources: Sequence[str]) -> dict[str, int]:
 
 def _read(path: Path) -> Table:
     table = read_table(path)
+    records = [
+        replace(record, values={undefused(key): cell for key, cell in record.values.items()})
+        for record in table.records
+    ]
+    table = Table(list(map(undefused, table.columns)), records)
     # A spreadsheet's empty margin is read as a first column.
     if table.columns and not any(cell_text(r.values.get(table.columns[0])) for r in table.records):
         table = Table(table.columns[1:], table.records)
@@ -96,6 +102,7 @@ def _names(table: Table) -> list[str]:
     seen: dict[str, Record] = {}
     for record in table.records:
         name = unicodedata.normalize("NFKC", cell_text(record.values.get(key))).strip()
+        name = undefused(name)
         if not name or name in seen:
             problem = f"repeats {seen[name].unit} {seen[name].number}" if name else "is empty"
             raise InputError(
@@ -107,9 +114,11 @@ def _names(table: Table) -> list[str]:
 
 
 def _numbers(table: Table, columns: Sequence[str]) -> Array:
-    cells = [[_tidy(record.values.get(column)) for column in columns] for record in table.records]
+    cells = [
+        [number_text(record.values.get(column)) for column in columns] for record in table.records
+    ]
     # "1,234" could be either, so another cell has to show that the comma is the decimal mark.
-    decimal_comma = any(_PLAINLY_DECIMAL_COMMA.fullmatch(cell) for row in cells for cell in row)
+    decimal_comma = any(has_decimal_comma(cell) for row in cells for cell in row)
     values = np.empty((len(cells), len(columns)))
     for (row, column), _ in np.ndenumerate(values):
         cell = cells[row][column]
@@ -121,10 +130,6 @@ def _numbers(table: Table, columns: Sequence[str]) -> Array:
                 "plain number such as 1234.5, or remove the column."
             ) from None
     return values
-
-
-def _tidy(value: object) -> str:
-    return unicodedata.normalize("NFKC", cell_text(value)).replace("−", "-").strip().lower()
 
 
 def _number(text: str) -> float:

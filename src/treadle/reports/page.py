@@ -12,6 +12,7 @@ from pathlib import Path
 from treadle.files import write_text
 
 MISSING = "–"
+SUFFIXES = (".html", ".htm")
 # Browsers then refuse scripts and every request, whatever the page holds.
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 

@@ -12,7 +12,7 @@ from treadle.reports.page import Html, tag
 from treadle.reports.plots import swatch
 from treadle.reports.run_data import RunData, read_runs
 from treadle.reports.scores import SCORE_PREFIX
-from treadle.reports.tables import duration
+from treadle.reports.tables import duration, write_csv
 
 
 def write_run_report(folders: Sequence[Path], out: Path) -> dict[str, dict[str, Any]]:
@@ -35,6 +35,21 @@ def write_run_report(folders: Sequence[Path], out: Path) -> dict[str, dict[str, 
         page.section("Settings", *(_settings(run) for run in runs)),
     )
     return {run.name: _summary(run) for run in runs}
+
+
+def write_run_table(folders: Sequence[Path], out: Path) -> dict[str, dict[str, Any]]:
+    """The same as a CSV file: each run's figures, and the settings in which the runs differ."""
+    runs = read_runs(folders)
+    summaries, keys = {run.name: _summary(run) for run in runs}, _differing_keys(runs)
+    rows = ([r.name, *summaries[r.name].values(), *map(r.settings.get, keys)] for r in runs)
+    write_csv(out, ["run", *summaries[runs[0].name], *keys], rows)
+    return summaries
+
+
+def _differing_keys(runs: Sequence[RunData]) -> list[str]:
+    keys = dict.fromkeys(key for run in runs for key in run.settings)
+    first = runs[0].settings
+    return [key for key in keys if any(run.settings.get(key) != first.get(key) for run in runs)]
 
 
 def _summary(run: RunData) -> dict[str, Any]:
@@ -74,9 +89,7 @@ def _comparison(runs: Sequence[RunData]) -> Html:
     shown = [key for key in figures[0] if any(one[key] is not None for one in figures)]
     names = [tag("span", swatch(i), run.name, style="whole") for i, run in enumerate(runs)]
     rows = [[name, *(one[key] for key in shown)] for name, one in zip(names, figures, strict=True)]
-    keys = dict.fromkeys(key for run in runs for key in run.settings)
-    settings = ([key, *(run.settings.get(key) for run in runs)] for key in keys)
-    differing = [row for row in settings if any(value != row[1] for value in row[2:])]
+    differing = [[key, *(run.settings.get(key) for run in runs)] for key in _differing_keys(runs)]
     return tag(
         "div",
         page.table(["run", *shown], rows),

@@ -3,8 +3,10 @@
 import math
 import re
 from dataclasses import dataclass, replace
+from importlib import metadata
 from typing import Self
 
+from treadle.console import warn
 from treadle.errors import InputError
 
 DEFAULT_GRACE_SECONDS = 300
@@ -28,6 +30,7 @@ _OWN_OPTIONS = {
     "array": "treadle makes its own arrays",
     "wrap": "treadle writes the script",
 }
+_GPU_OPTIONS = ("--gres=gpu", "--gpus-per")
 _ABOUT_WHOLE_JOB = ("--nodelist", "--exclusive", "--dependency", "--begin", "--mail-")
 
 
@@ -57,7 +60,7 @@ class SlurmOptions:
                 raise InputError(f"--{name} must be at least 1, not {value}.")
         for option in self.extra:
             _check_extra(option)
-            if option.startswith(("--gres=gpu", "--gpus-per")) and not (self.gpus or self.nproc):
+            if option.startswith(_GPU_OPTIONS) and not (self.gpus or self.nproc):
                 raise InputError(f"With {option}, say with --nproc how many GPUs a node then has.")
         if self.gpus and self.nproc and self.nproc > self.gpus:
             raise InputError(f"--nproc {self.nproc} needs as many GPUs, and --gpus is {self.gpus}.")
@@ -83,6 +86,13 @@ class SlurmOptions:
     def grace_seconds(self) -> int:
         limit = self.time_seconds or math.inf
         return self.grace or int(min(DEFAULT_GRACE_SECONDS, limit / 4))
+
+    def warn_of_cpu_training(self) -> None:
+        """Otherwise it shows only after the wait in the queue."""
+        if not (self.gpus or any(option.startswith(_GPU_OPTIONS) for option in self.extra)):
+            warn("no GPU was asked for. Add --gpus N, unless you mean to train on CPUs.")
+        elif metadata.version("torch").endswith("+cpu"):
+            warn("this torch was built without CUDA, and will leave the GPUs idle. Replace it.")
 
     def for_one_process(self) -> Self:
         """The same queue and account for a side job on one device."""

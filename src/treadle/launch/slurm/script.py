@@ -7,7 +7,7 @@ from pathlib import Path
 from shlex import join, quote
 
 from treadle.errors import InputError
-from treadle.launch.slurm.frozen_code import frozen_code_path
+from treadle.launch.frozen_code import frozen_code_path
 from treadle.launch.slurm.job import JOB_VARIABLE, Job, job_name
 
 # Written out, because the job has another working folder and a site may export nothing to it.

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from treadle.errors import InputError
 from treadle.files import write_text
+from treadle.launch.frozen_code import freeze_code
 from treadle.launch.slurm.client import QueuedJob, SlurmError, call, cancel_jobs, queued_jobs
-from treadle.launch.slurm.frozen_code import freeze_code
 from treadle.launch.slurm.job import Job, job_name
 from treadle.launch.slurm.script import log_path, render_script, sbatch_arguments
 from treadle.locks import folder_lock

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from treadle.console import note, warn
-from treadle.errors import EXIT_BAD_INPUT, EXIT_FAILED
+from treadle.errors import EXIT_BAD_INPUT, EXIT_FAILED, TreadleError
 from treadle.files import read_manifest, write_json
 from treadle.launch.outcome import NextResult, exit_code
 from treadle.launch.signals import handling
-from treadle.launch.slurm.client import SlurmError, call, describe
+from treadle.launch.slurm.client import call, describe
 from treadle.launch.slurm.job import JOB_FORMAT, JOB_VARIABLE, Job
 from treadle.run_folder import RunFolder
 
@@ -89,7 +89,7 @@ def supervise(attempt: Attempt, command: Sequence[str]) -> int:
 def _is_ending(job_id: str) -> bool:
     try:
         return describe("job", job_id)["JobState"] != "RUNNING"
-    except SlurmError:
+    except TreadleError:
         return False
 
 
@@ -98,7 +98,7 @@ def _requeue_patiently(attempt: Attempt) -> None:
     for pause in (*_RETRY_SECONDS, 0):
         try:
             return attempt.requeue()
-        except SlurmError as error:
+        except TreadleError as error:
             warn(f"the job was not requeued: {error}")
             time.sleep(pause)
     return None

@@ -167,7 +167,7 @@ def _write_clusters(
     grouping: "Grouping",
     progress: _Progress,
 ) -> dict[str, int]:
-    """Append each document to its cluster's file, and return how many each holds."""
+    """Append each document to its cluster's file, and count those of the files that have any."""
     count = len(grouping.centres)
     names = [f"cluster-{number:0{len(str(count))}}" for number in range(1, count + 1)]
     sizes = progress.sizes = progress.sizes or {name: [0, 0] for name in names}
@@ -190,7 +190,7 @@ def _write_clusters(
                 os.fsync(file.fileno())
             progress.shards_written += 1
             progress.save(out / "work")
-    return {name: held for name, (held, _) in sizes.items()}
+    return {name: held for name, (held, _) in sizes.items() if held}
 
 
 def _line(text: str, record: dict[str, Any]) -> bytes:

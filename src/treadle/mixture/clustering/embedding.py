@@ -7,11 +7,14 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from transformers import AutoModel, AutoTokenizer
-from transformers.utils import logging
 
+from treadle.console import without_logged_warnings
 from treadle.errors import InputError
 from treadle.files import read_json
+
+with without_logged_warnings():
+    import transformers.modeling_utils
+    from transformers import AutoModel, AutoTokenizer
 
 _BATCH = 32
 _CHARACTERS_PER_TOKEN = 16  # Generous; it spares tokenizing a whole book for its first lines.
@@ -23,7 +26,7 @@ class Embedder:
 
     def __init__(self, folder: Path, max_tokens: int | None = None) -> None:
         self._pooling = _pooling(folder)
-        logging.disable_progress_bar()
+        transformers.logging.disable_progress_bar()
         try:
             self._tokenizer = AutoTokenizer.from_pretrained(
                 folder, trust_remote_code=False, padding_side="right"

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save
 
 from treadle.console import note
 from treadle.data.documents import Document
-from treadle.data.examples.tables import find_column
+from treadle.data.tables.cells import find_column
 from treadle.errors import InputError
 from treadle.files import atomic_file
 

@@ -1,6 +1,7 @@
 """A copy of treadle that later edits and upgrades do not reach."""
 
 import shutil
+import sys
 from pathlib import Path
 
 import treadle
@@ -10,10 +11,13 @@ from treadle.locks import folder_lock
 _PACKAGE = Path(treadle.__file__).parent
 
 
+def code_sha256() -> str:
+    return json_sha256({str(file): file_sha256(_PACKAGE / file) for file in _source_files()})
+
+
 def frozen_code_path(parent: Path) -> Path:
     """Where `freeze_code(parent)` puts today's code. Jobs in the queue keep their older copy."""
-    digest = json_sha256({str(file): file_sha256(_PACKAGE / file) for file in _source_files()})
-    return parent.resolve() / f"code-{digest[:12]}"
+    return parent.resolve() / f"code-{code_sha256()[:12]}"
 
 
 def freeze_code(parent: Path) -> Path:
@@ -27,6 +31,13 @@ def freeze_code(parent: Path) -> Path:
                     copy.parent.mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(_PACKAGE / file, copy)
     return code
+
+
+def frozen_command(code: Path) -> list[str]:
+    """`treadle` from that copy, in any working folder. PYTHONPATH could not hold a colon."""
+    program = "import runpy, sys; sys.path.insert(0, sys.argv.pop(1)); "
+    program += "runpy.run_module('treadle', run_name='__main__')"
+    return [sys.executable, "-P", "-c", program, str(code)]
 
 
 def _source_files() -> list[Path]:
