@@ -7,13 +7,9 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from treadle.model.attention import attend, dense_mask
-from treadle.model.blocked_attention import blocked_attend
 from treadle.model.build import build_model
 from treadle.model.decoder import Decoder
 from treadle.model.init import RandomWeights
-from treadle.model.kernels import Kernels, onednn_linear
-from treadle.model.layers import linear
 from treadle.model.loss import FusedLoss, Targets
 from treadle.recipe.model import Init, Model
 
@@ -78,38 +74,6 @@ def test_masked_documents_train_as_if_each_were_alone():
     )
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("masked", [False, True])
-@pytest.mark.parametrize(("length", "kv_heads"), [(1, 4), (128, 1), (300, 2)])
-def test_blocked_attention_is_attention(dtype, masked, length, kv_heads):
-    torch.manual_seed(0)
-    operands = [
-        torch.randn(2, length, heads, 16).transpose(1, 2) for heads in (4, kv_heads, kv_heads, 4)
-    ]
-    mask = dense_mask((torch.rand(2, length) < 0.02).cumsum(1), length) if masked else None
-
-    def results(kernel, kind):
-        *inputs, grad = (operand.to(dtype).to(kind).requires_grad_() for operand in operands)
-        output = kernel(*inputs, mask)
-        return [each.double() for each in (output, *torch.autograd.grad(output, inputs, grad))]
-
-    tolerance = 1e-5 if dtype == torch.float32 else 5e-2
-    exact = results(attend, torch.float64)
-    torch.testing.assert_close(
-        results(blocked_attend, dtype), exact, atol=tolerance, rtol=tolerance
-    )
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-def test_the_fast_kernels_give_the_plain_gradients():
-    torch.manual_seed(0)
-    plain, fast, tokens = trainable(), trainable(), torch.randint(200, (2, 150))
-    Kernels(onednn=True, blocked_attention=True).install(fast)
-    torch.testing.assert_close(
-        gradients(fast, tokens), gradients(plain, tokens), atol=2e-4, rtol=1e-4
-    )
-
-
 @given(
     st.integers(0, 200),
     st.integers(0, 200),
@@ -124,14 +88,6 @@ def test_a_slice_of_the_initial_weights_is_that_of_the_whole(a, b, column, name)
     assert weights.read("model.embed_tokens.weight", region).equal(
         weights.read("model.embed_tokens.weight")[region]
     )
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-def test_the_fast_product_serves_packed_workers():
-    x, weight = torch.randn(6, 5, 8, requires_grad=True), torch.randn(3, 7, 8, requires_grad=True)
-    outputs = [multiply(x, weight) for multiply in (linear, onednn_linear)]
-    results = ([y, *torch.autograd.grad(y.square().sum(), (x, weight))] for y in outputs)
-    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
 def test_initial_weights_depend_on_the_seed_and_the_name_alone():

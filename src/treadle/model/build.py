@@ -16,10 +16,11 @@ def pick_device(name: str = "auto") -> torch.device:
     }
     if name == "auto":
         return torch.device(next(kind for kind, present in available.items() if present))
-    if not available.get(name.partition(":")[0]):
-        present = ", ".join(kind for kind, present in available.items() if present)
+    names = [kind for kind, present in available.items() if present]
+    names += [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if name not in names and name.removesuffix(":0") not in names:
         raise InputError(
-            f"PyTorch finds no '{name}' device here. Choose auto, or one of: {present}."
+            f"PyTorch finds no '{name}' device here. Choose auto, or one of: {', '.join(names)}."
         )
     return torch.device(name)
 

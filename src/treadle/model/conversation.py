@@ -48,4 +48,6 @@ class Conversation:
                 break
         if start > first:
             warn(f"The model reads {context} tokens, so it no longer sees the oldest turns.")
+        if len(ids) > context:
+            warn(f"The model was made for {context} tokens, and this message has {len(ids)}.")
         return ids

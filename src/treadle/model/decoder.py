@@ -105,6 +105,7 @@ class Decoder(nn.Module):
         self.model = Trunk(shape, dtype)
         self.lm_head = None if shape.tie_embeddings else Layer(shape.vocab_size, shape.width)
         self.loss = FusedLoss()
+        self.mask_of = document_mask
         self._frequencies = rope_frequencies(shape)
 
     @property
@@ -137,7 +138,7 @@ class Decoder(nn.Module):
         if cache is not None:
             mask = cache.admit(tokens, documents)
         elif documents is not None:
-            mask = document_mask(documents, self.shape.head_dim)
+            mask = self.mask_of(documents, self.shape.head_dim)
             positions = positions_in_documents(documents) if positions is None else positions
         if positions is None:
             positions = torch.arange(start, start + tokens.shape[1], device=tokens.device)[None]

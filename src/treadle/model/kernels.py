@@ -1,21 +1,28 @@
-"""Faster CPU kernels for training. They compute what the plain ones do, up to rounding."""
+"""Which of the CPU kernels a run uses."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from treadle.model.blocked_attention import blocked_attend
+from treadle.model.cpu.blocked_attention import attention_library, blocked_attend, first_keys_mask
+from treadle.model.cpu.native import BuildError
+from treadle.model.cpu.onednn import onednn_linear, onednn_matmul
 from treadle.model.decoder import Decoder
-from treadle.model.layers import Linear, linear
+from treadle.model.layers import Linear
 
 
 @dataclass(frozen=True)
 class Kernels:
     onednn: bool = False
-    """Products through oneDNN, where PyTorch's default library is slower on this CPU."""
     blocked_attention: bool = False
+
+    def are_available(self, dtype: torch.dtype, head_dim: int) -> bool:
+        if self.blocked_attention:
+            try:
+                attention_library(dtype, head_dim)
+            except BuildError:
+                return False
+        return not self.onednn or (dtype == torch.float32 and torch.backends.mkldnn.is_available())
 
     def install(self, model: Decoder) -> None:
         if self.onednn:
@@ -24,45 +31,6 @@ class Kernels:
                 if isinstance(layer, Linear):
                     layer.multiply = onednn_linear
         if self.blocked_attention:
+            model.mask_of = first_keys_mask
             for block in model.blocks:
                 block.self_attn.attend = blocked_attend
-
-
-def onednn_matmul(left: Tensor, right: Tensor) -> Tensor:
-    # oneDNN copies a transposed left operand but not a right one, so the smaller goes left.
-    if not left.is_contiguous() and left.numel() > right.numel():
-        return onednn_matmul(right.T.contiguous(), left.T).T
-    if not (right.is_contiguous() or right.T.is_contiguous()):
-        right = right.contiguous()
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
-    return product
-
-
-@torch.library.custom_op("treadle::onednn_matmul", mutates_args=())
-def _opaque_matmul(left: Tensor, right: Tensor) -> Tensor:
-    """Hidden from the compiler, which would lay the operands out anew."""
-    if left.dim() == 3:  # PyTorch offers only oneDNN's single product.
-        return torch.stack(list(map(onednn_matmul, left, right)))
-    return onednn_matmul(left, right).contiguous()
-
-
-@_opaque_matmul.register_fake
-def _(left: Tensor, right: Tensor) -> Tensor:
-    return left.new_empty(*left.shape[:-1], right.shape[-1])
-
-
-def _keep_operands(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
-
-
-def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    left, right = ctx.saved_tensors
-    of_left = _opaque_matmul(grad, right.mT) if ctx.needs_input_grad[0] else None
-    return of_left, _opaque_matmul(grad.mT, left).mT if ctx.needs_input_grad[1] else None
-
-
-_opaque_matmul.register_autograd(_matmul_backward, setup_context=_keep_operands)
-
-
-def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
-    return linear(x, weight, _opaque_matmul)

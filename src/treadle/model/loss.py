@@ -14,7 +14,7 @@ from treadle.model.chunks import chunk_rows
 
 Matmul = Callable[[Tensor, Tensor], Tensor]
 
-_CACHED_LOGITS = 1 << 19
+_CACHED_VALUES = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -47,11 +47,25 @@ def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
     return tops[:, 0], powers.sum(dim=1)
 
 
-def _exponentiate_in_cache(logits: Tensor) -> tuple[Tensor, Tensor]:
+def _rows_in_cache(matrix: Tensor) -> int:
     """Where no compiler fuses the passes, a CPU takes only as many rows as stay in its cache."""
-    rows = max(1, _CACHED_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits)
-    tops, sums = zip(*map(_exponentiate, logits.split(rows)), strict=True)
+    return max(1, _CACHED_VALUES // matrix.shape[1]) if matrix.is_cpu else len(matrix)
+
+
+def _exponentiate_in_cache(logits: Tensor) -> tuple[Tensor, Tensor]:
+    tops, sums = zip(*map(_exponentiate, logits.split(_rows_in_cache(logits))), strict=True)
     return torch.cat(tops), torch.cat(sums)
+
+
+def _add(total: Tensor, part: Tensor) -> None:
+    total.add_(part)
+
+
+def _add_in_cache(total: Tensor, part: Tensor) -> None:
+    """An eager CPU would first make a whole fp32 copy of `part`."""
+    rows = _rows_in_cache(total)
+    for pair in zip(total.split(rows), part.split(rows), strict=True):
+        _add(*pair)
 
 
 class WholeVocabulary:
@@ -75,9 +89,11 @@ class FusedLoss:
         self.matmul: Matmul = torch.mm
         self.vocabulary = WholeVocabulary()
         self._exponentiate = _exponentiate_in_cache
+        self._add = _add_in_cache
 
     def compile(self) -> None:
         self._exponentiate = torch.compile(_exponentiate, dynamic=True)
+        self._add = torch.compile(_add, dynamic=False)
 
     def __call__(self, hidden: Tensor, head: Tensor, targets: Targets) -> Tensor:
         states = hidden.flatten(0, -2)
@@ -105,8 +121,9 @@ class FusedLoss:
     ) -> Tensor:
         logits = self.matmul(states, head.T)
         is_here = (ids >= 0) & (ids < len(head))
-        columns = (ids * is_here)[:, None]
-        at_target = logits.gather(1, columns)[:, 0].float()
+        # Indexed, because on a CPU `scatter_` takes all of a bf16 tensor to fp32 and back.
+        cells = torch.arange(len(ids), device=ids.device), ids * is_here
+        at_target = logits[cells].float()
         tops, sums = self._exponentiate(logits)
         log_sum, chosen = self.vocabulary.combine(tops + sums.log(), at_target * is_here)
         if gradients is not None:
@@ -114,11 +131,11 @@ class FusedLoss:
             # to the narrow side of the products, which saves a pass over the logits.
             factor = ((tops - log_sum).exp() * (1 + 2 * self.z_loss * log_sum)).clamp(min=1e-20)
             at_target = (at_target - tops).exp() - is_here / factor
-            logits.scatter_(1, columns, at_target[:, None].to(logits.dtype))
+            logits[cells] = at_target.to(logits.dtype)
             factor = factor[:, None] * gradients.scale
             torch.mul(self.matmul(logits, head), factor, out=gradients.states)
             if gradients.head is not None:
-                gradients.head.add_(self.matmul(logits.T, (states * factor).to(states.dtype)))
+                self._add(gradients.head, self.matmul(logits.T, (states * factor).to(states.dtype)))
         return (log_sum - chosen).sum()
 
 
@@ -134,18 +151,19 @@ class _Fused(torch.autograd.Function):
     def forward(
         ctx: Any, states: Tensor, head: Tensor, targets: Targets, loss: FusedLoss, learns: bool
     ) -> Tensor:
-        heads = head.view(len(targets.counts), *head.shape[-2:])
+        by_worker = (len(targets.counts), *head.shape[-2:])
+        heads = head.view(by_worker)
         of_states = torch.empty_like(states, dtype=torch.float32) if learns else None
         head_learns = learns and ctx.needs_input_grad[1]
-        of_heads = torch.zeros_like(heads, dtype=torch.float32) if head_learns else None
+        of_heads = torch.zeros_like(head, dtype=torch.float32) if head_learns else None
         sums, start = [], 0
         for worker, (count, scale) in enumerate(zip(targets.counts, targets.scales, strict=True)):
             rows = slice(start, start + count)
             start += count
-            of_head = None if of_heads is None else of_heads[worker]
+            of_head = None if of_heads is None else of_heads.view(by_worker)[worker]
             gradients = None if of_states is None else _Gradients(of_states[rows], of_head, scale)
             sums.append(loss.of_worker(states[rows], heads[worker], targets.ids[rows], gradients))
-        ctx.gradients = (of_states, None if of_heads is None else of_heads.view(head.shape))
+        ctx.gradients = (of_states, of_heads)  # No views, so that autograd adds to them in place.
         return torch.stack(sums)
 
     @staticmethod

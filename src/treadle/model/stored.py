@@ -34,7 +34,7 @@ class StoredModel(Description):
     revision: str | None = None
     """The commit of a hub model."""
     checkpoint: Path | None = None
-    """The treadle checkpoint that was named. For a run: that of `model/`, or else its newest."""
+    """The treadle checkpoint that was named. For a run: `model/`'s if kept, else the newest."""
 
     def fetch(self) -> list[Path]:
         """The weights' files, downloaded if need be."""
@@ -102,8 +102,8 @@ def _not_a_model(name: str, folder: Path) -> str:
     for kind, patterns in _OTHER_TRAINERS.items():
         if any(any(folder.glob(pattern)) for pattern in patterns):
             return (
-                f"{name} is {kind}, which treadle does not read. Convert it to a Hugging Face "
-                "folder with the tools of the trainer that wrote it, and name that folder."
+                f"{name} is {kind}, which treadle does not read. Name a Hugging Face "
+                "folder; docs/importing.md says how to convert it."
             )
     return (
         f"{name} is not a model: it has no {CONFIG} or {meta.PARAMS}, and is neither a treadle "

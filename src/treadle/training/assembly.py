@@ -58,7 +58,7 @@ def _place_together(
     if tensor_group:
         with torch.device("meta"):
             tensor.split_tensors(model, tensor_group)
-    _recompute_and_compile(model, recipe.train, choices)
+    _recompute_and_compile(model, recipe.train, choices, world.device.type)
     if mesh and (layout.readers > 1 or offloads):
         sharding.shard(model, mesh, recipe.parallel)
     model.to_empty(device="cpu" if offloads else world.device)
@@ -78,14 +78,16 @@ def _place_gossiping(
     workers = range(world.rank * count, (world.rank + 1) * count)
     with torch.device("meta"):
         gossip.pack_workers(model, count)
-    _recompute_and_compile(model, recipe.train, choices)
+    _recompute_and_compile(model, recipe.train, choices, world.device.type)
     model.to_empty(device=world.device)
     actions.append(gossip.Exchange(model, recipe.gossip, workers, world))
     readers = Readers(workers, recipe.gossip.workers, are_independent=True)
     return gossip.locate_packed_parts(model, workers), readers
 
 
-def _recompute_and_compile(model: Decoder, train: Train, choices: Choices) -> None:
+def _recompute_and_compile(
+    model: Decoder, train: Train, choices: Choices, device_type: str
+) -> None:
     """Wrap `forward` and not the module, which keeps parameter names and leaves hooks outside."""
     for layer, block in enumerate(model.blocks):
         forward = block.forward
@@ -102,3 +104,5 @@ def _recompute_and_compile(model: Decoder, train: Train, choices: Choices) -> No
         torch._dynamo.config.recompile_limit = _MOST_GRAPHS
         budget = train.activation_memory_budget
         partitioner.activation_memory_budget = 1.0 if budget is None else budget
+        # Norms' outputs and the gated product are a quarter of the activations, and cheap to redo.
+        partitioner.ban_recompute_materialized_backward = device_type != "cpu"

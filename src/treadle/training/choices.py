@@ -7,7 +7,6 @@ import shutil
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
-import psutil
 import torch
 
 from treadle.console import note
@@ -18,6 +17,7 @@ from treadle.parallel.layout import Layout, choose_layout
 from treadle.parallel.world import World
 from treadle.recipe.overrides import flatten
 from treadle.recipe.schema import HARDWARE_KEYS, is_under
+from treadle.training.host_memory import host_memory_bytes
 from treadle.training.memory import Setting
 from treadle.training.preflight import Prepared
 from treadle.training.tuning import fastest_kernels, processor_name
@@ -68,8 +68,10 @@ def choose(prepared: Prepared, world: World, recorded: dict[str, Any] | None) ->
     """Reuse what a checkpoint has `recorded`, if the hardware and its keys are the same."""
     if recorded is not None:
         earlier = Choices.from_dict(recorded["chosen"])
-        if record(earlier, prepared, world) == recorded and (
-            not earlier.compile or _has_compiler(world.device)
+        if (
+            record(earlier, prepared, world) == recorded
+            and (not earlier.compile or _has_compiler(world.device))
+            and earlier.kernels.are_available(earlier.dtype, prepared.shape.head_dim)
         ):
             return earlier
         note("The hardware or its settings have changed, so rounding will differ from here on.")
@@ -88,7 +90,7 @@ def choose(prepared: Prepared, world: World, recorded: dict[str, Any] | None) ->
 def _memory_bytes(world: World) -> float:
     if world.device.type == "cuda":
         return float(torch.cuda.get_device_properties(world.device).total_memory)
-    return float(psutil.virtual_memory().total / world.per_node)
+    return float(host_memory_bytes() / world.per_node)
 
 
 def _compiles(prepared: Prepared, world: World) -> bool:

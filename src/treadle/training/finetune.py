@@ -7,22 +7,21 @@ from typing import Any
 
 from treadle.data.corpus import open_corpus
 from treadle.data.examples.reading import holds_examples
-from treadle.data.examples.source import longest_example
-from treadle.data.examples.tables import TABLE_SUFFIXES, table_suffix
+from treadle.data.examples.source import longest_example, longest_row
+from treadle.data.tables.records import TABLE_SUFFIXES, table_suffix
 from treadle.hub import is_hub_id
 from treadle.model.stored import find_model
+from treadle.recipe.data import EXAMPLE_KEYS
 from treadle.recipe.overrides import Overrides, apply_overrides, flatten, parse_overrides
 from treadle.recipe.schema import Recipe
 from treadle.text.tokenizer import load_tokenizer
 from treadle.training.resolve import count_steps, resolve
 
 SOURCE = "examples"
-_LONGEST_ROW = 4096
 _SMALL_FILE = 5000
 # With fewer held-out examples than this, the lowest validation loss is mostly chance.
 _FEWEST_TO_CHOOSE_BY = 20
 _VALIDATIONS = 6
-_COLUMN_KEYS = ("question", "answer", "context", "system", "loss_on")
 
 
 def finetune_recipe(
@@ -47,7 +46,7 @@ def finetune_recipe(
     specs = filter(None, [*data.sources.values(), data.validation, data.test])
     of_examples = [spec for spec in specs if holds_examples(spec, data.cache_dir)]
     longest = max((longest_example(spec, data, tokenizer) for spec in of_examples), default=1)
-    most = min(_LONGEST_ROW, max(stored.context, 1024), stored.sliding_window or _LONGEST_ROW)
+    most = longest_row(stored.context, stored.sliding_window)
     defaults: dict[str, Any] = {"data.seq_len": min(most, 128 * math.ceil(max(longest, 1) / 128))}
 
     corpus = open_corpus(resolve(recipe_with(defaults)), tokenizer)
@@ -82,5 +81,5 @@ def _read_held_out_alike(values: dict[str, Any]) -> dict[str, Any]:
         if data.get(name) is not None:
             spec = data[name] if isinstance(data[name], dict) else {"path": data[name]}
             place = () if spec.keys() & {"path", "hub"} else ("hub", "config", "revision")
-            data[name] = {k: training[k] for k in _COLUMN_KEYS + place if k in training} | spec
+            data[name] = {k: training[k] for k in (*EXAMPLE_KEYS, *place) if k in training} | spec
     return values

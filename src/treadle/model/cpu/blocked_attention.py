@@ -1,0 +1,114 @@
+"""Causal attention within documents, through attention.cpp.
+
+On many CPUs, PyTorch's fused attention runs at a small part of the rate of its matrix products.
+"""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle.model.attention import Mask, attend, positions_in_documents
+from treadle.model.cpu.native import library
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = [("data", ctypes.c_void_p), ("strides", ctypes.c_int64 * 3)]
+
+
+class _Problem(ctypes.Structure):
+    _fields_ = [
+        ("tensors", _Tensor * 8),
+        ("first_keys", ctypes.c_void_p),
+        ("log_sums", ctypes.c_void_p),
+        ("sizes", ctypes.c_int32 * 5),
+    ]
+
+
+def attention_library(dtype: torch.dtype, head_dim: int) -> ctypes.CDLL:
+    return library("attention.cpp", dtype, f"HEAD_DIM={head_dim}")
+
+
+def first_keys_mask(documents: Tensor, head_dim: int) -> Mask:
+    """Where each query's document begins. The kernel skips all blocks before that."""
+    return (torch.arange(documents.shape[1]) - positions_in_documents(documents)).int()
+
+
+def blocked_attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask) -> Tensor:
+    knows_mask = mask is None or (isinstance(mask, Tensor) and mask.dtype == torch.int32)
+    if queries.shape[2] != keys.shape[2] or not knows_mask:  # As in generating from a cache.
+        return attend(queries, keys, values, mask)
+    output: Tensor = _forward(queries, keys, values, mask)[0]
+    return output
+
+
+def _call(name: str, tensors: Sequence[Tensor], firsts: Tensor | None, log_sums: Tensor) -> None:
+    tensors = [tensor if tensor.stride(3) == 1 else tensor.contiguous() for tensor in tensors]
+    firsts = None if firsts is None else firsts.contiguous()
+    sequences, heads, length, head_dim = tensors[0].shape
+    problem = _Problem(
+        tuple((tensor.data_ptr(), tensor.stride()[:3]) for tensor in tensors),
+        None if firsts is None else firsts.data_ptr(),
+        log_sums.data_ptr(),
+        (sequences, heads, tensors[1].shape[1], length, torch.get_num_threads()),
+    )
+    getattr(attention_library(tensors[0].dtype, head_dim), name)(ctypes.byref(problem))
+
+
+def _by_position_like(x: Tensor) -> Tensor:
+    """Laid out as the projections before and after attention want it."""
+    return x.new_empty(x.transpose(1, 2).shape).transpose(1, 2)
+
+
+def _forward_outputs(queries: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return _by_position_like(queries), queries.new_empty(queries.shape[:3], dtype=torch.float32)
+
+
+def _backward_outputs(queries: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return _by_position_like(queries), _by_position_like(queries), _by_position_like(queries)
+
+
+@torch.library.custom_op("treadle::blocked_attention", mutates_args=())
+def _forward(
+    queries: Tensor, keys: Tensor, values: Tensor, firsts: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    output, log_sums = _forward_outputs(queries)
+    _call("attention_forward", (queries, keys, values, output), firsts, log_sums)
+    return output, log_sums
+
+
+@torch.library.custom_op("treadle::blocked_attention_backward", mutates_args=())
+def _backward(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    firsts: Tensor | None,
+    output: Tensor,
+    log_sums: Tensor,
+    of_output: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of the keys and values come for each query head apart."""
+    gradients = _backward_outputs(queries)
+    tensors = (queries, keys, values, output, of_output, *gradients)
+    _call("attention_backward", tensors, firsts, log_sums)
+    return gradients
+
+
+def _keep(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs, *output)
+
+
+def _gradients(ctx: Any, of_output: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    saved = ctx.saved_tensors
+    of_queries, *shared = _backward(*saved, of_output)
+    if (key_heads := saved[1].shape[1]) != of_queries.shape[1]:
+        by_group = (x.transpose(1, 2).unflatten(2, (key_heads, -1)) for x in shared)
+        shared = [x.sum(dim=3).transpose(1, 2) for x in by_group]
+    return of_queries, *shared, None
+
+
+_forward.register_fake(_forward_outputs)
+_backward.register_fake(_backward_outputs)
+_forward.register_autograd(_gradients, setup_context=_keep)

@@ -1,0 +1,66 @@
+"""Building this folder's C++ for the processor at hand. It takes two seconds, once."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import subprocess
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from treadle.cache import cache_root
+from treadle.errors import TreadleError
+from treadle.files import atomic_file
+
+_FOLDER = Path(__file__).parent
+_FLAGS = "-std=c++17 -O3 -march=native -ffp-contract=fast -fno-strict-aliasing -fopenmp -fPIC"
+if platform.machine() == "x86_64":
+    _FLAGS += " -mprefer-vector-width=512"
+_TYPES = {torch.float32: "float", torch.bfloat16: "Bf16"}
+
+
+class BuildError(TreadleError):
+    """This machine has no compiler that takes the kernels."""
+
+
+@cache
+def library(source: str, dtype: torch.dtype, *definitions: str) -> ctypes.CDLL:
+    command = [os.environ.get("CXX", "g++"), *_FLAGS.split(), f"-DSTORED={_TYPES[dtype]}"]
+    command += [f"-D{definition}" for definition in definitions]
+    # The macros name the compiler and the instruction set, which differ among a cluster's nodes.
+    macros = sorted(_run([*command, "-dM", "-E", "-x", "c++", os.devnull]).splitlines())
+    texts = [(_FOLDER / name).read_bytes() for name in (source, "tiles.h")]
+    key = hashlib.sha256(b"".join([_FLAGS.encode(), *macros, *texts])).hexdigest()
+    # Never a recipe's `cache_dir`: a recipe from elsewhere must not choose code to run.
+    kept = cache_root() / "kernels" / f"{key[:32]}.so"
+    with suppress(OSError):
+        return ctypes.CDLL(str(kept))
+    with tempfile.TemporaryDirectory() as scratch:
+        built = Path(scratch) / kept.name
+        _run([*command, "-shared", str(_FOLDER / source), "-o", str(built)])
+        with suppress(OSError):
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_file(kept) as partial:
+                partial.write_bytes(built.read_bytes())
+            return ctypes.CDLL(str(kept))
+        try:
+            return ctypes.CDLL(str(built))
+        except OSError as error:
+            raise _failure(str(error)) from error
+
+
+def _run(command: list[str]) -> bytes:
+    try:
+        return subprocess.run(command, check=True, capture_output=True).stdout
+    except OSError as error:
+        raise _failure(str(error)) from error
+    except subprocess.CalledProcessError as error:
+        raise _failure(error.stderr.decode(errors="replace")[-300:]) from error
+
+
+def _failure(cause: str) -> BuildError:
+    return BuildError(f"Cannot build the CPU kernels: {cause}. Set train.kernels=plain.")

@@ -1,0 +1,174 @@
+// Small matrices that stay in a core's cache, and their products, in GCC's portable vectors.
+// STORED is the tensors' element type: float or Bf16.
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+#ifdef __AVX512BF16__
+#include <immintrin.h>
+#endif
+
+#if defined(__AVX512F__)
+constexpr int LANES = 16, ACCUMULATORS = 16;
+#elif defined(__AVX__)
+constexpr int LANES = 8, ACCUMULATORS = 8;
+#else
+constexpr int LANES = 4, ACCUMULATORS = 8;
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Integers __attribute__((vector_size(4 * LANES)));
+
+struct Bf16 {
+  uint16_t bits;
+  Bf16(float x) {
+    uint32_t wide;
+    std::memcpy(&wide, &x, 4);
+    bits = x != x ? 0x7fc0 : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;  // To the nearest even.
+  }
+  operator float() const {
+    uint32_t wide = uint32_t(bits) << 16;
+    float x;
+    std::memcpy(&x, &wide, 4);
+    return x;
+  }
+};
+using Stored = STORED;
+
+// Products take words of 32 bits. A word is one float, or two bf16 where the CPU multiplies pairs.
+#ifdef __AVX512BF16__
+constexpr int PER_WORD = std::is_same_v<Stored, Bf16> ? 2 : 1;
+#else
+constexpr int PER_WORD = 1;
+#endif
+
+inline Floats all(float x) { return x - Floats{}; }
+
+inline Integers lane_numbers() {
+  Integers numbers;
+  for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+  return numbers;
+}
+
+// The words that hold the numbers of `first` and then those of `second`.
+inline Floats one_after_other(Floats first, Floats second) {
+#ifdef __AVX512BF16__
+  if constexpr (PER_WORD == 2) return (Floats)_mm512_cvtne2ps_pbh(second, first);
+#endif
+  return first;
+}
+
+// The words that each hold a number of `first` and its neighbour in `second`.
+inline Floats side_by_side(Floats first, Floats second) {
+#ifdef __AVX512BF16__
+  Integers halves = lane_numbers() | (lane_numbers() + LANES) << 16;
+  if constexpr (PER_WORD == 2)
+    return (Floats)_mm512_permutexvar_epi16((__m512i)halves, (__m512i)one_after_other(first, second));
+#endif
+  return first;
+}
+
+inline Floats add_product(Floats sum, Floats left, Floats right) {
+#ifdef __AVX512BF16__
+  if constexpr (PER_WORD == 2) return _mm512_dpbf16_ps(sum, (__m512bh)left, (__m512bh)right);
+#endif
+  return sum + left * right;
+}
+
+// 2 to the power x, for x below 127. It is 0 below -100, which keeps slow denormals away.
+inline Floats power_of_two(Floats x) {
+  Floats shifted = x + 12583039.f;  // 1.5 * 2^23 + 127: the low bits become the result's exponent.
+  Floats f = x - (shifted - 12583039.f);
+  Floats series = 9.6181291e-3f + f * (1.3333558e-3f + f * 1.5403530e-4f);
+  series = 1.f + f * (0.69314718f + f * (0.24022651f + f * (5.5504109e-2f + f * series)));
+  return x < -100.f ? Floats{} : series * (Floats)((Integers)shifted << 23);
+}
+
+template <int Rows, int Columns>
+struct Tile {
+  static constexpr int VECTORS = Columns / LANES;
+  Floats at[Rows][VECTORS];
+
+  float* row(int r) { return reinterpret_cast<float*>(at[r]); }
+  const float* row(int r) const { return reinterpret_cast<const float*>(at[r]); }
+
+  // From a tensor's rows, with zeros beyond the given size.
+  void load(const Stored* __restrict from, int64_t stride, int rows, int columns) {
+    if (rows < Rows || columns < Columns) *this = {};
+    for (int r = 0; r < rows; r++, from += stride)
+      for (int c = 0; c < columns; c++) row(r)[c] = from[c];
+  }
+
+  void store(Stored* __restrict to, int64_t stride, int rows, int columns, float factor) const {
+    for (int r = 0; r < rows; r++, to += stride)
+      for (int c = 0; c < columns; c++) to[c] = row(r)[c] * factor;
+  }
+
+  // As the left side of a product, which sums along rows.
+  void pack_along_rows(Tile<Rows, Columns / PER_WORD>& words) const {
+    for (int r = 0; r < Rows; r++)
+      for (int v = 0; v < VECTORS; v += PER_WORD)
+        words.at[r][v / PER_WORD] = one_after_other(at[r][v], at[r][v + PER_WORD - 1]);
+  }
+
+  // As the right side of a product, or as a left side that is to be read transposed.
+  void pack_along_columns(Tile<Rows / PER_WORD, Columns>& words) const {
+    for (int r = 0; r < Rows; r += PER_WORD)
+      for (int v = 0; v < VECTORS; v++)
+        words.at[r / PER_WORD][v] = side_by_side(at[r][v], at[r + PER_WORD - 1][v]);
+  }
+
+  // As the right side of a product that sums along this tile's rows.
+  void pack_transposed(Tile<Columns / PER_WORD, Rows>& words) const {
+    Tile<Rows, Columns / PER_WORD> by_row;
+    pack_along_rows(by_row), by_row.transpose(words);
+  }
+
+  void transpose(Tile<Columns, Rows>& out) const {
+    Integers zipped = (lane_numbers() >> 1) + (lane_numbers() & 1) * LANES;
+    for (int r = 0; r < Rows; r += LANES)
+      for (int v = 0; v < VECTORS; v++) {
+        Floats square[LANES], next[LANES];
+        for (int i = 0; i < LANES; i++) square[i] = at[r + i][v];
+        for (int size = 1; size < LANES; size *= 2) {  // Perfect shuffles transpose a square.
+          for (int i = 0; i < LANES; i++)
+            next[i] = __builtin_shuffle(
+                square[i / 2], square[i / 2 + LANES / 2], zipped + i % 2 * LANES / 2);
+          std::copy_n(next, LANES, square);
+        }
+        for (int i = 0; i < LANES; i++) out.at[v * LANES + i][r / LANES] = square[i];
+      }
+  }
+};
+
+enum Left { AS_IT_IS, TRANSPOSED };
+enum Result { SET, ADD };
+
+// The product of two tiles of words, a patch of registers at a time.
+template <Left Reading, Result Writing, class LeftTile, int Rows, int Inner, int Columns>
+__attribute__((noinline)) void multiply(
+    const LeftTile& left, const Tile<Inner, Columns>& right, Tile<Rows, Columns>& out) {
+  constexpr int vectors = Columns / LANES, widest = ACCUMULATORS / 4;
+  constexpr int wide = vectors % widest == 0 ? widest : vectors % 2 == 0 ? 2 : 1;
+  constexpr int tall = ACCUMULATORS / wide;
+  for (int v = 0; v < vectors; v += wide)
+    for (int r = 0; r < Rows; r += tall) {
+      Floats sums[tall][wide];
+#pragma GCC unroll 16
+      for (int n = 0; n < ACCUMULATORS; n++)
+        sums[n / wide][n % wide] = Writing == ADD ? out.at[r + n / wide][v + n % wide] : Floats{};
+#pragma GCC unroll 2
+      for (int k = 0; k < Inner; k++)
+#pragma GCC unroll 16
+        for (int n = 0; n < ACCUMULATORS; n++) {
+          int i = n / wide, j = n % wide;
+          const float* word = Reading == TRANSPOSED ? left.row(k) + r + i : left.row(r + i) + k;
+          Integers repeated = *reinterpret_cast<const int32_t*>(word) + Integers{};
+          sums[i][j] = add_product(sums[i][j], (Floats)repeated, right.at[k][v + j]);
+        }
+#pragma GCC unroll 16
+      for (int n = 0; n < ACCUMULATORS; n++)
+        out.at[r + n / wide][v + n % wide] = sums[n / wide][n % wide];
+    }
+}

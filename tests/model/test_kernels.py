@@ -1,0 +1,149 @@
+"""Each CPU kernel against the plain computation."""
+
+import platform
+import shutil
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from treadle.model.attention import attend, dense_mask
+from treadle.model.build import build_model
+from treadle.model.cpu import native
+from treadle.model.cpu.blocked_attention import blocked_attend, first_keys_mask
+from treadle.model.cpu.onednn import onednn_linear
+from treadle.model.init import RandomWeights
+from treadle.model.kernels import Kernels
+from treadle.model.layers import linear
+from treadle.model.loss import Targets
+from treadle.recipe.data import Data
+from treadle.recipe.model import Init, Model
+from treadle.training.tuning import fastest_kernels
+
+HEAD_DIM = 16
+needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+in_both_types = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+
+
+@pytest.fixture(scope="module")
+def gcc():
+    if platform.system() != "Linux" or not shutil.which("g++"):
+        pytest.skip("needs GCC")
+
+
+@pytest.fixture
+def rebuilt():
+    native.library.cache_clear()
+    yield
+    native.library.cache_clear()
+
+
+def operands(length, kv_heads=2, head_dim=HEAD_DIM):
+    """Queries, keys, values, and the gradient of the output."""
+    sizes = [(2, length, heads, head_dim) for heads in (4, kv_heads, kv_heads, 4)]
+    return [torch.randn(size).transpose(1, 2) for size in sizes]
+
+
+def results(kernel, tensors, mask):
+    *inputs, grad = (tensor.detach().requires_grad_() for tensor in tensors)
+    output = kernel(*inputs, mask)
+    return [each.double() for each in (output, *torch.autograd.grad(output, inputs, grad))]
+
+
+def assert_is_attention(tensors, dtype, documents=None):
+    tensors = [tensor.to(dtype) for tensor in tensors]
+    ours = plain = None
+    if documents is not None:
+        ours, plain = first_keys_mask(documents, 0), dense_mask(documents, documents.shape[1])
+    tolerance = 2e-5 if dtype == torch.float32 else 5e-2
+    exact = results(attend, [tensor.double() for tensor in tensors], plain)
+    torch.testing.assert_close(
+        results(blocked_attend, tensors, ours), exact, atol=tolerance, rtol=tolerance
+    )
+
+
+@in_both_types
+@settings(max_examples=25)
+@given(st.integers(1, 300), st.sampled_from([1, 2, 4]), st.sampled_from([None, 0.01, 0.3]))
+def test_blocked_attention_is_attention(gcc, dtype, length, kv_heads, ends):
+    torch.manual_seed(length)
+    documents = ends and (torch.rand(2, length) < ends).cumsum(1)
+    assert_is_attention(operands(length, kv_heads), dtype, documents)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86's instruction sets")
+@pytest.mark.parametrize(
+    ("instructions", "head_dim"), [("x86-64", 6), ("haswell", 80), ("native", 128)]
+)
+def test_other_processors_and_head_sizes(gcc, rebuilt, monkeypatch, instructions, head_dim):
+    if instructions == "haswell" and "AVX" not in torch.backends.cpu.get_cpu_capability():
+        pytest.skip("needs AVX2")
+    monkeypatch.setattr(native, "_FLAGS", native._FLAGS.replace("native", instructions))
+    torch.manual_seed(0)
+    documents = (torch.rand(2, 150) < 0.02).cumsum(1)
+    assert_is_attention(operands(150, head_dim=head_dim), torch.bfloat16, documents)
+
+
+def test_scores_far_apart_neither_overflow_nor_vanish(gcc):
+    torch.manual_seed(0)
+    queries, keys, values, _ = operands(200)
+    exact = attend(queries.double() * 100, keys.double(), values.double(), None).float()
+    ours = blocked_attend(queries * 100, keys, values, None)
+    torch.testing.assert_close(ours, exact, atol=1e-3, rtol=0)
+
+
+@in_both_types
+def test_a_document_is_deaf_to_the_one_before_and_threads_change_nothing(gcc, dtype):
+    torch.manual_seed(0)
+    mask = first_keys_mask((torch.arange(200) >= 90).long().expand(2, -1), 0)
+    tensors = [tensor.to(dtype) for tensor in operands(200)]
+    edited = [torch.cat([x[:, :, :90] * 7, x[:, :, 90:]], dim=2) for x in tensors]
+    before, threads = results(blocked_attend, tensors, mask), torch.get_num_threads()
+    torch.set_num_threads(threads + 2)
+    try:
+        after = results(blocked_attend, edited, mask)
+    finally:
+        torch.set_num_threads(threads)
+    assert all(a[:, :, 90:].equal(b[:, :, 90:]) for a, b in zip(before, after, strict=True))
+
+
+@in_both_types
+@pytest.mark.parametrize("spoiled", range(3))
+def test_attention_does_not_hide_a_nan(gcc, dtype, spoiled):
+    tensors = [tensor.to(dtype) for tensor in operands(100)[:3]]
+    tensors[spoiled][0, 0, 70, 3] = torch.nan
+    assert blocked_attend(*tensors, None)[0, 0, 70].isnan().any()
+
+
+def test_without_a_compiler_a_run_keeps_to_pytorchs_attention(rebuilt, monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", str(tmp_path / "absent"))
+    shape = Model(width=128, layers=1, heads=2).shape(64)
+    data = Data(seq_len=256, sources={"text": "unread.txt"}, cache_dir=str(tmp_path))
+    assert fastest_kernels(shape, data, 2, torch.bfloat16) == Kernels()
+
+
+@needs_onednn
+@pytest.mark.parametrize("masked", [False, True])
+def test_the_fast_kernels_give_the_plain_gradients(gcc, masked):
+    torch.manual_seed(0)
+    shape = Model(width=64, layers=2, heads=4, kv_heads=2, qk_norm=True, qkv_bias=True).shape(200)
+    tokens = torch.randint(200, (2, 150))
+    documents = (torch.rand(2, 150) < 0.02).cumsum(1) if masked else None
+
+    def gradients(kernels):
+        model = build_model(shape, RandomWeights(shape, Init(std=0.1), 0)).requires_grad_()
+        kernels.install(model)
+        loss = model(tokens, documents, Targets.of(tokens.roll(-1, 1).numpy()))
+        return [loss, *torch.autograd.grad(loss.sum(), list(model.parameters()))]
+
+    fast = Kernels(onednn=True, blocked_attention=True)
+    torch.testing.assert_close(gradients(fast), gradients(Kernels()), atol=2e-4, rtol=1e-4)
+
+
+@needs_onednn
+def test_the_fast_product_serves_packed_workers():
+    x, weight = torch.randn(6, 5, 8, requires_grad=True), torch.randn(3, 7, 8, requires_grad=True)
+    outputs = [multiply(x, weight) for multiply in (linear, onednn_linear)]
+    results = ([y, *torch.autograd.grad(y.square().sum(), (x, weight))] for y in outputs)
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
