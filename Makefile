@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 export PATH := $(abspath $(BIN)):$(CURDIR)/.tools/llama/bin:$(PATH)
 
-.PHONY: demo test test-all test-external test-gpu acceptance bench lint docs
+.PHONY: demo test test-all test-external test-gpu acceptance peers bench lint docs
 
 demo: $(VENV)/.base
 	$(BIN)/treadle demo
@@ -25,8 +25,11 @@ test-gpu: $(VENV)/.dev
 acceptance: $(VENV)/.dev
 	$(BIN)/pytest -m acceptance --timeout 0 --capture no
 
-bench: $(VENV)/.dev
+peers: .tools/peers
+
+bench: $(VENV)/.dev peers
 	$(BIN)/python benchmarks/throughput.py
+	$(BIN)/python benchmarks/throughput.py --precision fp32 --shape 20m
 	$(BIN)/python benchmarks/throughput.py --suite levels
 	$(BIN)/python benchmarks/throughput.py --suite gossip
 	$(BIN)/python benchmarks/data.py
@@ -43,6 +46,10 @@ lint: $(VENV)/.dev
 
 docs: $(VENV)/.base
 	$(BIN)/python -m treadle.recipe.reference > docs/recipe.md
+
+.tools/peers: benchmarks/peers.txt | $(VENV)/.base
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $@ --requirement $<
+	touch $@
 
 $(VENV)/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

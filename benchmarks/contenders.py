@@ -1,10 +1,10 @@
 """One contender of throughput.py. It takes a step whenever a line arrives on standard input."""
 
+import importlib.machinery
 import json
 import os
 import resource
 import sys
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -13,15 +13,26 @@ import torch
 ADAMW = {"lr": 1e-3, "eps": 1e-8, "weight_decay": 0.1}
 BETAS = (0.9, 0.95)
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+PEERS_FOLDER = str(Path(__file__).parents[1] / ".tools/peers")
+
+
+def is_installed(peer):
+    return importlib.machinery.PathFinder.find_spec(peer, [*sys.path, PEERS_FOLDER]) is not None
 
 
 def end_turn():
     """Tell the driver that a step is done, and wait to be let go again."""
     if DEVICE == "cuda":
         torch.cuda.synchronize()
-    print("done", file=TO_DRIVER, flush=True)
-    if not sys.stdin.readline():
+    print(peak_bytes(), file=TO_DRIVER, flush=True)
+    order = sys.stdin.readline()
+    if not order:
         sys.exit(1)
+    if order.strip() == "tune":
+        from treadle.training.heap import keep_freed_memory
+
+        keep_freed_memory()
 
 
 def random_tokens(job):
@@ -29,31 +40,33 @@ def random_tokens(job):
     return np.random.default_rng(0).integers(job["shape"]["vocab_size"], size=rows * job["seq_len"])
 
 
-def run_treadle(job):
+def run_treadle(job, scratch):
     """The whole of `treadle train`: its data stream, logging, and final checkpoint and model."""
     import treadle
+    from treadle.files import atomic_file
 
     class TakeTurns(treadle.Hook):
         def on_step(self, report):
             end_turn()
 
-    with tempfile.TemporaryDirectory() as scratch:
-        np.save(Path(scratch) / "tokens.npy", random_tokens(job).astype(np.uint32))
-        train = {key: job[key] for key in ("steps", "batch_size", "precision", "compile")}
-        recipe = {
-            "model": job["shape"],
-            "data": {
-                "seq_len": job["seq_len"],
-                "sources": {"random": "tokens.npy"},
-                "validation_fraction": 0,
-            },
-            "train": train | {"micro_batch_size": job["micro_batch_size"]},
-            "optimizer": {"name": "adamw", **ADAMW},
-            "schedule": {"name": "constant"},
-            "logging": {"slow_step": "1d"},
-        }
-        recipe = treadle.Recipe.from_dict(recipe, job["overrides"], folder=Path(scratch))
-        result = treadle.train(recipe, Path(scratch) / "run", hooks=[TakeTurns()])
+    with atomic_file(scratch / "tokens.npy") as partial, partial.open("wb") as file:
+        np.save(file, random_tokens(job).astype(np.uint32))
+    keys = ("steps", "batch_size", "micro_batch_size", "precision", "compile")
+    recipe = {
+        "model": job["shape"],
+        "data": {
+            "seq_len": job["seq_len"],
+            "sources": {"random": "tokens.npy"},
+            "validation_fraction": 0,
+        },
+        "train": {key: job[key] for key in keys},
+        "optimizer": {"name": "adamw", **ADAMW},
+        "schedule": {"name": "constant"},
+        "logging": {"slow_step": "1d"},
+        "parallel": {"timeout": "1d"},
+    }
+    recipe = treadle.Recipe.from_dict(recipe, job["overrides"], folder=scratch)
+    result = treadle.train(recipe, scratch / "run", hooks=[TakeTurns()])
     assert result.status == "finished", result
 
 
@@ -73,9 +86,10 @@ def transformers_loss(job):
         use_cache=False,
         attn_implementation="sdpa",
     )
-    model = LlamaForCausalLM(config).to(DEVICE)
+    with torch.device(DEVICE):
+        model = LlamaForCausalLM(config)
     forward = torch.compile(model) if job["compile"] else model
-    return model, lambda tokens: forward(input_ids=tokens, labels=tokens).loss
+    return model, model.model.layers, lambda tokens: forward(input_ids=tokens, labels=tokens).loss
 
 
 def litgpt_loss(job):
@@ -104,19 +118,69 @@ def litgpt_loss(job):
     if shape["tie_embeddings"]:
         model.transformer.wte.weight = model.lm_head.weight
     forward = torch.compile(model) if job["compile"] else model
-    return model, lambda tokens: chunked_cross_entropy(forward(tokens), tokens.roll(-1, dims=1))
+    return (
+        model,
+        model.transformer.h,
+        lambda tokens: chunked_cross_entropy(forward(tokens), tokens.roll(-1, dims=1)),
+    )
+
+
+def torchtitan_loss(job):
+    """As torchtitan has it: each block compiled by itself, and the loss too."""
+    from torchtitan.components.loss import cross_entropy_loss
+    from torchtitan.models.llama3 import Transformer, TransformerModelArgs
+
+    shape = job["shape"]
+    arguments = TransformerModelArgs(
+        dim=shape["width"],
+        n_layers=shape["layers"],
+        n_heads=shape["heads"],
+        n_kv_heads=shape["kv_heads"],
+        vocab_size=shape["vocab_size"],
+        multiple_of=shape["ffn"],  # A small feed-forward size is rounded up to this.
+        ffn_dim_multiplier=0.1,
+        max_seq_len=job["seq_len"],
+    )
+    with torch.device(DEVICE), torch.no_grad():
+        model = Transformer(arguments)
+        model.init_weights()
+    if shape["tie_embeddings"]:
+        model.tok_embeddings.weight = model.output.weight
+    summed = torch.compile(cross_entropy_loss) if job["compile"] else cross_entropy_loss
+    for block in model.layers.values() if job["compile"] else ():
+        block.compile(fullgraph=True)
+    return (
+        model,
+        model.layers.values(),
+        lambda tokens: summed(model(tokens), tokens.roll(-1, dims=1)) / tokens.numel(),
+    )
+
+
+PEERS = {"transformers": transformers_loss, "litgpt": litgpt_loss, "torchtitan": torchtitan_loss}
+
+
+def shard(model, blocks, job):
+    from torch.distributed import fsdp, init_process_group
+
+    init_process_group("nccl" if DEVICE == "cuda" else "gloo")
+    dtype = torch.bfloat16 if job["precision"] == "bf16" else torch.float32
+    for module in (*blocks, model):
+        fsdp.fully_shard(module, mp_policy=fsdp.MixedPrecisionPolicy(dtype, torch.float32))
 
 
 def run_peer(job):
     """A bare loop around the peer's model: no data loader, no logging and no checkpoint."""
-    if job["allocator"]:
-        from treadle.training.tuning import keep_freed_memory
-
-        keep_freed_memory()
-    model, loss_of = {"transformers": transformers_loss, "litgpt": litgpt_loss}[job["trainer"]](job)
+    if job["trainer"] != "transformers":
+        sys.path.append(PEERS_FOLDER)
+    if DEVICE == "cuda":
+        torch.cuda.set_device(RANK)
+    model, blocks, loss_of = PEERS[job["trainer"]](job)
+    assert sum(parameter.numel() for parameter in model.parameters()) == job["parameters"]
+    if RANKS > 1:
+        shard(model, blocks, job)
     optimizer = torch.optim.AdamW(model.parameters(), betas=BETAS, fused=True, **ADAMW)
     batches = torch.from_numpy(random_tokens(job)).view(-1, job["batch_size"], job["seq_len"])
-    for batch in batches[: job["steps"]].to(DEVICE):
+    for batch in batches[: job["steps"], RANK::RANKS].contiguous().to(DEVICE):
         for tokens in batch.split(job["micro_batch_size"]):
             with torch.autocast(DEVICE, torch.bfloat16, enabled=job["precision"] == "bf16"):
                 loss = loss_of(tokens)
@@ -131,13 +195,18 @@ def run_peer(job):
 def peak_bytes():
     if DEVICE == "cuda":
         return torch.cuda.max_memory_allocated()
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux that figure would start from the driver's.
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
 
 if __name__ == "__main__":
     TO_DRIVER = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Whatever a library prints must not reach the driver.
     described = json.loads(sys.argv[1])
-    (run_treadle if described["trainer"] == "treadle" else run_peer)(described)
+    if described["trainer"] == "treadle":
+        run_treadle(described, Path(sys.argv[2]))
+    else:
+        run_peer(described)
     print(peak_bytes(), file=TO_DRIVER, flush=True)
