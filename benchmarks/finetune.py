@@ -104,23 +104,25 @@ def train_with_trl(options, out, clock):
     if {parameter.dtype for parameter in trainer.model.parameters()} != {torch.float32}:
         sys.exit("TRL did not keep the weights in fp32 as treadle does, so the two would differ.")
     trainer.train()
+    if options.keep:
+        trainer.save_model(str(out / "run/model"))
 
 
 def run_contender(options):
     train = train_with_treadle if options.contender == "treadle" else train_with_trl
     clock = Clock()
-    with tempfile.TemporaryDirectory() as out:
-        train(options, Path(out), clock)
+    with tempfile.TemporaryDirectory() as scratch:
+        train(options, options.keep / options.contender if options.keep else Path(scratch), clock)
     usage = resource.getrusage(resource.RUSAGE_SELF)
     peak_gib = usage.ru_maxrss / (1 << (30 if sys.platform == "darwin" else 20))
     cpu_seconds = usage.ru_utime + usage.ru_stime
     print("\n" + json.dumps(clock.figures | {"cpu_seconds": cpu_seconds, "peak_gib": peak_gib}))
 
 
-def measure(name):
+def measure(name, precision):
     began = time.perf_counter()
     output = subprocess.check_output(
-        [sys.executable, *sys.argv, "--contender", name],
+        [sys.executable, *sys.argv, "--contender", name, "--precision", precision],
         env=os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"},
         text=True,
     )
@@ -129,12 +131,21 @@ def measure(name):
     return figures
 
 
+def native_precision():
+    import torch
+
+    from treadle.model.build import pick_device, pick_dtype
+
+    return "bf16" if pick_dtype(pick_device(), "auto") == torch.bfloat16 else "fp32"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("file")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--examples", type=int, default=200)
-    parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16")
+    parser.add_argument("--precision", choices=["bf16", "fp32"], help="bf16 if the hardware has it")
+    parser.add_argument("--keep", type=Path, help="a new folder for CONTENDER/run/model")
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument("--contender", choices=CONTENDERS, help=argparse.SUPPRESS)
@@ -142,7 +153,11 @@ def main():
     if options.contender:
         run_contender(options)
         return
-    rounds = [{name: measure(name) for name in options.only} for _ in range(options.repeats)]
+    if options.keep and (options.keep.exists() or options.repeats > 1):
+        parser.error("--keep takes a new folder and one repeat, or treadle would resume its run")
+    precision = options.precision or native_precision()
+    print(f"{options.examples} examples in {precision}")
+    rounds = [{n: measure(n, precision) for n in options.only} for _ in range(options.repeats)]
     medians = {
         name: {key: statistics.median(one[name][key] for one in rounds) for key in figures}
         for name, figures in rounds[0].items()

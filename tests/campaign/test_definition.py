@@ -1,6 +1,7 @@
 import pytest
 
 from support.campaigns import tiny_campaign, write_campaign
+from support.searches import write_search
 from treadle.campaign.definition import Campaign
 from treadle.campaign.layout import lay_out
 from treadle.campaign.space import Point
@@ -108,3 +109,14 @@ def test_a_dry_run_on_slurm_shows_the_script(cli, tmp_path):
     script = cli("campaign", "run", tiny_campaign(tmp_path), *flags, "--json").json["script"]
     assert "--time=4:00:00" in script
     assert not (tmp_path / "out").exists()
+
+
+def test_a_file_that_is_meant_for_another_command_is_told_so(cli, tmp_path):
+    campaign, search = tiny_campaign(tmp_path), write_search(tmp_path)
+    for arguments, words in [
+        (("campaign", "run", tmp_path / "base.yaml"), "is a recipe"),
+        (("campaign", "run", search), "treadle mix search"),
+        (("mix", "search", campaign), "treadle campaign run"),
+    ]:
+        done = cli(*arguments, "--dry-run")
+        assert (done.code, words in done.err) == (2, True)

@@ -152,3 +152,10 @@ def test_a_hub_benchmark_is_recorded_by_commit_and_then_needs_no_network(monkeyp
     assert online.revision == "c0"
     with pytest.raises(InputError, match="no network"):
         open_task(Task(name="nq"))
+
+
+def test_choices_read_alike_from_a_mac_or_a_web_page(tmp_path):
+    path = tmp_path / "quiz.csv"
+    path.write_text("question,A,B,answer\nA\xa0drink?,the\u0301,bois,th\xe9\n", "utf-8")
+    (example,) = open_task(Task(name="quiz", path=str(path))).examples
+    assert (example.prompt, example.answer) == ("Question: A drink?\nAnswer:", "th\xe9")

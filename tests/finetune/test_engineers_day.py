@@ -67,6 +67,11 @@ def test_the_check_finds_overlong_only_what_finetune_would_cut(desk, tmp_path, c
     assert cli("inspect", desk / "faq.csv", "--model", longer, "--json").json["overlong"] == []
 
 
+def test_an_old_workbook_gets_the_formats_to_save_it_in(tmp_path, cli):
+    (tmp_path / "faq.xls").write_bytes(b"\xd0\xcf\x11\xe0" + bytes(500))
+    assert "Save it as one of .csv" in cli("inspect", tmp_path / "faq.xls").err
+
+
 def test_a_tenth_is_held_out_with_all_its_repeats(run):
     lines = (run / "held_out.jsonl").read_text("utf-8").splitlines()
     asked = [json.loads(line)["messages"][0]["content"] for line in lines]

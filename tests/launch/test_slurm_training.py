@@ -61,6 +61,13 @@ def test_a_separate_evaluation_is_a_job_of_its_own(cli, slurm_cluster, reference
     assert "loss/loss" in str(run.read_metrics()[-1])
 
 
+def test_a_job_that_can_never_start_is_pointed_out(cli, slurm_cluster, reference, tmp_path):
+    flags = ("--slurm", "--partition", "brief", "--time", "4h", "--json")
+    sent = cli("train", reference.recipe, "--out", tmp_path / "run", *flags)
+    call("scancel", sent.json["job_id"])
+    assert "cannot start as it is: Slurm says PartitionTimeLimit" in sent.err
+
+
 def test_prepare_as_an_array_equals_prepare_here(cli, slurm_cluster, tmp_path, monkeypatch):
     (tmp_path / FOLDER).mkdir()
     monkeypatch.chdir(tmp_path / FOLDER)

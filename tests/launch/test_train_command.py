@@ -68,6 +68,8 @@ def test_mistakes_are_found_before_anything_starts(
         (("--gpus", 8), "--gpus needs --slurm"),
         (("--dry-run",), "--dry-run needs --slurm"),
         (("--nproc", 0), "--nproc must be at least 1"),
+        (("--slurm", "--mem", "8G"), "--sbatch=--mem"),
+        (("--slurm", "--time", "4:00", "--grace", 300), "For hours, write 4:00:00"),
     ],
 )
 def test_flags_that_cannot_be_followed(cli, reference, tmp_path, flags, words):

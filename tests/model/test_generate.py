@@ -25,20 +25,24 @@ def loaded(folder):
     return load(folder, "cpu", "fp32")
 
 
-def greedy_in_transformers(folder, prompt, tokens):
+def greedy_in_transformers(folder, prompt, tokens, **settings):
     import transformers
 
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    padding_rows = list(range(257, 320))
-    written = model.generate(
-        torch.tensor([prompt]), max_new_tokens=tokens, suppress_tokens=padding_rows, do_sample=False
-    )
+    settings |= {"suppress_tokens": list(range(257, 320)), "do_sample": False}
+    written = model.generate(torch.tensor([prompt]), max_new_tokens=tokens, **settings)
     return [token for token in written[0, len(prompt) :].tolist() if token != 256]
 
 
 def test_a_batch_of_unequal_prompts_continues_as_each_does_in_transformers(loaded, folder):
     expected = [greedy_in_transformers(folder, prompt, 20) for prompt in PROMPTS]
     assert loaded.generate(PROMPTS, max_tokens=20) == expected
+
+
+def test_the_repetition_penalty_is_that_of_transformers(loaded, folder):
+    expected = [greedy_in_transformers(folder, ids, 40, repetition_penalty=1.3) for ids in PROMPTS]
+    penalised = loaded.generate(PROMPTS, max_tokens=40, sampling=Sampling(repetition_penalty=1.3))
+    assert penalised == expected != loaded.generate(PROMPTS, max_tokens=40)
 
 
 def test_sequences_that_stop_leave_the_others_unchanged(loaded):
@@ -102,6 +106,7 @@ def test_the_command_prints_the_prompt_and_its_continuation(cli, folder, loaded)
         (["--temperature", "nan"], "temperature"),
         (["--top-k", 0], "top-k"),
         (["--top-p", 1.5], "top-p"),
+        (["--repetition-penalty", 0], "repetition penalty"),
         (["--max-tokens", 0], "1 or more"),
         (["--max-tokens", 10**12], "limit"),
         (["--device", "tpu"], "tpu"),

@@ -80,18 +80,19 @@ def runs(tmp_path_factory):
     moving = gossip("atc one_peer_exponential")
     treadle.train(moving, root / "moved workers", stop_at=2)
 
-    launches = {4: [], 3: [], 2: []}
+    launches = {4: [], 2: [], 3: []}
     for job, layout in CASES:
         count, settings = LAYOUTS[layout]
         launches[count].append((recipe(JOBS[job], settings), root / f"{job}, {layout}", None))
     for count in (4, 2):
         launches[count] += [(gossip(name), root / f"{name}, {count}", None) for name in GOSSIP]
     launches[4].append((moving, root / "moved workers", 4))
-    launches[2].append((moving, root / "moved workers", 6))
+    launches[2].append((moving, root / "moved workers", 7))  # The decay has begun.
     for job in ("adamw", "muon"):
         launches[4].append(
             (recipe(JOBS[job], LAYOUTS["shards x tensor"][1]), root / f"{job} moved", 7)
         )
+        launches[2].append((recipe(JOBS[job], SHARDED), root / f"{job} moved", 10))
         launches[3].append((recipe(JOBS[job], SHARDED), root / f"{job} moved", 13))
     launches[3].append((recipe(lora, SHARDED), root / "lora, shards", None))
     offloaded = recipe(JOBS["muon"], SHARDED, {"parallel.cpu_offload": True})
@@ -131,7 +132,7 @@ def test_every_gradient_matches_one_process(runs, job, layout):
 
 
 @pytest.mark.parametrize("job", ["adamw", "muon"])
-def test_a_run_moves_from_four_ranks_to_three_to_one(runs, job):
+def test_a_run_moves_from_four_ranks_to_two_to_three_to_one(runs, job):
     assert_same_losses(runs / job, runs / f"{job} moved")
 
 
@@ -158,7 +159,11 @@ def test_spread_workers_match_packed_ones(runs, name, count):
 
 
 def test_workers_resume_under_another_placement(runs):
-    assert_same_losses(runs / "atc one_peer_exponential", runs / "moved workers")
+    whole, moved = runs / "atc one_peer_exponential", runs / "moved workers"
+    assert_same_losses(whole, moved)
+    assert metrics(moved, "lr") == metrics(whole, "lr")
+    distances = metrics(whole, "worker_distance")
+    assert metrics(moved, "worker_distance") == pytest.approx(distances, abs=1e-4)
 
 
 def test_checkpoints_hold_nothing_pickled(runs):

@@ -35,7 +35,8 @@ def test_the_demo_runs_from_a_wheel(tmp_path):
     run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
     (wheel,) = tmp_path.glob("*.whl")
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", wheel)
-    assert (tmp_path / "site/treadle/py.typed").exists()
+    for name in ("py.typed", "model/cpu/attention.cpp", "model/cpu/tiles.h"):
+        assert (tmp_path / "site/treadle" / name).exists()
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
     assert "site" in run(sys.executable, "-c", "import treadle; print(treadle.__file__)", **outside)
     assert "sources" in run(tmp_path / "site/bin/treadle", "init", **outside)
@@ -60,6 +61,7 @@ def test_the_demo_beats_gzip_when_installed_from_git(tmp_path):
 @pytest.mark.external
 def test_the_throughput_benchmark_runs():
     options = ["--shape", "tiny", "--steps", "2", "--no-compile"]
+    options += ["--only", "transformers", "--batch-size", "1"]
     table = run(sys.executable, ROOT / "benchmarks/throughput.py", *options)
     assert "| treadle |" in table
     assert "| transformers, eager |" in table

@@ -102,6 +102,7 @@ def test_a_saved_recipe_reads_back_the_same(load, tmp_path):
         ("train:\n\tsteps: 1", "not tabs"),
         ("seed: !!python/object/apply:os.getpid []", "not valid YAML"),
         ("a: " + "[" * 5000, "over the limit"),
+        ("```", "Remove the ``` lines"),
         ("a: &a [*a]", "over the limit"),
         (
             "\n".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9 if n else 1}]" for n in range(12)),
@@ -149,6 +150,11 @@ def test_starting_from_a_model_drops_the_files_initialisation():
     values = {"model": {"width": 64, "init": {"name": "mitchell"}}}
     assert apply_overrides(values, ["model.from=base"]) == {"model": {"width": 64, "from": "base"}}
     assert "init" in apply_overrides(values, ["model.init.std=0.1", "model.from=base"])["model"]
+
+
+def test_a_share_may_be_a_percentage(load):
+    recipe = load().with_overrides(["data.validation_fraction=10%", "schedule.min_ratio=2.5%"])
+    assert (recipe.data.validation_fraction, recipe.schedule.min_ratio) == (0.1, 0.025)
 
 
 def test_a_chain_of_merges_is_not_taken_for_deep_nesting():

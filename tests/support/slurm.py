@@ -101,7 +101,7 @@ def _configuration(folder):
         "RealMemory=4096 Gres=gpu:2"
         for name, port in zip(NODES, node_ports, strict=True)
     ]
-    partitions = PREEMPTIBLE | {"urgent": "PriorityTier=2"}
+    partitions = PREEMPTIBLE | {"urgent": "PriorityTier=2", "brief": "MaxTime=60"}
     lines += [f"PartitionName={name} Nodes=ALL {rules}" for name, rules in partitions.items()]
     return "\n".join(lines) + "\n"
 

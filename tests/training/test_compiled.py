@@ -1,3 +1,5 @@
+from dataclasses import asdict
+
 import pytest
 import torch
 
@@ -12,19 +14,14 @@ MASKED = {"data.document_masking": True, "train.micro_batch_size": 3, "train.z_l
 
 
 @pytest.mark.external
-@pytest.mark.parametrize(
-    "kernels",
-    [{"blocked_attention": True, "blocked_products": True}, {"onednn": True}],
-    ids=["blocked", "onednn"],
-)
-def test_the_tuned_path_matches_the_plain_one_and_resumes_exactly(tmp_path, monkeypatch, kernels):
+def test_the_tuned_path_matches_the_plain_one_and_resumes_exactly(tmp_path, monkeypatch):
     plain = tiny_recipe(tmp_path, MASKED | {"train.kernels": "plain"})
     treadle.train(plain, tmp_path / "plain")
-    monkeypatch.setattr("treadle.training.choices.fastest_kernels", lambda *_: Kernels(**kernels))
+    monkeypatch.setattr("treadle.training.choices.fastest_kernels", lambda *_: Kernels(True, True))
     tuned = tiny_recipe(tmp_path, MASKED | {"train.compile": True, "train.recompute_every": 1})
     result = treadle.train(tuned, tmp_path / "tuned")
     assert result.hardware["compile"]
-    assert kernels.items() <= result.hardware["kernels"].items()
+    assert result.hardware["kernels"] == asdict(Kernels(True, True))
     expected = metrics(tmp_path / "plain", "loss")
     assert metrics(tmp_path / "tuned", "loss") == pytest.approx(expected, abs=1e-5)
     for stop_at in (5, None):

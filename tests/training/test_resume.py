@@ -225,6 +225,7 @@ def test_a_run_outlives_the_model_that_it_started_from(tmp_path):
     [
         ({"parallel.shard": 2}, "needs 2 processes, not 1"),
         ({"model.carry.step": True}, "has nothing left"),
+        ({"model.init.name": "lingua"}, "model.init has no effect beside model.from"),
     ],
 )
 def test_a_refused_recipe_leaves_no_folder(tmp_path, changes, named):

@@ -23,6 +23,8 @@ class Activity(NamedTuple):
     state: Literal["queued", "running", "preempted"]
     reason: str | None = None
     """Why Slurm has it wait."""
+    obstacle: str | None = None
+    """A warning, if it would wait for ever."""
 
 
 @dataclass
@@ -132,4 +134,4 @@ def _in_slurm(job: QueuedJob) -> Activity:
         return Activity("running")
     was_running = job.restarts or job.state in ("SUSPENDED", "STOPPED", "PREEMPTED")
     reason = None if job.reason == "None" else job.reason
-    return Activity("preempted" if was_running else "queued", reason)
+    return Activity("preempted" if was_running else "queued", reason, job.obstacle)

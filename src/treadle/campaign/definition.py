@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from treadle.errors import RecipeError
 from treadle.recipe.fields import (
     Count,
     CountOrZero,
@@ -154,7 +155,7 @@ class Campaign(Execution):
     def load(cls, path: str | os.PathLike[str], overrides: Overrides = ()) -> Self:
         """Read a file. An override sets a key of the campaign, or else one of its recipe."""
         file = Path(path)
-        values = read_yaml(file)
+        values = read_definition(file, "campaign")
         of_recipe = {}
         for key, value in parse_overrides(overrides).items():
             section, _, inner = key.partition(".")
@@ -177,6 +178,20 @@ class Campaign(Execution):
             )
         stated = recipe.model_dump(mode="json", by_alias=True, exclude_unset=True)
         return campaign.model_copy(update={"recipe": stated})
+
+
+def read_definition(file: Path, kind: Literal["campaign", "search"]) -> dict[str, Any]:
+    """A campaign or search file's keys. A file that is meant for another command is refused."""
+    values = read_yaml(file)
+    if "model" in values and "recipe" not in values:
+        raise RecipeError(
+            f"{file} is a recipe. Name it in a {kind} file, as `recipe: {file.name}`, "
+            "or run it with `treadle train`."
+        )
+    mark, other = ("targets", "mix search") if kind == "campaign" else ("grid", "campaign run")
+    if mark in values and ("grid" in values) != ("targets" in values):
+        raise RecipeError(f"{file} has `{mark}`, so it is meant for `treadle {other}`.")
+    return values
 
 
 def plain_number(value: float) -> float:

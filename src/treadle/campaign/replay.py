@@ -22,21 +22,22 @@ _DIVERGED = ("nan", "inf", "infinity", "diverged")
 
 
 def replay(space: Space, policy: Policy, table: Path) -> Progress:
-    recorded = read_losses(space, table)
+    recorded, outside = read_losses(space, table)
+    hint = f" Rows outside the grid are passed over, such as {outside}." if outside else ""
 
     def look_up(point: Point) -> float:
         if point not in recorded:
             raise InputError(
                 f"{table} has no result for {space.describe(point)}, which the policy "
-                f"{policy.name} asks for. Add the row, or choose a policy that asks for less."
+                f"{policy.name} asks for. Add the row, or choose a policy that asks for less.{hint}"
             )
         return recorded[point]
 
     return simulate(space, policy, look_up)
 
 
-def read_losses(space: Space, path: Path) -> dict[Point, float]:
-    """The table's rows that lie in the space."""
+def read_losses(space: Space, path: Path) -> tuple[dict[Point, float], str | None]:
+    """The table's rows that lie in the space, and a description of the first that does not."""
     names = [*space.grid, "seed", "horizon", "val_loss"]
     table = read_table(path, lambda row: all(find_column(row, name) for name in names))
     if not table.records:
@@ -51,8 +52,15 @@ def read_losses(space: Space, path: Path) -> dict[Point, float]:
         for p in space.points()
     }
     losses: dict[Point, float] = {}
+    outside = None
     for record in table.records:
-        point = points.get(_spellings([record.values.get(axis) for axis in axes]))
+        cells = [record.values.get(axis) for axis in axes]
+        point = points.get(_spellings(cells))
+        if point is None and outside is None:
+            shown = (
+                f"{axis} '{cell_text(cell)[:40]}'" for axis, cell in zip(axes, cells, strict=True)
+            )
+            outside = f"{record.unit} {record.number} ({', '.join(shown)})"
         if point is None or (loss := _loss(record, loss_column)) is None:
             continue
         if losses.setdefault(point, loss) != loss:
@@ -60,7 +68,7 @@ def read_losses(space: Space, path: Path) -> dict[Point, float]:
                 f"{record.place}: {space.describe(point)} has another loss in an earlier row. "
                 "Keep one; if they differ in a further column, add its key to the grid."
             )
-    return losses
+    return losses, outside
 
 
 def _number(value: Any) -> float | None:

@@ -72,6 +72,7 @@ class Runner:
         self.jobs = job_limit(execution, slurm)
         self._execution = execution
         self._slurm = slurm
+        self._obstacles_told: set[str | None] = set()
         self._code = freeze_code(folder.path / "code")
         self._workers = LocalWorkers(folder, self._code, self.jobs)
         # In this order, so that a trial that ends meanwhile is in one of them at least.
@@ -157,7 +158,12 @@ class Runner:
             raise CampaignStoppedError("The campaign was cancelled. The same command continues it.")
 
     def _notice_endings(self) -> bool:
-        ended = self._open().keys() - observe(self.folder, self._histories).keys()
+        active = observe(self.folder, self._histories)
+        for activity in active.values():
+            if activity.obstacle and activity.reason not in self._obstacles_told:
+                self._obstacles_told.add(activity.reason)
+                warn(activity.obstacle)
+        ended = self._open().keys() - active.keys()
         for name in sorted(ended):
             history = self._histories[name]
             attempt = history.close(self.folder, name)

@@ -104,6 +104,6 @@ class StoredGrid:
 def _stem(space: Space, point: Point) -> str:
     settings = space.settings[point.setting].items()
     label = "-".join(f"{key.rpartition('.')[2]}-{value_text(value)}" for key, value in settings)
-    label = f"h{space.horizons[point.horizon]}-{label}"
+    label = f"h{space.horizons[point.horizon]}-{label}".replace("e+", "e")  # 1e+30 is not 1e-30.
     label = re.sub(r"[^\w.]+", "-", label, flags=re.ASCII)[:_LONGEST_LABEL].rstrip("-")
     return f"{label}-{space.cell(point).identity[:8]}"

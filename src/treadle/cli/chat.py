@@ -18,6 +18,7 @@ def chat(
     max_tokens: int = 512,
     temperature: float = 0.0,
     top_p: float = 1.0,
+    repetition_penalty: float = 1.0,
     seed: int | None = None,
     device: str = "auto",
     precision: Literal["auto", "fp32", "bf16"] = "auto",
@@ -38,6 +39,8 @@ def chat(
         0 always takes the likeliest token.
     top_p
         Draw only from the likeliest tokens whose probabilities add up to this.
+    repetition_penalty
+        Above 1, tokens that have already occurred become less likely. Try 1.1 against loops.
     seed
         The same seed gives the same replies.
     device
@@ -51,7 +54,7 @@ def chat(
     from treadle.model.generate import Sampling
     from treadle.model.loading import load
 
-    sampling = Sampling(temperature, top_p=top_p, seed=seed)
+    sampling = Sampling(temperature, None, top_p, seed, repetition_penalty)
     loaded = load(model, device, precision, revision)
     if not loaded.tokenizer.chat_template:
         warn(f"{model} has no chat template, so it was probably never trained to answer.")

@@ -19,6 +19,7 @@ def generate(
     temperature: float = 0.8,
     top_k: int | None = None,
     top_p: float = 1.0,
+    repetition_penalty: float = 1.0,
     seed: int = 0,
     device: str = "auto",
     precision: Literal["auto", "fp32", "bf16"] = "auto",
@@ -41,6 +42,8 @@ def generate(
         Draw only from this many of the likeliest tokens.
     top_p
         Draw only from the likeliest tokens whose probabilities add up to this.
+    repetition_penalty
+        Above 1, tokens that have already occurred become less likely. Try 1.1 against loops.
     seed
         The same seed gives the same text.
     device
@@ -53,7 +56,7 @@ def generate(
     from treadle.model.generate import Sampling
     from treadle.model.loading import load
 
-    sampling = Sampling(temperature, top_k, top_p, seed)
+    sampling = Sampling(temperature, top_k, top_p, seed, repetition_penalty)
     loaded = load(model, device, precision, revision)
     ids = loaded.prompt_ids(prompt)
     pieces = loaded.stream(ids, max_tokens=max_tokens, sampling=sampling)

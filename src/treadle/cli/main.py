@@ -52,7 +52,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return build_app()(arguments, exit_on_error=False, print_error=False) or 0
     except CycloptsError as error:
         command = " ".join(["treadle", *(error.command_chain or ())])
-        return _complain(f"{error} See `{command} --help`.", EXIT_BAD_INPUT)
+        hint = f"See `{command} --help`."
+        if "--slurm" in (sys.argv if arguments is None else arguments):
+            hint += " Other options of sbatch are given as in --sbatch=--mem=64G."
+        return _complain(f"{error} {hint}", EXIT_BAD_INPUT)
     except TreadleError as error:
         return _complain(str(error), error.exit_code)
     except KeyboardInterrupt:

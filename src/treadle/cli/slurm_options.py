@@ -1,16 +1,20 @@
 """The flags of every command that can go to Slurm, and what such a command prints."""
 
+import re
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Annotated
 
 from cyclopts import Parameter
 
 from treadle.cli.output import show
+from treadle.console import warn
 from treadle.errors import InputError
+from treadle.launch.slurm.client import SlurmError
 from treadle.launch.slurm.job import Job
 from treadle.launch.slurm.options import SlurmOptions
 from treadle.launch.slurm.script import render_script
-from treadle.launch.slurm.submission import submit
+from treadle.launch.slurm.submission import poll, submit
 
 
 @Parameter(name="*", group="Slurm", negative="")
@@ -54,6 +58,10 @@ class SlurmFlags:
                 if getattr(self, flag.name) != flag.default:
                     raise InputError(f"--{flag.name.replace('_', '-')} needs --slurm.")
             return None
+        if re.fullmatch(r"\d+:\d+", self.time or ""):
+            warn(
+                f"to Slurm, --time {self.time} is minutes and seconds. For hours, write {self.time}:00."
+            )
         return SlurmOptions(
             partition=self.partition,
             account=self.account,
@@ -80,6 +88,9 @@ def submit_and_show(job: Job, *, dry_run: bool, as_json: bool) -> None:
         show({"script": script}, script.rstrip(), as_json=as_json)
         return
     sent = submit(job)
+    with suppress(SlurmError):  # The job is in the queue, whether or not this is answered.
+        if (queued := poll([job.folder]).get(job.folder)) and queued.obstacle:
+            warn(queued.obstacle)
     headline = (
         f"Submitted job {sent.job_id}."
         if sent.is_new

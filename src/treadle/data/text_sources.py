@@ -12,7 +12,7 @@ from treadle.data.inputs import expand_paths, total_bytes
 from treadle.data.parts import Part, file_parts, hub_part
 from treadle.data.prepare import finished, prepare_once, signature
 from treadle.data.shard_writer import Encoder
-from treadle.data.tables.records import TABLE_SUFFIXES, table_suffix
+from treadle.data.tables.records import is_table
 from treadle.data.token_files import TokenFile, holds_tokens, open_token_files
 from treadle.data.token_source import Spans, Text
 from treadle.errors import InputError
@@ -29,7 +29,7 @@ def kind_of(spec: SourceSpec, files: Sequence[Path], cache_dir: str | None = Non
     """Whether a source holds `text`, `tokens` or `examples`."""
     if _names_tokens(spec, files):
         return "tokens"
-    tables = [path for path in files if table_suffix(path) in TABLE_SUFFIXES]
+    tables = [path for path in files if is_table(path)]
     is_told = spec.kind != "auto" or spec.names_columns
     # A tree of source code or documentation has the odd CSV file in it.
     is_tree = 2 * len(tables) < len(files) and 2 * total_bytes(tables) < total_bytes(files)

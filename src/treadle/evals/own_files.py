@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from treadle.console import warn
 from treadle.data.examples.layouts import QUESTION_COLUMNS, UnusableRow, find_layout
-from treadle.data.tables.cells import cell_text, column_key, find_column, list_columns
+from treadle.data.tables.cells import cell_text, column_key, find_column, list_columns, typed_text
 from treadle.data.tables.records import Record
 from treadle.errors import InputError
 from treadle.evals.examples import Choice, Question, cell, list_cell, text_cell
@@ -32,7 +32,8 @@ def read_own_file(records: Sequence[Record]) -> list[Choice] | list[Question]:
         raise InputError(
             f"{records[0].origin} has the columns {list_columns(columns)}. "
             "A task needs 'question' and 'answer', and for multiple choice also 'choices' "
-            "(a list) or A, B, C... For the loss on plain text, use loss=FILE."
+            "(a list) or A, B, C... Rename the columns, or score a fine-tuning run's "
+            "held_out.jsonl. For the loss on plain text, use loss=FILE."
         )
     if _has_options(columns):
         return _choices(records)
@@ -79,8 +80,8 @@ def _choices(records: Sequence[Record]) -> list[Choice]:
     golds = _golds(records, options, find_column(columns, *_GOLD_COLUMNS) or "answer")
     examples = []
     for record, its_options, gold in zip(records, options, golds, strict=True):
-        passage = cell_text(record.values.get(context or "")).strip()
-        prompt = f"{passage}\nQuestion: {text_cell(record, question).strip()}\nAnswer:".lstrip()
+        passage = typed_text(record.values.get(context or ""))
+        prompt = f"{passage}\nQuestion: {typed_text(text_cell(record, question))}\nAnswer:".lstrip()
         examples.append(Choice(prompt, tuple(its_options.values()), gold))
     return examples
 
@@ -96,7 +97,7 @@ def _options(record: Record) -> Options:
     else:
         columns = _option_columns(record.values)
         pairs = zip(columns, (cell_text(record.values[c]) for c in columns.values()), strict=True)
-    options = {label: text.strip() for label, text in pairs if text.strip()}
+    options = {label: typed_text(text) for label, text in pairs if text.strip()}
     if len(options) < 2:
         raise InputError(
             f'{record.place} has fewer than two choices. Give a list such as ["yes", "no"], or '
@@ -116,7 +117,7 @@ def _golds(records: Sequence[Record], options: Sequence[Options], column: str) -
     }
     fitting: dict[str, list[int]] = {naming: [] for naming in namings}
     for record, row in zip(records, options, strict=True):
-        answer = text_cell(record, column).strip()
+        answer = typed_text(text_cell(record, column))
         places = {naming: _place(answer, namings[naming](row)) for naming in fitting}
         if all(place is None for place in places.values()):
             raise InputError(

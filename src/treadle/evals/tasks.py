@@ -215,7 +215,10 @@ def _open_examples(task: Task, protocol: Protocol) -> ExampleTask:
     records, revision = _read_records(task, protocol)
     examples = protocol.read(records) if records else []
     if not examples:
-        raise InputError(f"{task.path or task.hub or protocol.hub} has no example for {task.name}.")
+        raise InputError(
+            f"{task.path or task.hub or protocol.hub} has no example for {task.name}. It needs a "
+            "header, then a question on each row."
+        )
     if isinstance(examples[0], Choice) or examples[0].chat is None:
         _refuse_options(task, "chat")
     chosen(task, len(examples))

@@ -75,7 +75,10 @@ def choose_layout(shape: Shape, levels: int | None, type_name: str) -> Layout:
         allowed, reason = FLOAT_MODEL_TYPES, "for a float model"
     names = {kind.name.lower(): kind for kind in allowed}
     if type_name != "auto" and type_name not in names:
-        raise InputError(f"--type must be one of {', '.join(names)} {reason}, not {type_name}.")
+        hint = " For K-quants, export f16 and run llama-quantize on it." * ("_k" in type_name)
+        raise InputError(
+            f"--type must be one of {', '.join(names)} {reason}, not {type_name}.{hint}"
+        )
     main = names.get(type_name, allowed[0])
     tables: tuple[Type, ...]
     if levels:

@@ -60,7 +60,7 @@ def source_of_gguf(path: Path) -> str | None:
     if not path.exists():
         return None
     if not path.is_file():
-        raise _refusal(path, "is not a file, as this format is")
+        raise _refusal(path, "is a folder, and this format is a file")
     if path.stat().st_size == 0:
         return None
     with path.open("rb") as file:

@@ -7,12 +7,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from treadle.campaign.definition import Execution
+from treadle.campaign.definition import Execution, read_definition
 from treadle.recipe.fields import Count, LocalPath, NonNegative, Positive, Section
 from treadle.recipe.housekeeping import Task
 from treadle.recipe.schema import Recipe
 from treadle.recipe.validation import validate
-from treadle.recipe.yaml_files import read_yaml
 
 PredictorName = Literal["gp", "lightgbm", "ridge"]
 TEXT_METRICS = ("loss", "bits_per_byte", "perplexity")
@@ -126,7 +125,7 @@ class Search(Execution):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         file = Path(path)
-        return cls.from_dict(read_yaml(file), folder=file.parent, origin=str(file))
+        return cls.from_dict(read_definition(file, "search"), folder=file.parent, origin=str(file))
 
     @classmethod
     def from_dict(

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -28,6 +28,8 @@ class Sampling:
     """Keep the fewest likeliest tokens whose probabilities add up to this."""
     seed: int | None = None
     """None gives other draws each time."""
+    repetition_penalty: float = 1.0
+    """Above 1, tokens of the prompt and the text so far become less likely. It applies first."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
@@ -36,6 +38,17 @@ class Sampling:
             raise InputError(f"top-k must be 1 or more, not {self.top_k}.")
         if not 0 < self.top_p <= 1:
             raise InputError(f"top-p must be above 0 and at most 1, not {self.top_p}.")
+        if not 0 < (penalty := self.repetition_penalty) < math.inf:
+            raise InputError(f"The repetition penalty must be above 0, not {penalty}.")
+
+    def penalised(self, logits: Tensor, texts: Iterable[Sequence[int]]) -> Tensor:
+        """By the rule of Keskar et al. (2019), for each row's own text."""
+        if (penalty := self.repetition_penalty) == 1:
+            return logits
+        seen = torch.zeros_like(logits, dtype=torch.bool)
+        for row, text in zip(seen, texts, strict=True):
+            row[list(set(text))] = True
+        return logits.where(~seen, torch.where(logits < 0, logits * penalty, logits / penalty))
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """What each row of [sequences, vocabulary] logits is drawn from."""
@@ -94,6 +107,7 @@ def new_tokens(
         logits = model.logits(model.hidden(tokens, documents, cache, positions)[:, -1])
         if not logits.isfinite().all():
             raise TreadleError("The model's logits are not finite, so its weights are damaged.")
+        logits = sampling.penalised(logits, ([*prompts[n], *written[n]] for n in active))
         chosen = sampling.choose(
             logits.index_fill_(-1, banned, -math.inf), [sources[number] for number in active]
         )

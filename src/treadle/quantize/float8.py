@@ -51,7 +51,7 @@ def float8_multiply(settings: Float8, *, emulate: bool) -> Multiply:
     products = Float8Linear(_TILE, _TILE, config=config, device="meta").linear_mm_config
 
     def multiply(x: Tensor, weight: Tensor) -> Tensor:
-        rows, weight = x.flatten(0, -2), weight.to(x.dtype)
+        rows = x.flatten(0, -2)
         y = matmul_with_hp_or_float8_args.apply(_padded(rows), _padded(weight).T, products, config)
         result: Tensor = y[: len(rows), : len(weight)].reshape(*x.shape[:-1], -1)
         return result

@@ -1,11 +1,11 @@
 """The `data` section."""
 
 import os
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from treadle.recipe.fields import Count, CountOrZero, LocalPath, NonNegative, Section
+from treadle.recipe.fields import Count, CountOrZero, LocalPath, NonNegative, Section, parse_share
 
 COLUMN_KEYS = ("question", "answer", "context", "system")
 EXAMPLE_KEYS = (*COLUMN_KEYS, "loss_on")
@@ -77,7 +77,7 @@ class Data(Section):
     """Tokens in a row; for examples, the most that one may have."""
     validation: SourceSpec | None = None
     """Held-out data, with the keys of a source. Default: a small part of each source."""
-    validation_fraction: float | None = Field(None, ge=0, lt=1)
+    validation_fraction: Annotated[float | None, BeforeValidator(parse_share)] = Field(None, ge=0, lt=1)
     """The part of each source that is held out when there is no `validation`; 0 for none."""
     test: SourceSpec | None = None
     """Data that is scored once, with the final model."""

@@ -47,6 +47,12 @@ def parse_count(value: Any) -> Any:
     return int(count)
 
 
+def parse_share(value: Any) -> Any:
+    """'10%' as 0.1."""
+    match = isinstance(value, str) and re.fullmatch(r"(\d{1,3}(?:\.\d{1,9})?) ?%", value.strip())
+    return float(Decimal(match[1]) / 100) if match else value
+
+
 def _parse_seconds(value: Any) -> Any:
     if not isinstance(value, str):
         return value
@@ -83,7 +89,7 @@ Count = Annotated[int, Field(gt=0, lt=2**63), BeforeValidator(parse_count)]
 CountOrZero = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(parse_count)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
-Share = Annotated[float, Field(ge=0, le=1)]
+Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(parse_share)]
 Seconds = Annotated[float, Field(gt=0), BeforeValidator(_parse_seconds)]
 LocalPath = Annotated[str, BeforeValidator(_absolute_path)]
 """A path or glob, made absolute against the folder of the file that names it."""

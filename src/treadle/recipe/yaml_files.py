@@ -65,6 +65,7 @@ def parse_yaml(text: str, origin: str) -> Any:
         place = f", line {mark.line + 1}" if mark else ""
         problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
         hint = " Indent with spaces, not tabs." if "\\t" in problem else ""
+        hint += " Remove the ``` lines around it." if "'`'" in problem else ""
         raise RecipeError(f"{origin}{place}: not valid YAML: {problem[:200]}.{hint}") from error
 
 

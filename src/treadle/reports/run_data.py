@@ -56,7 +56,7 @@ def _read_run(name: str, folder: RunFolder) -> RunData:
     if not folder.recipe.is_file() and not folder.metrics.is_file():
         raise InputError(
             f"{folder.path} is not a run: it has no {folder.metrics.name}. "
-            "Name the folder that was given to --out."
+            "Name the folder that was given to --out, once the run has started."
         )
     return RunData(
         name=name,

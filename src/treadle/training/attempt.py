@@ -27,7 +27,7 @@ from treadle.training.results import Results
 from treadle.training.resume import Start, check_folder, find_start
 from treadle.training.stopping import Stopper
 from treadle.training.trainer import Trainer
-from treadle.training.tuning import keep_freed_memory
+from treadle.training.heap import keep_freed_memory
 
 _OUT_OF_MEMORY = (
     "The device ran out of memory. Set a smaller train.micro_batch_size, which does not change "

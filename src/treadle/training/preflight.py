@@ -15,7 +15,7 @@ from treadle.model.checkpoint_files import StoredCheckpoint, open_checkpoint
 from treadle.model.stored import StoredModel, find_model
 from treadle.optim.schedule import Timeline
 from treadle.quantize.groups import check_transforms
-from treadle.recipe.model import Carry, Shape
+from treadle.recipe.model import Carry, Init, Shape
 from treadle.recipe.overrides import flatten
 from treadle.recipe.schema import Recipe
 from treadle.run_folder import RunFolder
@@ -75,6 +75,8 @@ def preflight(recipe: Recipe, out: Path | None = None) -> Prepared:
     saved = _newest_readable(RunFolder(out)) if out else None
     if saved:
         recipe = _pin(recipe, saved.recipe)
+    elif recipe.model.from_ and recipe.model.init != Init():
+        raise RecipeError("model.init has no effect beside model.from. Leave one of them out.")
     base = _find_base(recipe, saved)
     recipe = resolve(recipe, base)
     shape = recipe.model.shape()

@@ -22,7 +22,6 @@ from treadle.model.kernels import Kernels
 from treadle.model.layers import linear
 from treadle.recipe.data import Data
 from treadle.recipe.model import Shape
-from treadle.training.heap import keep_freed_memory, return_freed_memory  # noqa: F401
 
 _CLEAR_WIN = 1.3  # Below this, noise could decide, and two runs of one recipe would differ.
 _SMALLEST_WIDTH = 96  # Narrower models spend their time outside these kernels.

@@ -15,7 +15,7 @@ from treadle.optim.optimizer import Optimizer
 from treadle.parallel.sharding import set_last_micro_batch
 from treadle.parallel.world import World
 from treadle.training.feed import Readers, Work
-from treadle.training.tuning import return_freed_memory
+from treadle.training.heap import return_freed_memory
 
 
 @dataclass

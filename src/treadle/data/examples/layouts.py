@@ -3,13 +3,12 @@
 import ast
 import json
 import re
-import unicodedata
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.data.tables.cells import cell_text, find_column, list_columns, trim
+from treadle.data.tables.cells import cell_text, find_column, list_columns, typed_text
 from treadle.data.tables.json_rows import is_too_deep
 from treadle.errors import InputError
 from treadle.recipe.data import COLUMN_KEYS, SourceSpec
@@ -120,8 +119,7 @@ def check_columns(origin: str, columns: Sequence[str], spec: SourceSpec) -> None
 
 
 def _text(value: Any) -> str:
-    text = unicodedata.normalize("NFC", cell_text(value)).strip("\0")
-    text = trim(text.replace("\r\n", "\n").replace("\N{NO-BREAK SPACE}", " "))
+    text = typed_text(value)
     if _SPREADSHEET_ERROR.fullmatch(text):
         raise UnusableRow(f"a cell holds the spreadsheet error {text}")
     if isinstance(value, str) and re.search("[\ud800-\udfff]", value):

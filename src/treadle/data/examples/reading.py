@@ -18,7 +18,7 @@ from treadle.data.inputs import expand_paths
 from treadle.data.tables.cells import cell_text, find_column
 from treadle.data.tables.records import (
     SPREADSHEET_SUFFIXES,
-    TABLE_SUFFIXES,
+    is_table,
     Place,
     Record,
     iter_records,
@@ -66,7 +66,7 @@ def holds_examples(spec: SourceSpec, cache_dir: str | None = None) -> bool:
             return True
         records = _hub_records(spec)
     else:
-        tables = [path for path in expand_paths(spec.paths) if _is_table(path)]
+        tables = [path for path in expand_paths(spec.paths) if is_table(path)]
         if not tables:
             return False
         is_spreadsheet = table_suffix(tables[0]) in SPREADSHEET_SUFFIXES
@@ -88,7 +88,7 @@ def read_examples(spec: SourceSpec, cache_dir: str | None = None) -> Reading:
         return _read_dataset(pin(spec), cache_dir)
     reading = Reading(", ".join(spec.paths))
     paths = expand_paths(spec.paths)
-    for path in [path for path in paths if _is_table(path)] or paths:
+    for path in [path for path in paths if is_table(path)] or paths:
         _read_part(reading, str(path), _file_records(path, spec), spec)
         if len(reading.examples) == spec.limit:
             break
@@ -148,10 +148,6 @@ def _read_part(reading: Reading, origin: str, records: Iterator[Record], spec: S
             reading.layouts.append(layout)
         if len(reading.examples) == spec.limit:
             return
-
-
-def _is_table(path: Path) -> bool:
-    return table_suffix(path) in (*TABLE_SUFFIXES, *SPREADSHEET_SUFFIXES)
 
 
 def _columns(records: Sequence[Record]) -> list[str]:

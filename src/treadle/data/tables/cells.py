@@ -43,6 +43,12 @@ def cell_text(value: Any) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
+def typed_text(value: Any) -> str:
+    """A cell as its author meant it, whichever program and keyboard it came through."""
+    text = unicodedata.normalize("NFC", cell_text(value)).strip("\0")
+    return trim(text.replace("\r\n", "\n").replace("\N{NO-BREAK SPACE}", " "))
+
+
 def trim(text: str) -> str:
     """Text without the space around it. Several lines of code keep their first indentation."""
     stripped = text.strip()

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ _WORKBOOKS = (".xlsx", ".xlsm")
 TABLE_SUFFIXES = (*_DELIMITED, *_JSON, *_WORKBOOKS, ".parquet")
 SPREADSHEET_SUFFIXES = (*_DELIMITED, *_WORKBOOKS, ".xls", ".ods", ".numbers")
 """Those that are not among the tables' are refused, with the formats to save them in."""
+_warn_once = cache(warn)
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +59,11 @@ class Table:
 
     def column(self, name: str) -> str | None:
         return find_column(self.columns, name)
+
+
+def is_table(path: Path) -> bool:
+    """Whether a file is meant as one, even if it must first be saved in another format."""
+    return table_suffix(path) in (*TABLE_SUFFIXES, *SPREADSHEET_SUFFIXES)
 
 
 def table_suffix(path: Path) -> str:
@@ -107,7 +114,10 @@ def _workbook_records(path: Path, is_header: HeaderTest | None) -> Iterator[Reco
     sheets = {name: rows for name, rows in read_sheets(path).items() if any(rows)}
     named = [name for name, rows in sheets.items() if named_header(rows, is_header) is not None]
     if len(candidates := named or list(sheets)) > 1:
-        warn(f"{path}: only the sheet '{candidates[0]}' is read, not {candidates[1:]}.")
+        _warn_once(
+            f"{path}: only the sheet '{candidates[0]}' is read, not {candidates[1:]}. Move "
+            "another to the front to read that one."
+        )
     for name in candidates[:1]:
         rows = sheets[name]
         header = find_header(rows, is_header)

@@ -6,12 +6,14 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from decimal import ROUND_HALF_UP, Context, Decimal
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from treadle.data.tables.cells import trim
 from treadle.errors import InputError
 from treadle.extras import require
+from treadle.files import file_sha256
 
 MAX_UNPACKED_BYTES = 1 << 30
 MAX_ROWS, MAX_CELLS = 1 << 20, 1 << 24
@@ -23,6 +25,14 @@ _NUMBER_FORMAT = re.compile(
 def read_sheets(path: Path) -> dict[str, list[list[str]]]:
     """The rows of each visible sheet, from row 1 on, without the blank cells at their ends."""
     require("openpyxl", extra="xlsx", purpose=f"Reading {path.name}")
+    try:
+        return _sheets(path, file_sha256(path))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+@lru_cache(1)  # Parsing is slow, and one command opens its file several times.
+def _sheets(path: Path, _checksum: str) -> dict[str, list[list[str]]]:
     import openpyxl
 
     try:
@@ -39,8 +49,6 @@ def read_sheets(path: Path) -> dict[str, list[list[str]]]:
             return {sheet.title: list(_rows(path, sheet)) for sheet in visible}
     except InputError:
         raise
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
     except Exception as error:  # A damaged workbook fails with any parser's error.
         raise InputError(
             f"{path} is not a readable xlsx workbook ({error}). "

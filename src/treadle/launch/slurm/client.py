@@ -18,6 +18,10 @@ _NOT_INHERITED = re.compile(
     r"|(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|(CUDA|ROCR)_VISIBLE_DEVICES"
 )
 
+_NEVER_STARTS = re.compile(
+    r"Partition(TimeLimit|NodeLimit|Config)|\w+PerJob(Limit)?|BadConstraints|Invalid(Account|QOS)"
+)
+
 
 class SlurmError(TreadleError):
     """One of Slurm's commands failed."""
@@ -34,6 +38,16 @@ class QueuedJob:
     """Why it waits, or `None`."""
     restarts: int
     """How often it has been requeued."""
+
+    @property
+    def obstacle(self) -> str | None:
+        """For a job that Slurm has accepted and will never start, what to tell the user."""
+        if not _NEVER_STARTS.fullmatch(self.reason):
+            return None
+        return (
+            f"job {self.id} cannot start as it is: Slurm says {self.reason}. Cancel it, and ask "
+            "for less --time or fewer --nodes or --gpus, or for another --partition or --account."
+        )
 
 
 def call(*command: str) -> str:

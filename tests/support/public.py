@@ -1,0 +1,81 @@
+"""The names that users' scripts and files rely on, as the program has them today."""
+
+import dataclasses
+import inspect
+from typing import Literal, get_args, get_origin
+
+import treadle
+from treadle.campaign.definition import Campaign
+from treadle.cli.main import build_app
+from treadle.mixture.definition import Search
+from treadle.model.loading import LoadedModel
+from treadle.recipe.validation import inner_section
+from treadle.run_folder import Result
+from treadle.training.hooks import RunInfo, StepReport
+
+
+def commands(app=None, words=()):
+    """Each command's arguments, by its words."""
+    app, found = app or build_app(), {}
+    for name in (name for name in app if not name.startswith("-")):
+        inner = app[name]
+        if inner.default_command is None:
+            found |= commands(inner, (*words, name))
+        else:
+            found[" ".join((*words, name))] = inner.assemble_argument_collection()
+    return found
+
+
+def flags(arguments):
+    return {name for argument in arguments for name in argument.names if name.startswith("-")}
+
+
+def _choices(annotation):
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for inner in get_args(annotation) for choice in _choices(inner)]
+
+
+def _keys(section, prefix=""):
+    for name, field in section.model_fields.items():
+        key = prefix + (field.alias or name)
+        yield key
+        yield from (f"{key}={choice}" for choice in _choices(field.annotation))
+        if inner := inner_section(field.annotation):
+            is_named = get_origin(field.annotation) is dict
+            yield from _keys(inner, f"{key}.NAME." if is_named else f"{key}.")
+
+
+def _call(name, function):
+    """An argument that can be given by position has its number."""
+    yield name
+    parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    for number, parameter in enumerate(parameters, 1):
+        place = "" if parameter.kind is parameter.KEYWORD_ONLY else f"{number} "
+        yield f"{name}({place}{parameter.name})"
+
+
+def _members(kind):
+    if dataclasses.is_dataclass(kind):
+        yield from (f"{kind.__name__}.{field.name}" for field in dataclasses.fields(kind))
+    for name in vars(kind):
+        if not name.startswith(("_", "model_")) and inspect.isroutine(getattr(kind, name)):
+            yield from _call(f"{kind.__name__}.{name}", getattr(kind, name))
+
+
+def _python():
+    for name in treadle.__all__:
+        value = getattr(treadle, name)
+        yield from [name, *_members(value)] if inspect.isclass(value) else _call(name, value)
+    for kind in (Result, RunInfo, StepReport, LoadedModel):  # What those calls hand out.
+        yield from _members(kind)
+
+
+def public_names():
+    names = {f"python: {name}" for name in _python()}
+    for command, arguments in commands().items():
+        names.add(f"command: {command}")
+        names |= {f"command: {command} {flag}" for flag in flags(arguments)}
+    for kind, section in {"recipe": treadle.Recipe, "campaign": Campaign, "search": Search}.items():
+        names |= {f"{kind}: {key}" for key in _keys(section)}
+    return names
