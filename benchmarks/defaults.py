@@ -79,7 +79,9 @@ def race(recipe, out):
                 clock = Clock()
                 result = treadle.train(rival.with_overrides({"seed": seed}), scratch, hooks=[clock])
             runs[name].append((result.val_loss, clock.seconds))
-    print("| Recipe | Steps | Validation loss by seed | Mean | Seconds by seed |\n" + "|---" * 5 + "|")
+    print(
+        "| Recipe | Steps | Validation loss by seed | Mean | Seconds by seed |\n" + "|---" * 5 + "|"
+    )
     for name, own in runs.items():
         losses, seconds = zip(*own, strict=True)
         print(

@@ -108,7 +108,9 @@ def read_json(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}. Mend it, or copy it again.") from error
+        raise InputError(
+            f"{path} is not valid JSON: {error}. Mend it, or copy it again."
+        ) from error
     if not isinstance(value, dict):
         raise InputError(f"{path} must hold a JSON object.")
     return value

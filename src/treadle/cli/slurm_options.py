@@ -59,9 +59,8 @@ class SlurmFlags:
                     raise InputError(f"--{flag.name.replace('_', '-')} needs --slurm.")
             return None
         if re.fullmatch(r"\d+:\d+", self.time or ""):
-            warn(
-                f"to Slurm, --time {self.time} is minutes and seconds. For hours, write {self.time}:00."
-            )
+            given = self.time
+            warn(f"to Slurm, --time {given} is minutes and seconds. For hours, write {given}:00.")
         return SlurmOptions(
             partition=self.partition,
             account=self.account,

@@ -95,7 +95,7 @@ class Watchdog:
 @contextmanager
 def compiling_as_busy(world: World) -> Iterator[None]:
     """The compiler may take longer than the timeout, on the first step or on any with new sizes."""
-    from torch._dynamo import callback_handler
+    from torch._dynamo.callback import callback_handler
 
     compiling = ExitStack()
 

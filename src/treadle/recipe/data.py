@@ -77,7 +77,9 @@ class Data(Section):
     """Tokens in a row; for examples, the most that one may have."""
     validation: SourceSpec | None = None
     """Held-out data, with the keys of a source. Default: a small part of each source."""
-    validation_fraction: Annotated[float | None, BeforeValidator(parse_share)] = Field(None, ge=0, lt=1)
+    validation_fraction: Annotated[float | None, BeforeValidator(parse_share)] = Field(
+        None, ge=0, lt=1
+    )
     """The part of each source that is held out when there is no `validation`; 0 for none."""
     test: SourceSpec | None = None
     """Data that is scored once, with the final model."""

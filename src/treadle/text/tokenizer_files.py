@@ -80,7 +80,9 @@ def _read_backend(file: Path) -> tuple[Tokenizer, dict[str, Any]]:
         try:
             backend = Tokenizer.from_buffer(content)
         except ValueError as error:
-            raise InputError(f"{file} is not a valid tokenizer.json ({error}). Copy it again.") from error
+            raise InputError(
+                f"{file} is not a valid tokenizer.json ({error}). Copy it again."
+            ) from error
         backend.no_truncation()
         backend.no_padding()
         return backend, {}

@@ -20,6 +20,7 @@ from treadle.training.benchmark_hook import Spawn
 from treadle.training.choices import choose
 from treadle.training.disk_room import check_room
 from treadle.training.folder_entry import enter_folder
+from treadle.training.heap import keep_freed_memory
 from treadle.training.hooks import Hook
 from treadle.training.preflight import Prepared
 from treadle.training.restore import first_position
@@ -27,7 +28,6 @@ from treadle.training.results import Results
 from treadle.training.resume import Start, check_folder, find_start
 from treadle.training.stopping import Stopper
 from treadle.training.trainer import Trainer
-from treadle.training.heap import keep_freed_memory
 
 _OUT_OF_MEMORY = (
     "The device ran out of memory. Set a smaller train.micro_batch_size, which does not change "

@@ -159,13 +159,12 @@ def _turns(value: Any) -> Chat:
 def parse_cell(text: str) -> Any:
     """A list inside a cell: JSON, or Python's spelling as pandas writes it."""
     # Python's parser takes hundreds of bytes for each character.
-    parsers = [json.loads, *[ast.literal_eval] * (len(text) <= MAX_LITERAL_CHARACTERS)]
-    for parse in parsers:
+    is_short = len(text) <= MAX_LITERAL_CHARACTERS
+    for parse in (json.loads, ast.literal_eval) if is_short else (json.loads,):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             if not is_too_deep(value := parse(text)):
-                return json.loads(
-                    json.dumps(value, default=str)
-                )  # Tuples and sets are no JSON values.
+                # Tuples and sets are no JSON values.
+                return json.loads(json.dumps(value, default=str))
     return text
 
 

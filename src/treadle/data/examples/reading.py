@@ -18,9 +18,9 @@ from treadle.data.inputs import expand_paths
 from treadle.data.tables.cells import cell_text, find_column
 from treadle.data.tables.records import (
     SPREADSHEET_SUFFIXES,
-    is_table,
     Place,
     Record,
+    is_table,
     iter_records,
     table_suffix,
 )
