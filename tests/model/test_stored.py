@@ -198,7 +198,7 @@ def test_what_is_no_model_gets_a_remedy(tmp_path, folder):
 )
 def test_another_trainers_checkpoint_is_named_with_the_way_out(tmp_path, file, kind):
     (tmp_path / file).touch()
-    with pytest.raises(InputError, match=f"{kind} checkpoint.*Convert it"):
+    with pytest.raises(InputError, match=f"{kind} checkpoint.*how to convert it"):
         find_model(tmp_path)
 
 
