@@ -14,7 +14,8 @@ demo: $(VENV)/.base
 test: $(VENV)/.dev
 	$(PYTEST)
 
-test-all: test test-external
+test-all: $(VENV)/.dev
+	$(PYTEST) -m "not acceptance"
 
 test-external: $(VENV)/.dev
 	$(PYTEST) -m "external and not acceptance"

@@ -83,14 +83,14 @@ def rank_environments(nproc):
 def race(jobs, steps, nproc, *, tunes_allocator):
     """Every job's lap as installed, and then each peer's with treadle's allocator settings."""
     phases = (False, True) if tunes_allocator else (False,)
-    all_steps = 1 + len(phases) * (1 + steps)
+    all_steps = len(phases) * (1 + steps)
     running = [Contender(job | {"steps": all_steps}, nproc) for job in jobs]
     for contender in running:  # They compile at the same time, in their first step.
         contender.answer()
     measured = []
     for is_tuned in phases:
-        for contender in running:
-            contender.turn("tune" if is_tuned else "")
+        for contender in running if is_tuned else ():
+            contender.turn("tune")
         turns = [[] for _ in running]
         for _, (own, contender) in itertools.product(
             range(steps), zip(turns, running, strict=True)

@@ -89,7 +89,7 @@ def test_small_runs(cli, examples, tmp_path, monkeypatch, job):
     assert (result["status"], result["steps"]) == ("finished", 3)
 
 
-@pytest.mark.external
+@pytest.mark.acceptance
 def test_small_search(cli, examples, tmp_path):
     values = read_yaml(examples / "mixture-search" / "small.yaml")
     values["recipe"]["train"]["steps"] = 2

@@ -62,7 +62,8 @@ def job(slurm_cluster, tmp_path):
 
 
 def attempts(job):
-    return len(list(job.run.glob("attempt-*")))
+    """By the highest number, since a signal may end an attempt before it has left its mark."""
+    return max((int(path.name[-1]) + 1 for path in job.run.glob("attempt-*")), default=0)
 
 
 def start(job):

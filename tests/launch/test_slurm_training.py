@@ -65,7 +65,8 @@ def test_a_job_that_can_never_start_is_pointed_out(cli, slurm_cluster, reference
     flags = ("--slurm", "--partition", "brief", "--time", "4h", "--json")
     sent = cli("train", reference.recipe, "--out", tmp_path / "run", *flags)
     call("scancel", sent.json["job_id"])
-    assert "cannot start as it is: Slurm says PartitionTimeLimit" in sent.err
+    # The reason is PartitionConfig at first, and PartitionTimeLimit once the scheduler has run.
+    assert "cannot start as it is: Slurm says Partition" in sent.err
 
 
 def test_prepare_as_an_array_equals_prepare_here(cli, slurm_cluster, tmp_path, monkeypatch):

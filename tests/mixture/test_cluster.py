@@ -111,7 +111,8 @@ def test_other_packages_have_nothing_to_say(model, tmp_path):
     flags = ("--model", model, "--clusters", "2", "--out", tmp_path / "out")
     command = [sys.executable, "-m", "treadle", "mix", "cluster", pile, *flags]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "Grouping 3 documents.\n")
+    said = done.stderr.removeprefix("Embedded 3 documents.\n")  # Told only on a slow host.
+    assert (done.returncode, said) == (0, "Grouping 3 documents.\n")
 
 
 def test_padding_and_order_do_not_change_an_embedding(model):

@@ -12,7 +12,7 @@ from treadle.model.attention import attend, dense_mask
 from treadle.model.build import build_model
 from treadle.model.cpu import native
 from treadle.model.cpu.blocked_attention import blocked_attend, first_keys_mask
-from treadle.model.cpu.onednn import onednn_linear
+from treadle.model.cpu.onednn import mixed_linear, onednn_linear
 from treadle.model.init import RandomWeights
 from treadle.model.kernels import Kernels
 from treadle.model.layers import linear
@@ -124,8 +124,9 @@ def test_without_a_compiler_a_run_keeps_to_pytorchs_attention(rebuilt, monkeypat
 
 
 @needs_onednn
+@pytest.mark.parametrize("mixed", [False, True])
 @pytest.mark.parametrize("masked", [False, True])
-def test_the_fast_kernels_give_the_plain_gradients(gcc, masked):
+def test_the_fast_kernels_give_the_plain_gradients(gcc, masked, mixed):
     torch.manual_seed(0)
     shape = Model(width=64, layers=2, heads=4, kv_heads=2, qk_norm=True, qkv_bias=True).shape(200)
     tokens = torch.randint(200, (2, 150))
@@ -137,13 +138,14 @@ def test_the_fast_kernels_give_the_plain_gradients(gcc, masked):
         loss = model(tokens, documents, Targets.of(tokens.roll(-1, 1).numpy()))
         return [loss, *torch.autograd.grad(loss.sum(), list(model.parameters()))]
 
-    fast = Kernels(onednn=True, blocked_attention=True)
+    fast = Kernels(onednn=True, blocked_attention=True, plain_weight_gradients=mixed)
     torch.testing.assert_close(gradients(fast), gradients(Kernels()), atol=2e-4, rtol=1e-4)
 
 
 @needs_onednn
-def test_the_fast_product_serves_packed_workers():
+@pytest.mark.parametrize("fast", [onednn_linear, mixed_linear])
+def test_the_fast_product_serves_packed_workers(fast):
     x, weight = torch.randn(6, 5, 8, requires_grad=True), torch.randn(3, 7, 8, requires_grad=True)
-    outputs = [multiply(x, weight) for multiply in (linear, onednn_linear)]
+    outputs = [multiply(x, weight) for multiply in (linear, fast)]
     results = ([y, *torch.autograd.grad(y.square().sum(), (x, weight))] for y in outputs)
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)

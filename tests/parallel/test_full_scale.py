@@ -6,7 +6,7 @@ import sys
 import pytest
 
 
-@pytest.mark.external
+@pytest.mark.acceptance
 def test_one_step_of_llama_8b_on_512_ranks():
     done = subprocess.run([sys.executable, "-P", __file__], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]

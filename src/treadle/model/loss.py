@@ -87,6 +87,7 @@ class FusedLoss:
     def __init__(self) -> None:
         self.z_loss = 0.0
         self.matmul: Matmul = torch.mm
+        self.head_gradient_matmul: Matmul = torch.mm
         self.vocabulary = WholeVocabulary()
         self._exponentiate = _exponentiate_in_cache
         self._add = _add_in_cache
@@ -135,8 +136,14 @@ class FusedLoss:
             factor = factor[:, None] * gradients.scale
             torch.mul(self.matmul(logits, head), factor, out=gradients.states)
             if gradients.head is not None:
-                self._add(gradients.head, self.matmul(logits.T, (states * factor).to(states.dtype)))
+                self._add_product(gradients.head, logits.T, (states * factor).to(states.dtype))
         return (log_sum - chosen).sum()
+
+    def _add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
+        if self.head_gradient_matmul is torch.mm and left.dtype == total.dtype:
+            total.addmm_(left, right)
+        else:
+            self._add(total, self.head_gradient_matmul(left, right))
 
 
 @dataclass(frozen=True)

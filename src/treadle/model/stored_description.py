@@ -10,13 +10,12 @@ from pydantic import TypeAdapter, ValidationError
 from treadle.errors import InputError
 from treadle.hub import snapshot
 from treadle.recipe.fields import Count
-from treadle.recipe.model import Shape
+from treadle.recipe.model import MOST_LAYERS, Shape
 from treadle.recipe.validation import validate
 
 if TYPE_CHECKING:
     from treadle.model.weights import Weights
 
-MOST_LAYERS = 4096
 _MOST_NAMED = 3
 
 

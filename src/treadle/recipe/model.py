@@ -7,6 +7,8 @@ from pydantic import Field, model_validator
 
 from treadle.recipe.fields import Count, PathOrHubId, Positive, Section
 
+MOST_LAYERS = 4096
+
 
 class RopeScaling(Section):
     """Llama 3's stretching of the slow rotary frequencies."""
@@ -134,7 +136,7 @@ class Model(Section):
     carry: Carry = Field(default_factory=Carry)
     width: Count | None = None
     """The size of the residual stream."""
-    layers: Count | None = Field(None, le=4096)
+    layers: Count | None = Field(None, le=MOST_LAYERS)
     """The number of blocks."""
     heads: Count | None = None
     """Query heads. Default: one for each 64 of `width`."""

@@ -68,8 +68,9 @@ def choose(prepared: Prepared, world: World, recorded: dict[str, Any] | None) ->
     """Reuse what a checkpoint has `recorded`, if the hardware and its keys are the same."""
     if recorded is not None:
         earlier = Choices.from_dict(recorded["chosen"])
+        now = record(earlier, prepared, world)
         if (
-            record(earlier, prepared, world) == recorded
+            all(now[key] == recorded[key] for key in ("hardware", "asked"))
             and (not earlier.compile or _has_compiler(world.device))
             and earlier.kernels.are_available(earlier.dtype, prepared.shape.head_dim)
         ):

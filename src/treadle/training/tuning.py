@@ -1,9 +1,8 @@
 """Choosing a CPU's kernels by measuring them."""
 
-import itertools
 import platform
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cache, partial
@@ -17,16 +16,16 @@ from treadle.errors import InputError
 from treadle.files import json_sha256, read_json, write_json
 from treadle.model.attention import attend
 from treadle.model.cpu.blocked_attention import blocked_attend
-from treadle.model.cpu.onednn import onednn_linear
+from treadle.model.cpu.onednn import mixed_linear, onednn_linear
 from treadle.model.kernels import Kernels
 from treadle.model.layers import linear
 from treadle.recipe.data import Data
 from treadle.recipe.model import Shape
 
-_CLEAR_WIN = 1.3  # Below this, noise could decide, and two runs of one recipe would differ.
+_CLEAR_WIN = 1.1  # Below this, noise would decide.
 _SMALLEST_WIDTH = 96  # Narrower models spend their time outside these kernels.
 _SHORTEST_SEQUENCE = 128
-_TRIALS = 5
+_FEWEST_TRIALS, _MOST_TRIALS, _ENOUGH_SECONDS = 3, 15, 2.0
 
 Kernel = Callable[..., Tensor]
 
@@ -49,13 +48,17 @@ def fastest_kernels(shape: Shape, data: Data, sequences: int, dtype: torch.dtype
     has_blocked = is_long and Kernels(blocked_attention=True).are_available(dtype, shape.head_dim)
     host = [processor_name(), torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()]
     sizes = [shape.width, shape.ffn, shape.heads, shape.kv_heads, shape.head_dim, data.seq_len]
-    key = json_sha256([*host, torch.__version__, has_blocked, *sizes, sequences, str(dtype)])
+    offered = [*asdict(Kernels()), has_blocked]
+    key = json_sha256([*host, torch.__version__, *offered, *sizes, sequences, str(dtype)])
     path = cache_root(data.cache_dir) / "kernels" / f"{key[:24]}.json"
     with suppress(InputError, TypeError):
         return Kernels(**read_json(path))
+    tokens, length = min(4096, sequences * data.seq_len), min(1024, data.seq_len)
+    product = _fastest_product(shape, tokens, dtype) if has_onednn else linear
     kernels = Kernels(
-        has_onednn and _onednn_wins(shape, min(2048, sequences * data.seq_len), dtype),
-        has_blocked and _blocked_attention_wins(shape, sequences, min(1024, data.seq_len), dtype),
+        onednn=product is not linear,
+        blocked_attention=has_blocked and _blocked_attention_wins(shape, sequences, length, dtype),
+        plain_weight_gradients=product is mixed_linear,
     )
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -63,9 +66,9 @@ def fastest_kernels(shape: Shape, data: Data, sequences: int, dtype: torch.dtype
     return kernels
 
 
-def _onednn_wins(shape: Shape, tokens: int, dtype: torch.dtype) -> bool:
+def _fastest_product(shape: Shape, tokens: int, dtype: torch.dtype) -> Kernel:
     x, weight = (_operand(rows, shape.width, dtype=dtype) for rows in (tokens, shape.ffn))
-    return _wins(onednn_linear, linear, x, weight)
+    return _winner(linear, [onednn_linear, mixed_linear], x, weight)
 
 
 def _blocked_attention_wins(shape: Shape, sequences: int, length: int, dtype: torch.dtype) -> bool:
@@ -74,19 +77,24 @@ def _blocked_attention_wins(shape: Shape, sequences: int, length: int, dtype: to
         for heads in (shape.heads, shape.kv_heads)
     )
     blocked, plain = (partial(kernel, mask=None) for kernel in (blocked_attend, attend))
-    return _wins(blocked, plain, queries, keys, keys)
+    return _winner(plain, [blocked], queries, keys, keys) is blocked
 
 
 def _operand(*size: int, dtype: torch.dtype) -> Tensor:
     return torch.randn(size, dtype=dtype, generator=torch.Generator(), requires_grad=True)
 
 
-def _wins(challenger: Kernel, plain: Kernel, *operands: Tensor) -> bool:
+def _winner(plain: Kernel, challengers: Sequence[Kernel], *operands: Tensor) -> Kernel:
     """By the best of several passes, forward and backward, taken in turn."""
-    best = {challenger: float("inf"), plain: float("inf")}
-    for _, kernel in itertools.product(range(_TRIALS), list(best)):
-        started = time.perf_counter()
-        output = kernel(*operands)
-        output.backward(output.detach())
-        best[kernel] = min(best[kernel], time.perf_counter() - started)
-    return best[plain] > _CLEAR_WIN * best[challenger]
+    best = dict.fromkeys([plain, *challengers], float("inf"))
+    deadline = time.perf_counter() + _ENOUGH_SECONDS
+    for trial in range(_MOST_TRIALS):
+        if trial >= _FEWEST_TRIALS and time.perf_counter() > deadline:
+            break
+        for kernel in best:
+            started = time.perf_counter()
+            output = kernel(*operands)
+            torch.autograd.grad(output, operands, output.detach())
+            best[kernel] = min(best[kernel], time.perf_counter() - started)
+    best[plain] /= _CLEAR_WIN
+    return min(best, key=best.__getitem__)

@@ -19,7 +19,7 @@ def onednn_matmul(left: Tensor, right: Tensor) -> Tensor:
 
 
 @torch.library.custom_op("treadle::onednn_matmul", mutates_args=())
-def _opaque_matmul(left: Tensor, right: Tensor) -> Tensor:
+def _opaque_matmul(left: Tensor, right: Tensor, mixed: bool) -> Tensor:
     """Hidden from the compiler, which would lay the operands out anew."""
     if left.dim() == 3:  # PyTorch offers only oneDNN's single product.
         return torch.stack(list(map(onednn_matmul, left, right)))
@@ -27,22 +27,30 @@ def _opaque_matmul(left: Tensor, right: Tensor) -> Tensor:
 
 
 @_opaque_matmul.register_fake
-def _(left: Tensor, right: Tensor) -> Tensor:
+def _(left: Tensor, right: Tensor, mixed: bool) -> Tensor:
     return left.new_empty(*left.shape[:-1], right.shape[-1])
 
 
-def _keep_operands(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
+def _keep_operands(ctx: Any, inputs: tuple[Tensor, Tensor, bool], output: Tensor) -> None:
+    *operands, ctx.mixed = inputs
+    ctx.save_for_backward(*operands)
 
 
-def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     left, right = ctx.saved_tensors
-    of_left = _opaque_matmul(grad, right.mT) if ctx.needs_input_grad[0] else None
-    return of_left, _opaque_matmul(grad.mT, left).mT if ctx.needs_input_grad[1] else None
+    of_left = _opaque_matmul(grad, right.mT, ctx.mixed) if ctx.needs_input_grad[0] else None
+    if not ctx.needs_input_grad[1]:
+        return of_left, None, None
+    return of_left, (grad.mT @ left if ctx.mixed else _opaque_matmul(grad.mT, left, False)).mT, None
 
 
 _opaque_matmul.register_autograd(_matmul_backward, setup_context=_keep_operands)
 
 
 def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
-    return linear(x, weight, _opaque_matmul)
+    return linear(x, weight, lambda left, right: _opaque_matmul(left, right, False))
+
+
+def mixed_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """The weight's gradient stays with the default library, which need not copy a transpose."""
+    return linear(x, weight, lambda left, right: _opaque_matmul(left, right, True))
