@@ -18,7 +18,7 @@ _SERVER.set_forkserver_preload(
 
 
 def fork_command(arguments, log, cache):
-    """Start `treadle ARGUMENTS` on one thread. Its prepared shards are small."""
+    """Start `treadle ARGUMENTS` on one thread. `prepare` writes small shards."""
     environment = os.environ | {"OMP_NUM_THREADS": "1", "TREADLE_CACHE": str(cache)}
     process = _SERVER.Process(target=_run, args=(list(map(str, arguments)), log, environment))
     process.start()
@@ -31,8 +31,9 @@ def _run(arguments, log, environment):
     torch.set_num_threads(1)
     os.environ.clear()
     os.environ.update(environment)
-    assert parts.SMALLEST_SHARD > 1 << 14
-    parts.SMALLEST_SHARD = 1 << 14
+    if arguments[0] == "prepare":  # The other commands start processes, which would not follow.
+        assert parts.SMALLEST_SHARD > 1 << 14
+        parts.SMALLEST_SHARD = 1 << 14
     with log.open("ab") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)

@@ -20,7 +20,10 @@ def enter_folder(prepared: Prepared, folder: RunFolder, start: Start) -> None:
         warn(f"{reason} It is now {aside.name}, and step {start.step} is used.")
     if start.supersedes:
         _keep_shorter_run(folder, open_checkpoint(start.supersedes), start.step)
-    for outdated in (folder.result, folder.report, *folder.path.glob(".*.*.partial")):
+    leftovers = list(folder.path.glob(".*.*.partial"))
+    if not prepared.recipe.eval.separate:  # Otherwise a scorer may be writing there now.
+        leftovers += folder.scores(start.step).parent.glob(".*.*.partial")
+    for outdated in (folder.result, folder.report, *leftovers):
         outdated.unlink(missing_ok=True)
     if folder.recipe.exists() and not folder.has_saved_recipe():
         folder.recipe.replace(folder.path / "recipe-as-given.yaml")
