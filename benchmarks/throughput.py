@@ -47,7 +47,8 @@ def rivals(ours, options, pattern):
     if options.suite in FEATURES:
         return [ours | {"overrides": [FEATURES[options.suite]]}]
     whole = ours["micro_batch_size"]
-    sizes = [whole] if options.quick else sorted({max(1, whole >> n) for n in range(3)})[::-1]
+    splits = [1] if options.quick else [1, *options.splits]
+    sizes = sorted({max(1, whole // split) for split in splits}, reverse=True)
     modes = (False,) if options.quick or options.no_compile else (False, True)
     peers = [
         ours | {"trainer": trainer, "compile": compiled, "micro_batch_size": size}
@@ -164,6 +165,9 @@ def main():
     parser.add_argument("--nproc", type=int, default=1, help="devices; peers shard with FSDP2")
     parser.add_argument("--steps", type=int, help="measured steps for each contender")
     parser.add_argument("--batch-size", type=int)
+    parser.add_argument(
+        "--splits", type=int, nargs="*", default=[2, 4], help="also try so many micro-batches"
+    )
     parser.add_argument("--only", default="", help="a pattern that the peers' names must contain")
     parser.add_argument("--at-once", type=int, help="contenders in memory together")
     parser.add_argument("--no-compile", action="store_true", help="leave out all that compiles")

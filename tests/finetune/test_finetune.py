@@ -141,7 +141,12 @@ def test_chat_answers_and_stops(overfitted, cli, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("Agent?\n\n/new\nSky?\n/quit\nCat?\n"))
     assert cli("chat", overfitted).out == "007\nBlue, mostly.\n"
     monkeypatch.setattr("sys.stdin", io.StringIO("Cat?\n"))
-    assert cli("chat", overfitted, "--json").json == {"messages": chat("Cat?", "Meow")}
+    whole = cli("chat", overfitted, "--json")
+    assert (whole.json, whole.err) == ({"messages": chat("Cat?", "Meow")}, "")
+    monkeypatch.setattr("sys.stdin", io.StringIO("Cat?"))
+    cut = cli("chat", overfitted, "--max-tokens", 2)
+    assert cut.out == "Me\n"
+    assert "cut at 2 tokens" in cut.err
 
 
 def test_a_long_chat_forgets_its_oldest_turns(overfitted, cli, monkeypatch):

@@ -72,6 +72,11 @@ def chat(
         transcript += conversation.messages[-2:]
         if not json:
             print(flush=True)
+        if conversation.was_cut:
+            warn(
+                f"the reply was cut at {max_tokens} tokens. Raise --max-tokens or, if it went "
+                "round in circles, --repetition-penalty (try 1.1)."
+            )
     if json:
         show({"messages": transcript}, "", as_json=True)
 

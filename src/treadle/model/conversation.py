@@ -17,6 +17,8 @@ class Conversation:
         self._stop_ids = {*reply_stop_ids(loaded.tokenizer), *loaded.stop_ids}
         self._opening = [{"role": "system", "content": system}] if system else []
         self.messages = list(self._opening)
+        self.was_cut = False
+        """Whether the last reply reached `max_tokens`."""
 
     def reset(self) -> None:
         self.messages = list(self._opening)
@@ -31,11 +33,20 @@ class Conversation:
         prompt = self._prompt()
         answer = {"role": "assistant", "content": ""}
         self.messages.append(answer)
+        self.was_cut = False
         for piece in self._loaded.stream(
-            prompt, max_tokens=self._max_tokens, sampling=self._sampling, stop_ids=self._stop_ids
+            prompt,
+            max_tokens=self._max_tokens,
+            sampling=self._sampling,
+            stop_ids=self._stop_ids,
+            is_done=self._is_cut,
         ):
             answer["content"] += piece
             yield piece
+
+    def _is_cut(self, written: list[int]) -> bool:
+        self.was_cut = len(written) == self._max_tokens
+        return self.was_cut
 
     def _prompt(self) -> list[int]:
         """The chat so far, less its oldest turns if the model's context cannot hold it."""

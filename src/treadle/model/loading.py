@@ -64,9 +64,10 @@ class LoadedModel:
         max_tokens: int,
         sampling: Sampling = GREEDY,
         stop_ids: Collection[int] | None = None,
+        is_done: IsDone | None = None,
     ) -> Iterator[str]:
         """The continuation's text, piece by piece as it is written."""
-        tokens = self._new_tokens([prompt], max_tokens, sampling, stop_ids, None)
+        tokens = self._new_tokens([prompt], max_tokens, sampling, stop_ids, is_done)
         return text_pieces(self.tokenizer, prompt, (token for _, token in tokens))
 
     def _new_tokens(
