@@ -74,3 +74,17 @@ def test_kernels_are_measured_once_and_then_remembered(tmp_path, monkeypatch):
     first = treadle.train(recipe, tmp_path / "first")
     monkeypatch.setattr("treadle.training.tuning._winner", lambda *_: pytest.fail("measured again"))
     assert treadle.train(recipe, tmp_path / "second").hardware == first.hardware
+
+
+@pytest.mark.parametrize(
+    ("asked", "winner", "chosen"), [("auto", 0, "bf16"), ("auto", 1, "fp32"), ("bf16", 1, "bf16")]
+)
+def test_auto_precision_takes_the_faster_type(tmp_path, monkeypatch, asked, winner, chosen):
+    monkeypatch.setattr("treadle.model.build._has_bf16", lambda _: True)
+    monkeypatch.setattr(
+        "treadle.training.tuning._winner", lambda first, others, *_: [first, *others][winner]
+    )
+    changes = {"model.width": 128, "train.steps": 1, "train.device": "cpu"}
+    changes |= {"train.precision": asked, "train.kernels": "plain"}
+    recipe = tiny_recipe(tmp_path, changes | {"data.cache_dir": str(tmp_path / "cache")})
+    assert treadle.train(recipe, tmp_path / "run").hardware["precision"] == chosen

@@ -37,7 +37,7 @@ class Train(Section):
     micro_batch_size: Count | Auto = "auto"
     """Sequences that one device handles at once. It changes only rounding and float8 scales."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """The type of the matrix products; `auto` is bf16 where the hardware has it. Weights,
+    """The type of the matrix products; `auto` is bf16 where the hardware is faster in it. Weights,
     gradients and moments stay in fp32."""
     compile: bool | Auto = "auto"
     """Compile the blocks and the loss; `auto` does when the run is long enough to repay it."""

@@ -20,7 +20,7 @@ from treadle.recipe.schema import HARDWARE_KEYS, is_under
 from treadle.training.host_memory import host_memory_bytes
 from treadle.training.memory import Setting
 from treadle.training.preflight import Prepared
-from treadle.training.tuning import fastest_kernels, processor_name
+from treadle.training.tuning import fastest_kernels, fp32_is_faster, processor_name
 
 # A run of this many operations, for each thread or GPU, gains more than compiling costs it.
 _WORTH_COMPILING = {"cpu": 5e13, "cuda": 3e16}
@@ -80,6 +80,9 @@ def choose(prepared: Prepared, world: World, recorded: dict[str, Any] | None) ->
     memory = _memory_bytes(world)
     layout = choose_layout(recipe, world.size, world.per_node, memory)
     dtype = pick_dtype(device, recipe.train.precision)
+    may_be_slow = (device.type, recipe.train.precision, dtype) == ("cpu", "auto", torch.bfloat16)
+    if may_be_slow and fp32_is_faster(prepared.shape, recipe.data):
+        dtype = torch.float32
     precision = "bf16" if dtype == torch.bfloat16 else "fp32"
     micro_batch_size = Setting(recipe, layout, device.type, precision).micro_batch_size(memory)
     kernels = Kernels()

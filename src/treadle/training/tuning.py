@@ -1,12 +1,13 @@
-"""Choosing a CPU's kernels by measuring them."""
+"""Choosing a CPU's precision and kernels by measuring them."""
 
 import platform
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, fields
 from functools import cache, partial
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -25,9 +26,18 @@ from treadle.recipe.model import Shape
 _CLEAR_WIN = 1.1  # Below this, noise would decide.
 _SMALLEST_WIDTH = 96  # Narrower models spend their time outside these kernels.
 _SHORTEST_SEQUENCE = 128
+_TRIAL_SIDE = 768
 _FEWEST_TRIALS, _MOST_TRIALS, _ENOUGH_SECONDS = 3, 15, 2.0
 
 Kernel = Callable[..., Tensor]
+
+
+@dataclass(frozen=True)
+class _Precision:
+    fp32_is_faster: bool
+
+
+Answer = TypeVar("Answer", Kernels, _Precision)
 
 
 @cache
@@ -39,31 +49,51 @@ def processor_name() -> str:
     return platform.processor() or platform.machine()
 
 
+def fp32_is_faster(shape: Shape, data: Data) -> bool:
+    """Some CPUs have bf16 instructions that run at half the rate of their fp32 ones."""
+
+    def in_bf16(x: Tensor, weight: Tensor) -> Tensor:
+        return linear(x.bfloat16(), weight.bfloat16())
+
+    def measure() -> _Precision:
+        x, weight = (_operand(_TRIAL_SIDE, _TRIAL_SIDE, dtype=torch.float32) for _ in range(2))
+        return _Precision(_winner(in_bf16, [linear], x, weight) is linear)
+
+    is_wide = shape.width >= _SMALLEST_WIDTH
+    return is_wide and _remembered(_Precision, measure, data).fp32_is_faster
+
+
 def fastest_kernels(shape: Shape, data: Data, sequences: int, dtype: torch.dtype) -> Kernels:
-    """Measured once for each host and shape, and then remembered."""
     if shape.width < _SMALLEST_WIDTH:
         return Kernels()
     is_long = data.seq_len >= _SHORTEST_SEQUENCE
     has_onednn = Kernels(onednn=True).are_available(dtype, shape.head_dim)
     has_blocked = is_long and Kernels(blocked_attention=True).are_available(dtype, shape.head_dim)
-    host = [processor_name(), torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()]
+
+    def measure() -> Kernels:
+        tokens, length = min(4096, sequences * data.seq_len), min(1024, data.seq_len)
+        product = _fastest_product(shape, tokens, dtype) if has_onednn else linear
+        blocked = has_blocked and _blocked_attention_wins(shape, sequences, length, dtype)
+        return Kernels(product is not linear, blocked, product is mixed_linear)
+
     sizes = [shape.width, shape.ffn, shape.heads, shape.kv_heads, shape.head_dim, data.seq_len]
-    offered = [*asdict(Kernels()), has_blocked]
-    key = json_sha256([*host, torch.__version__, *offered, *sizes, sequences, str(dtype)])
+    return _remembered(Kernels, measure, data, has_blocked, *sizes, sequences, str(dtype))
+
+
+def _remembered(
+    kind: type[Answer], measure: Callable[[], Answer], data: Data, *question: Any
+) -> Answer:
+    """Measured once for each host, so that the noise of timing does not set runs apart."""
+    host = [processor_name(), torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()]
+    key = json_sha256([*host, torch.__version__, *(f.name for f in fields(kind)), *question])
     path = cache_root(data.cache_dir) / "kernels" / f"{key[:24]}.json"
     with suppress(InputError, TypeError):
-        return Kernels(**read_json(path))
-    tokens, length = min(4096, sequences * data.seq_len), min(1024, data.seq_len)
-    product = _fastest_product(shape, tokens, dtype) if has_onednn else linear
-    kernels = Kernels(
-        onednn=product is not linear,
-        blocked_attention=has_blocked and _blocked_attention_wins(shape, sequences, length, dtype),
-        plain_weight_gradients=product is mixed_linear,
-    )
+        return kind(**read_json(path))
+    answer = measure()
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_json(path, asdict(kernels))
-    return kernels
+        write_json(path, asdict(answer))
+    return answer
 
 
 def _fastest_product(shape: Shape, tokens: int, dtype: torch.dtype) -> Kernel:
