@@ -17,7 +17,7 @@ def assert_same_weights(run, model, worker=0, role="weights", tolerance=2e-5):
     stored = tensors(run)
     for name, parameter in model.named_parameters():
         values = stored.get(f"{worker}/{role}/{name}", stored[f"{worker}/weights/{name}"])
-        torch.testing.assert_close(values, parameter.data, rtol=0, atol=tolerance, msg=name)
+        torch.testing.assert_close({name: values}, {name: parameter.data}, rtol=0, atol=tolerance)
 
 
 @pytest.mark.parametrize(
@@ -120,6 +120,7 @@ def test_gossip_matches_its_equations(tmp_path, scheme, topology, adaptive):
     }
     changes = {"gossip": gossip, "train.batch_size": 10, "train.steps": steps, "model.layers": 1}
     changes |= {"schedule.name": "cosine", "schedule.min_ratio": 0.3, "train.micro_batch_size": 5}
+    changes["optimizer.eps"] = 1e-6  # Adam magnifies rounding in gradients as small as its eps.
     recipe = tiny_recipe(tmp_path, changes)
     treadle.train(recipe, tmp_path / "run")
 
@@ -152,7 +153,7 @@ def test_gossip_matches_its_equations(tmp_path, scheme, topology, adaptive):
 
     assert metrics(tmp_path / "run", "loss") == pytest.approx(losses, abs=1e-5)
     for worker, model in enumerate(models):
-        assert_same_weights(tmp_path / "run", model, worker)
+        assert_same_weights(tmp_path / "run", model, worker, tolerance=5e-6)
     flat = torch.stack(
         [torch.nn.utils.parameters_to_vector(m.parameters()) for m in models]
     ).detach()
