@@ -4,7 +4,7 @@
 #include <cmath>
 #include <memory>
 
-#include "tiles.h"
+#include "products.h"
 
 constexpr int BLOCK = 64;
 constexpr int STRIDE = LANES * PER_WORD;
@@ -18,6 +18,7 @@ using Scores = Tile<BLOCK, BLOCK>;
 using PackedRows = Tile<BLOCK, WIDTH / PER_WORD>;
 using PackedColumns = Tile<BLOCK / PER_WORD, WIDTH>;
 using PackedFeatures = Tile<WIDTH / PER_WORD, BLOCK>;
+using PackedByFeature = Tile<WIDTH, BLOCK / PER_WORD>;
 
 struct Tensor {  // [sequences, heads, length, HEAD_DIM], with the first three strides.
   Stored* data;
@@ -70,7 +71,7 @@ struct Head {
   // The scores of a block of keys for a block of queries, with -inf for the unseen.
   void score(const PackedRows& keys, int key_block, const PackedFeatures& queries, int block,
              Scores& scores) const {
-    multiply<AS_IT_IS, SET>(keys, queries, scores);
+    multiply<SET>(keys, queries, scores);
     if (key_block < block && key_block * BLOCK >= latest_first_key) return;
     for (int r = 0, key = key_block * BLOCK; r < BLOCK; r++, key++)
       for (int v = 0; v < QUERY_VECTORS; v++) {
@@ -83,7 +84,7 @@ struct Head {
 
 struct ForwardKeys {
   PackedRows keys;
-  PackedColumns values;
+  PackedByFeature values;
 };
 
 static void forward(Head h, ForwardKeys* packed) {
@@ -94,7 +95,7 @@ static void forward(Head h, ForwardKeys* packed) {
   Tile<BLOCK / PER_WORD, BLOCK> weights;
   for (int block = 0; block < h.blocks; block++) {
     h.load(p.keys, h.key_head, block, tile), tile.pack_along_rows(packed[block].keys);
-    h.load(p.values, h.key_head, block, tile), tile.pack_along_columns(packed[block].values);
+    h.load(p.values, h.key_head, block, tile), tile.pack_transposed_as_left(packed[block].values);
     h.load(p.queries, h.head, block, tile), tile.pack_transposed(queries);
     h.find_documents(block);
 
@@ -120,7 +121,7 @@ static void forward(Head h, ForwardKeys* packed) {
         }
         tops[v] = top, sums[v] = sums[v] * shrink + sum;
       }
-      multiply<TRANSPOSED, ADD>(packed[key_block].values, weights, output);
+      multiply<ADD>(packed[key_block].values, weights, output);
     }
 
     for (int v = 0; v < QUERY_VECTORS; v++)
@@ -134,7 +135,7 @@ static void forward(Head h, ForwardKeys* packed) {
 
 struct BackwardKeys {
   PackedRows keys, values;
-  PackedColumns keys_by_column;
+  PackedByFeature keys_by_feature;
   Positions of_keys, of_values;
 };
 
@@ -150,7 +151,7 @@ static void backward(Head h, BackwardKeys* packed) {
     BackwardKeys& own = packed[block];
     own.of_keys = own.of_values = {};
     h.load(p.keys, h.key_head, block, tile);
-    tile.pack_along_rows(own.keys), tile.pack_along_columns(own.keys_by_column);
+    tile.pack_along_rows(own.keys), tile.pack_transposed_as_left(own.keys_by_feature);
     h.load(p.values, h.key_head, block, tile), tile.pack_along_rows(own.values);
     h.load(p.queries, h.head, block, tile);
     tile.pack_transposed(queries), tile.pack_along_columns(queries_by_column);
@@ -177,15 +178,15 @@ static void backward(Head h, BackwardKeys* packed) {
         for (int v = 0; v < QUERY_VECTORS; v++)
           scores.at[r][v] = power_of_two(scores.at[r][v] * SCALE_IN_BITS - log_sums[v]);
       scores.pack_along_rows(by_row);
-      multiply<AS_IT_IS, ADD>(by_row, of_output_by_column, met.of_values);
+      multiply<ADD>(by_row, of_output_by_column, met.of_values);
 
-      multiply<AS_IT_IS, SET>(met.values, of_output, of_scores);
+      multiply<SET>(met.values, of_output, of_scores);
       for (int r = 0; r < BLOCK; r++)
         for (int v = 0; v < QUERY_VECTORS; v++)
           of_scores.at[r][v] = scores.at[r][v] * (of_scores.at[r][v] - expected[v]);
       of_scores.pack_along_rows(by_row), of_scores.pack_along_columns(by_column);
-      multiply<AS_IT_IS, ADD>(by_row, queries_by_column, met.of_keys);
-      multiply<TRANSPOSED, ADD>(met.keys_by_column, by_column, of_queries);
+      multiply<ADD>(by_row, queries_by_column, met.of_keys);
+      multiply<ADD>(met.keys_by_feature, by_column, of_queries);
     }
     of_queries.transpose(tile), h.store(p.of_queries, block, tile, SCALE);
   }
@@ -199,6 +200,7 @@ template <class Keys>
 static void for_each_head(const Problem& p, void (*work)(Head, Keys*)) {
 #pragma omp parallel num_threads(p.threads)
   {
+    [[maybe_unused]] MatrixRegisters registers;
     std::unique_ptr<Keys[]> packed(new Keys[(p.length + BLOCK - 1) / BLOCK]);
 #pragma omp for schedule(dynamic)
     for (int index = 0; index < p.sequences * p.heads; index++) work(Head(p, index), packed.get());

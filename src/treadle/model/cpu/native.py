@@ -33,7 +33,7 @@ def library(source: str, dtype: torch.dtype, *definitions: str) -> ctypes.CDLL:
     command += [f"-D{definition}" for definition in definitions]
     # The macros name the compiler and the instruction set, which differ among a cluster's nodes.
     macros = sorted(_run([*command, "-dM", "-E", "-x", "c++", os.devnull]).splitlines())
-    texts = [(_FOLDER / name).read_bytes() for name in (source, "tiles.h")]
+    texts = [path.read_bytes() for path in (_FOLDER / source, *sorted(_FOLDER.glob("*.h")))]
     key = hashlib.sha256(b"".join([_FLAGS.encode(), *macros, *texts])).hexdigest()
     # Never a recipe's `cache_dir`: a recipe from elsewhere must not choose code to run.
     kept = cache_root() / "kernels" / f"{key[:32]}.so"

@@ -1,4 +1,4 @@
-// Small matrices that stay in a core's cache, and their products, in GCC's portable vectors.
+// Small matrices that stay in a core's cache, in GCC's portable vectors.
 // STORED is the tensors' element type: float or Bf16.
 
 #include <algorithm>
@@ -69,13 +69,6 @@ inline Floats side_by_side(Floats first, Floats second) {
   return first;
 }
 
-inline Floats add_product(Floats sum, Floats left, Floats right) {
-#ifdef __AVX512BF16__
-  if constexpr (PER_WORD == 2) return _mm512_dpbf16_ps(sum, (__m512bh)left, (__m512bh)right);
-#endif
-  return sum + left * right;
-}
-
 // 2 to the power x, for x below 127. It is 0 below -100, which keeps slow denormals away.
 inline Floats power_of_two(Floats x) {
   Floats shifted = x + 12583039.f;  // 1.5 * 2^23 + 127: the low bits become the result's exponent.
@@ -112,7 +105,7 @@ struct Tile {
         words.at[r][v / PER_WORD] = one_after_other(at[r][v], at[r][v + PER_WORD - 1]);
   }
 
-  // As the right side of a product, or as a left side that is to be read transposed.
+  // As the right side of a product.
   void pack_along_columns(Tile<Rows / PER_WORD, Columns>& words) const {
     for (int r = 0; r < Rows; r += PER_WORD)
       for (int v = 0; v < VECTORS; v++)
@@ -123,6 +116,12 @@ struct Tile {
   void pack_transposed(Tile<Columns / PER_WORD, Rows>& words) const {
     Tile<Rows, Columns / PER_WORD> by_row;
     pack_along_rows(by_row), by_row.transpose(words);
+  }
+
+  // As the left side of a product that sums along this tile's columns.
+  void pack_transposed_as_left(Tile<Columns, Rows / PER_WORD>& words) const {
+    Tile<Rows / PER_WORD, Columns> by_column;
+    pack_along_columns(by_column), by_column.transpose(words);
   }
 
   void transpose(Tile<Columns, Rows>& out) const {
@@ -141,34 +140,3 @@ struct Tile {
       }
   }
 };
-
-enum Left { AS_IT_IS, TRANSPOSED };
-enum Result { SET, ADD };
-
-// The product of two tiles of words, a patch of registers at a time.
-template <Left Reading, Result Writing, class LeftTile, int Rows, int Inner, int Columns>
-__attribute__((noinline)) void multiply(
-    const LeftTile& left, const Tile<Inner, Columns>& right, Tile<Rows, Columns>& out) {
-  constexpr int vectors = Columns / LANES, widest = ACCUMULATORS / 4;
-  constexpr int wide = vectors % widest == 0 ? widest : vectors % 2 == 0 ? 2 : 1;
-  constexpr int tall = ACCUMULATORS / wide;
-  for (int v = 0; v < vectors; v += wide)
-    for (int r = 0; r < Rows; r += tall) {
-      Floats sums[tall][wide];
-#pragma GCC unroll 16
-      for (int n = 0; n < ACCUMULATORS; n++)
-        sums[n / wide][n % wide] = Writing == ADD ? out.at[r + n / wide][v + n % wide] : Floats{};
-#pragma GCC unroll 2
-      for (int k = 0; k < Inner; k++)
-#pragma GCC unroll 16
-        for (int n = 0; n < ACCUMULATORS; n++) {
-          int i = n / wide, j = n % wide;
-          const float* word = Reading == TRANSPOSED ? left.row(k) + r + i : left.row(r + i) + k;
-          Integers repeated = *reinterpret_cast<const int32_t*>(word) + Integers{};
-          sums[i][j] = add_product(sums[i][j], (Floats)repeated, right.at[k][v + j]);
-        }
-#pragma GCC unroll 16
-      for (int n = 0; n < ACCUMULATORS; n++)
-        out.at[r + n / wide][v + n % wide] = sums[n / wide][n % wide];
-    }
-}
