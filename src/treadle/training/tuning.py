@@ -80,12 +80,15 @@ def fastest_kernels(shape: Shape, data: Data, sequences: int, dtype: torch.dtype
     return _remembered(Kernels, measure, data, has_blocked, *sizes, sequences, str(dtype))
 
 
+def _host() -> list[str | int]:
+    return [processor_name(), torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()]
+
+
 def _remembered(
     kind: type[Answer], measure: Callable[[], Answer], data: Data, *question: Any
 ) -> Answer:
     """Measured once for each host, so that the noise of timing does not set runs apart."""
-    host = [processor_name(), torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()]
-    key = json_sha256([*host, torch.__version__, *(f.name for f in fields(kind)), *question])
+    key = json_sha256([*_host(), torch.__version__, *(f.name for f in fields(kind)), *question])
     path = cache_root(data.cache_dir) / "kernels" / f"{key[:24]}.json"
     with suppress(InputError, TypeError):
         return kind(**read_json(path))
