@@ -33,7 +33,10 @@ class Watchdog:
         if self._world.size > 1:
             self._world.on_main(lambda: remove_folder(self._notes))
             self._held.enter_context(compiling_as_busy(self._world))
-            threading.Thread(target=self._watch, daemon=True).start()
+            watcher = threading.Thread(target=self._watch, daemon=True)
+            watcher.start()
+            # Left running, it could be the one to free the groups, which aborts an exiting Python.
+            self._held.callback(watcher.join)
         return self
 
     def __exit__(self, *_: object) -> None:
