@@ -84,9 +84,14 @@ def race(jobs, steps, nproc, *, tunes_allocator):
     """Every job's lap as installed, and then each peer's with treadle's allocator settings."""
     phases = (False, True) if tunes_allocator else (False,)
     all_steps = len(phases) * (1 + steps)
-    running = [Contender(job | {"steps": all_steps}, nproc) for job in jobs]
-    for contender in running:  # They compile at the same time, in their first step.
-        contender.answer()
+    running = []
+    for job in jobs:
+        running.append(Contender(job | {"steps": all_steps}, nproc))
+        if job["trainer"] == "treadle":  # It times its kernels as it starts, so it starts alone.
+            running[-1].answer()
+    for job, contender in zip(jobs, running, strict=True):
+        if job["trainer"] != "treadle":  # Peers compile at the same time, in their first step.
+            contender.answer()
     measured = []
     for is_tuned in phases:
         for contender in running if is_tuned else ():

@@ -55,7 +55,7 @@ def rivals(ours, options, pattern):
         for size, trainer, compiled in itertools.product(sizes, filter(is_installed, PEERS), modes)
     ]
     chosen = [job for job in peers if re.search(pattern, name_of(job))]
-    return chosen + [ours | {"micro_batch_size": size} for size in sizes[1:]]
+    return [ours | {"micro_batch_size": size} for size in sizes[1:]] + chosen
 
 
 def best_matrix_rate(device, dtype):
