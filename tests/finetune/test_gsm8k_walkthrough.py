@@ -33,7 +33,7 @@ def test_a_few_minutes_on_gsm8k(tmp_path, cli, capsys, monkeypatch):
     assert held_out_loss(out)["loss"] < held_out_loss(MODEL)["loss"] - 0.1
 
     answers = json.loads((out / "samples.json").read_text())["answers"]
-    # Plain greedy replies may go in circles, but each that gets to GSM8K's last line ends there.
+    # A GSM8K answer's last line begins with ####.
     complete = [answer["after"] for answer in answers if "####" in answer["after"]]
     assert complete
     assert not any("[no end" in text for text in complete)
@@ -50,8 +50,17 @@ def test_a_few_minutes_on_gsm8k(tmp_path, cli, capsys, monkeypatch):
     inputs = tokenizer.apply_chat_template(
         list(map(chat, questions)), add_generation_prompt=True, padding=True, return_tensors="pt"
     )
-    written = model.generate(
-        **inputs, max_new_tokens=400, do_sample=False, repetition_penalty=PENALTY
+
+    def endless_in_transformers(**settings):
+        written = model.generate(**inputs, max_new_tokens=400, do_sample=False, **settings)
+        replies = written[:, inputs["input_ids"].shape[1] :].tolist()
+        return sum(tokenizer.eos_token_id not in reply for reply in replies)
+
+    assert not endless_in_transformers(repetition_penalty=PENALTY)
+
+    ours = sum("[no end" in answer["after"] for answer in answers)
+    theirs = endless_in_transformers()
+    assert not ours + theirs, (
+        f"plain greedy replies that never end: {ours} of {len(answers)} in treadle, "
+        f"{theirs} of {len(questions)} in transformers"
     )
-    replies = written[:, inputs["input_ids"].shape[1] :].tolist()
-    assert all(tokenizer.eos_token_id in reply for reply in replies)
