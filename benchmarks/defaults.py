@@ -17,7 +17,7 @@ from treadle.training.demo import prepare_demo
 
 SEEDS = (1, 2, 3)
 BASELINE_STEPS = 600
-DEFAULT_STEPS = 330
+DEFAULT_STEPS = 375
 ADAMW_RATES = (1.5e-3, 3e-3, 6e-3, 1.2e-2)
 CHOICES = {
     "The defaults": {},
@@ -89,7 +89,9 @@ def race(recipe, out):
             f"{statistics.mean(losses):.3f} | {', '.join(f'{x:.1f}' for x in seconds)} |"
         )
     theirs, ours = (sum(seconds for _, seconds in own) for own in runs.values())
-    print(f"The defaults took {ours / theirs:.0%} of AdamW's time.")
+    target, reached = (statistics.mean(loss for loss, _ in own) for own in runs.values())
+    verdict = "reached" if reached <= target else "did not reach"
+    print(f"The defaults {verdict} AdamW's loss in {ours / theirs:.0%} of its time.")
 
 
 def main():
