@@ -114,7 +114,7 @@ def _sound_start(
 
 def _configure(train: Train, device: torch.device) -> None:
     if device.type == "cpu":
-        keep_freed_memory()
+        keep_freed_memory(in_arena=train.kernels == "auto")
     if device.type == "cuda":
         matmul = torch.backends.cuda.matmul
         matmul.allow_tf32 = train.tf32

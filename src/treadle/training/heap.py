@@ -1,22 +1,37 @@
-"""The allocator's settings, where it is glibc's."""
+"""Where a CPU's tensors get their memory, on systems with glibc."""
 
 import ctypes
 import platform
+from contextlib import suppress
 from functools import cache
 
+from treadle.model.cpu.native import BuildError, torch_extension
+from treadle.training.host_memory import host_memory_bytes
+
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_arena: ctypes.CDLL | None = None
 
 
-def keep_freed_memory() -> None:
-    """glibc hands large blocks back to the system, and every step would fault them in anew."""
+def keep_freed_memory(*, in_arena: bool = True) -> None:
+    """glibc hands large blocks back to the system, and every step would fault them in anew.
+
+    The arena, which needs a compiler, also packs them more tightly.
+    """
+    global _arena
     if libc := _glibc():
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        if in_arena and _arena is None:
+            with suppress(BuildError):
+                _arena = torch_extension("arena.cpp")
+                _arena.install(ctypes.c_size_t(host_memory_bytes()))
 
 
 def return_freed_memory() -> None:
     if libc := _glibc():
         libc.malloc_trim(0)
+    if _arena:
+        _arena.trim()
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Building this folder's C++ for the processor at hand. It takes two seconds, once."""
+"""Building this folder's C++ for the processor at hand. A file takes a second or two, once."""
 
 import ctypes
 import hashlib
@@ -6,6 +6,7 @@ import os
 import platform
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -29,8 +30,20 @@ class BuildError(TreadleError):
 
 @cache
 def library(source: str, dtype: torch.dtype, *definitions: str) -> ctypes.CDLL:
-    command = [os.environ.get("CXX", "g++"), *_FLAGS.split(), f"-DSTORED={_TYPES[dtype]}"]
-    command += [f"-D{definition}" for definition in definitions]
+    return _build(source, [f"-D{each}" for each in (f"STORED={_TYPES[dtype]}", *definitions)])
+
+
+@cache
+def torch_extension(source: str) -> ctypes.CDLL:
+    """A library that calls PyTorch's core."""
+    home = Path(torch.__file__).parent
+    flags = [f"-I{home / 'include'}", f"-DFOR_TORCH={torch.__version__}", "-std=c++20"]
+    flags.append(f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
+    return _build(source, flags, [f"-L{home / 'lib'}", "-lc10"])
+
+
+def _build(source: str, flags: Sequence[str], linked: Sequence[str] = ()) -> ctypes.CDLL:
+    command = [os.environ.get("CXX", "g++"), *_FLAGS.split(), *flags]
     # The macros name the compiler and the instruction set, which differ among a cluster's nodes.
     macros = sorted(_run([*command, "-dM", "-E", "-x", "c++", os.devnull]).splitlines())
     texts = [path.read_bytes() for path in (_FOLDER / source, *sorted(_FOLDER.glob("*.h")))]
@@ -41,7 +54,7 @@ def library(source: str, dtype: torch.dtype, *definitions: str) -> ctypes.CDLL:
         return ctypes.CDLL(str(kept))
     with tempfile.TemporaryDirectory() as scratch:
         built = Path(scratch) / kept.name
-        _run([*command, "-shared", str(_FOLDER / source), "-o", str(built)])
+        _run([*command, "-shared", str(_FOLDER / source), *linked, "-o", str(built)])
         with suppress(OSError):
             kept.parent.mkdir(parents=True, exist_ok=True)
             with atomic_file(kept) as partial:
