@@ -1,7 +1,8 @@
 """A process's model, optimizers and rows: one worker, or several packed."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -89,5 +90,6 @@ class Worker:
 @contextmanager
 def eagerly() -> Iterator[None]:
     """Run compiled blocks as they were written, so that a side task compiles nothing new."""
-    with torch.compiler.set_stance("force_eager"):
+    may_be_compiled = "torch._dynamo" in sys.modules  # Importing it takes seconds.
+    with torch.compiler.set_stance("force_eager") if may_be_compiled else nullcontext():
         yield
