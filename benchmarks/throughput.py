@@ -22,7 +22,7 @@ from treadle.model.build import pick_device, pick_dtype
 from treadle.model.cpu.onednn import onednn_matmul
 from treadle.recipe.model import Model
 from treadle.training.heap import keep_freed_memory
-from treadle.training.tuning import processor_name
+from treadle.training.tuning import fp32_products_are_faster, processor_name
 
 SHAPE_KEYS = ("width", "layers", "heads", "kv_heads", "ffn", "vocab_size", "tie_embeddings")
 SHAPES = {  # The shape, the sequence length, and each device's sequences on a CPU and on a GPU.
@@ -88,7 +88,8 @@ def measure(shape_name, options, pattern, device, dtype):
         "batch_size": batch_size,
         "micro_batch_size": batch_size // options.nproc,
         "precision": "bf16" if dtype == torch.bfloat16 else "fp32",
-        "compile": not options.no_compile,
+        # So short a run would never compile by itself. On a CPU it fuses its blocks instead.
+        "compile": not options.no_compile and (device.type == "cuda" or "auto"),
         "overrides": [],
     }
     is_brief = device.type == "cuda" or model.parameters < 5e6
@@ -175,6 +176,8 @@ def main():
 
     device = pick_device()
     dtype = pick_dtype(device, options.precision)
+    if (device.type, options.precision, dtype) == ("cpu", "auto", torch.bfloat16):
+        dtype = torch.float32 if fp32_products_are_faster() else dtype  # As treadle would choose.
     shapes = ["20m"]
     if options.suite == "peers" and not options.quick:
         shapes += ["smollm2", "proxy"]

@@ -2,6 +2,7 @@
 
 import platform
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,18 +11,21 @@ from hypothesis import strategies as st
 
 from treadle.model.attention import attend, dense_mask
 from treadle.model.build import build_model
-from treadle.model.cpu import native
+from treadle.model.cpu import native, rows
 from treadle.model.cpu.blocked_attention import blocked_attend, first_keys_mask
 from treadle.model.cpu.onednn import mixed_linear, onednn_linear
+from treadle.model.decoder import Decoder
 from treadle.model.init import RandomWeights
 from treadle.model.kernels import Kernels
 from treadle.model.layers import linear
 from treadle.model.loss import Targets
+from treadle.parallel.gossip import pack_workers
 from treadle.recipe.data import Data
 from treadle.recipe.model import Init, Model
 from treadle.training.tuning import fastest_kernels
 
 HEAD_DIM = 16
+FUSED = Kernels(blocked_attention=True, fused=True)
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 in_both_types = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 
@@ -63,6 +67,31 @@ def assert_is_attention(tensors, dtype, documents=None):
     )
 
 
+def loss_and_gradients(kernels, dtype, *, length, masked=False, workers=0, passes=1, **sizes):
+    """Of a small model with uneven sizes, in which no gain is 1 and no bias 0."""
+    torch.manual_seed(length)
+    sizes = {"width": 44, "layers": 2, "heads": 4, "head_dim": HEAD_DIM, "ffn": 52} | sizes
+    model = Decoder(Model(**sizes).shape(203), dtype)
+    if workers:
+        pack_workers(model, workers)
+    for name, parameter in model.named_parameters():
+        torch.nn.init.normal_(parameter, mean="norm" in name, std=0.15)
+    kernels.install(model)
+    for tokens in torch.randint(203, (passes, 2, length)):
+        documents = (torch.rand(2, length) < 0.05).cumsum(1) if masked else None
+        targets = Targets.of(tokens.roll(-1, 1).numpy(), (1.0,) * max(1, workers))
+        loss = model(tokens, documents, targets)
+        loss.sum().backward()
+    return {"loss": loss.detach()} | {name: p.grad for name, p in model.named_parameters()}
+
+
+def assert_fused_is_plain(kernels, dtype, **case):
+    plain = loss_and_gradients(Kernels(), torch.float32, **case)
+    tolerance = 2e-5 if dtype == torch.float32 else 5e-2
+    for name, ours in loss_and_gradients(kernels, dtype, **case).items():
+        assert (ours - plain[name]).norm() <= tolerance * plain[name].norm(), name
+
+
 @in_both_types
 @settings(max_examples=25)
 @given(st.integers(1, 300), st.sampled_from([1, 2, 4]), st.sampled_from([None, 0.01, 0.3]))
@@ -83,6 +112,7 @@ def test_other_processors_and_head_sizes(gcc, rebuilt, monkeypatch, instructions
     torch.manual_seed(0)
     documents = (torch.rand(2, 150) < 0.02).cumsum(1)
     assert_is_attention(operands(150, head_dim=head_dim), torch.bfloat16, documents)
+    assert_fused_is_plain(FUSED, torch.bfloat16, length=70, head_dim=head_dim)
 
 
 def test_scores_far_apart_neither_overflow_nor_vanish(gcc):
@@ -149,3 +179,54 @@ def test_the_fast_product_serves_packed_workers(fast):
     outputs = [multiply(x, weight) for multiply in (linear, fast)]
     results = ([y, *torch.autograd.grad(y.square().sum(), (x, weight))] for y in outputs)
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+@in_both_types
+@settings(max_examples=25)
+@given(
+    length=st.integers(20, 150),
+    kv_heads=st.sampled_from([1, 2, 4]),
+    workers=st.integers(0, 2),
+    passes=st.integers(1, 2),
+    masked=st.booleans(),
+    qkv_bias=st.booleans(),
+    tie_embeddings=st.booleans(),
+)
+def test_fused_blocks_give_the_plain_gradients(gcc, dtype, **case):
+    assert_fused_is_plain(FUSED, dtype, **case)
+
+
+@needs_onednn
+@pytest.mark.parametrize("mixed", [False, True])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_fused_blocks_take_the_fast_product(gcc, workers, mixed):
+    kernels = replace(FUSED, onednn=True, plain_weight_gradients=mixed)
+    assert_fused_is_plain(kernels, torch.float32, length=70, workers=workers, passes=2)
+
+
+@in_both_types
+def test_the_gate_and_the_exponential_hold_at_the_extremes(gcc, dtype):
+    x = torch.tensor([[-1e4, -90, -20, 0, 20, 90, 1e4] * 5], dtype=dtype)
+    torch.testing.assert_close(rows.gate(torch.cat([x, x], dim=1)), x * x * x.sigmoid())
+    tops, sums = rows.exponentiate(x)
+    assert (tops.item(), sums.item()) == (torch.tensor(1e4, dtype=dtype).item(), 5)
+
+
+@in_both_types
+@pytest.mark.parametrize("column", [0, 20, 39])
+def test_the_row_kernels_do_not_hide_a_nan(gcc, dtype, column):
+    x = torch.ones(1, 40)
+    x[0, column] = torch.nan
+    assert rows.norm(x, torch.ones(40), 1e-5, dtype).isnan().all()
+    assert rows.gate(x.to(dtype)).isnan().any()
+    assert rows.exponentiate(x.to(dtype))[1].isnan().all()
+
+
+def test_a_second_backward_pass_through_a_fused_block_is_refused(gcc):
+    shape = Model(width=32, layers=1, heads=2).shape(50)
+    model = build_model(shape, RandomWeights(shape, Init(), 0)).requires_grad_()
+    FUSED.install(model)
+    total = model.hidden(torch.zeros(1, 8, dtype=torch.long)).sum()
+    total.backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="modified"):
+        total.backward()

@@ -88,12 +88,14 @@ class FusedLoss:
         self.z_loss = 0.0
         self.matmul: Matmul = torch.mm
         self.head_gradient_matmul: Matmul = torch.mm
+        self.adds_to_grad = False
+        """Whether the forward pass adds to a `grad` that the head already has, to save a copy."""
         self.vocabulary = WholeVocabulary()
-        self._exponentiate = _exponentiate_in_cache
+        self.exponentiate = _exponentiate_in_cache
         self._add = _add_in_cache
 
     def compile(self) -> None:
-        self._exponentiate = torch.compile(_exponentiate, dynamic=True)
+        self.exponentiate = torch.compile(_exponentiate, dynamic=True)
         self._add = torch.compile(_add, dynamic=False)
 
     def __call__(self, hidden: Tensor, head: Tensor, targets: Targets) -> Tensor:
@@ -125,7 +127,7 @@ class FusedLoss:
         # Indexed, because on a CPU `scatter_` takes all of a bf16 tensor to fp32 and back.
         cells = torch.arange(len(ids), device=ids.device), ids * is_here
         at_target = logits[cells].float()
-        tops, sums = self._exponentiate(logits)
+        tops, sums = self.exponentiate(logits)
         log_sum, chosen = self.vocabulary.combine(tops + sums.log(), at_target * is_here)
         if gradients is not None:
             # The logits' gradient is factor * exponential - one-hot. Each row's factor is applied
@@ -162,7 +164,11 @@ class _Fused(torch.autograd.Function):
         heads = head.view(by_worker)
         of_states = torch.empty_like(states, dtype=torch.float32) if learns else None
         head_learns = learns and ctx.needs_input_grad[1]
-        of_heads = torch.zeros_like(head, dtype=torch.float32) if head_learns else None
+        earlier = head.grad if head_learns and loss.adds_to_grad else None
+        in_place = earlier is not None and earlier.dtype == torch.float32
+        of_heads = earlier if in_place else None
+        if head_learns and not in_place:
+            of_heads = torch.zeros_like(head, dtype=torch.float32)
         sums, start = [], 0
         for worker, (count, scale) in enumerate(zip(targets.counts, targets.scales, strict=True)):
             rows = slice(start, start + count)
@@ -170,7 +176,8 @@ class _Fused(torch.autograd.Function):
             of_head = None if of_heads is None else of_heads.view(by_worker)[worker]
             gradients = None if of_states is None else _Gradients(of_states[rows], of_head, scale)
             sums.append(loss.of_worker(states[rows], heads[worker], targets.ids[rows], gradients))
-        ctx.gradients = (of_states, of_heads)  # No views, so that autograd adds to them in place.
+        # No views, so that autograd adds to them in place.
+        ctx.gradients = (of_states, None if in_place else of_heads)
         return torch.stack(sums)
 
     @staticmethod

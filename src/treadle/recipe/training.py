@@ -40,11 +40,12 @@ class Train(Section):
     """The type of the matrix products; `auto` is bf16 where the hardware is faster in it. Weights,
     gradients and moments stay in fp32."""
     compile: bool | Auto = "auto"
-    """Compile the blocks and the loss; `auto` does when the run is long enough to repay it."""
+    """Compile the blocks and the loss; `auto` does when the run is long enough to repay it, unless
+    a CPU's blocks can be fused."""
     device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
     """`auto` takes the first of these that the machine has."""
     kernels: Literal["auto", "plain"] = "auto"
-    """On a CPU, `auto` measures which products and attention are fastest; `plain` is PyTorch's."""
+    """On a CPU, `auto` measures which kernels are fastest; `plain` keeps to PyTorch's."""
     recompute_every: CountOrZero = 0
     """Recompute the activations of every n-th block in the backward pass: 1 is all, 0 none."""
     activation_memory_budget: Share | None = None

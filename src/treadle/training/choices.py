@@ -38,6 +38,10 @@ class Choices:
     def dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.precision == "bf16" else torch.float32
 
+    @property
+    def mode(self) -> str:
+        return "compiled" if self.compile else "fused" if self.kernels.fused else "eager"
+
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
         layout, kernels = Layout(**values["layout"]), Kernels(**values["kernels"])
@@ -88,7 +92,19 @@ def choose(prepared: Prepared, world: World, recorded: dict[str, Any] | None) ->
     kernels = Kernels()
     if device.type == "cpu" and recipe.train.kernels == "auto":
         kernels = fastest_kernels(prepared.shape, recipe.data, micro_batch_size, dtype)
-    return Choices(layout, precision, micro_batch_size, _compiles(prepared, world), kernels)
+    can_fuse = _can_fuse(prepared, layout, kernels, dtype)
+    compiles = _compiles(prepared, world, can_fuse=can_fuse)
+    kernels = replace(kernels, fused=can_fuse and not compiles)
+    return Choices(layout, precision, micro_batch_size, compiles, kernels)
+
+
+def _can_fuse(prepared: Prepared, layout: Layout, kernels: Kernels, dtype: torch.dtype) -> bool:
+    """Fused blocks read the layers' weights, and so would miss what else a layer does."""
+    recipe, shape = prepared.recipe, prepared.shape
+    if shape.qk_norm or recipe.lora or recipe.float8 or layout.tensor > 1:
+        return False
+    fused = replace(kernels, fused=True)
+    return kernels.blocked_attention and fused.are_available(dtype, shape.head_dim)
 
 
 def _memory_bytes(world: World) -> float:
@@ -97,12 +113,12 @@ def _memory_bytes(world: World) -> float:
     return float(host_memory_bytes() / world.per_node)
 
 
-def _compiles(prepared: Prepared, world: World) -> bool:
+def _compiles(prepared: Prepared, world: World, *, can_fuse: bool) -> bool:
     recipe, device = prepared.recipe, world.device
     needed = recipe.train.activation_memory_budget is not None
     wanted = needed or recipe.train.compile is True
     # Compiled passes have one fixed size, which short examples would mostly fill with padding.
-    if recipe.train.compile == "auto" and not prepared.corpus.has_examples:
+    if recipe.train.compile == "auto" and not can_fuse and not prepared.corpus.has_examples:
         tokens = prepared.steps * recipe.train.batch_size * recipe.data.seq_len
         units = world.size * (torch.get_num_threads() if device.type == "cpu" else 1)
         operations = tokens * prepared.shape.flops_per_token(recipe.data.seq_len) / units

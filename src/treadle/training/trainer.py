@@ -200,5 +200,5 @@ class Trainer:
         note(
             f"Training {short_count(prepared.shape.parameters)} parameters for {prepared.steps} "
             f"steps with {prepared.recipe.optimizer.name} on {where}: {choices.precision}, "
-            f"{'compiled' if choices.compile else 'eager'}, micro-batch {choices.micro_batch_size}."
+            f"{choices.mode}, micro-batch {choices.micro_batch_size}."
         )

@@ -49,15 +49,19 @@ def processor_name() -> str:
     return platform.processor() or platform.machine()
 
 
-def fp32_is_faster(shape: Shape, data: Data) -> bool:
+def fp32_products_are_faster() -> bool:
     """Some CPUs have bf16 instructions that run at half the rate of their fp32 ones."""
 
     def in_bf16(x: Tensor, weight: Tensor) -> Tensor:
         return linear(x.bfloat16(), weight.bfloat16())
 
+    x, weight = (_operand(_TRIAL_SIDE, _TRIAL_SIDE, dtype=torch.float32) for _ in range(2))
+    return _winner(in_bf16, [linear], x, weight) is linear
+
+
+def fp32_is_faster(shape: Shape, data: Data) -> bool:
     def measure() -> _Precision:
-        x, weight = (_operand(_TRIAL_SIDE, _TRIAL_SIDE, dtype=torch.float32) for _ in range(2))
-        return _Precision(_winner(in_bf16, [linear], x, weight) is linear)
+        return _Precision(fp32_products_are_faster())
 
     is_wide = shape.width >= _SMALLEST_WIDTH
     return is_wide and _remembered(_Precision, measure, data).fp32_is_faster

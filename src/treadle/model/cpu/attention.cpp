@@ -29,7 +29,8 @@ struct Problem {
   Tensor queries, keys, values, output, of_output, of_queries, of_keys, of_values;
   const int32_t* first_keys;  // [sequences, length]: where each query's document begins. Or null.
   float* log_sums;            // [sequences, heads, length], to base 2.
-  int32_t sequences, heads, key_heads, length, threads;
+  const float *cos, *sin;     // [rotations, length, HEAD_DIM / 2], for queries and keys. Or null.
+  int32_t sequences, heads, key_heads, length, rotations, threads;
 };
 
 // One query head of one sequence. Heads share nothing, so the threads do not affect the result.
@@ -57,6 +58,21 @@ struct Head {
 
   void store(const Tensor& t, int block, const Positions& tile, float factor) const {
     tile.store(row(t, head, block * BLOCK), t.position, rows_in(block), HEAD_DIM, factor);
+  }
+
+  // Pairs each feature with the one half a head on. A direction of -1 turns a gradient back.
+  void rotate(Positions& tile, int block, float direction) const {
+    constexpr int half = HEAD_DIM / 2;
+    int64_t start = (int64_t(sequence % p.rotations) * p.length + block * BLOCK) * half;
+    for (int r = 0; p.cos && r < rows_in(block); r++) {
+      const float *cos = p.cos + start + r * half, *sin = p.sin + start + r * half;
+      float* x = tile.row(r);
+#pragma omp simd
+      for (int d = 0; d < half; d++) {
+        float first = x[d], second = x[half + d], turn = sin[d] * direction;
+        x[d] = first * cos[d] - second * turn, x[half + d] = second * cos[d] + first * turn;
+      }
+    }
   }
 
   void find_documents(int block) {
@@ -94,9 +110,11 @@ static void forward(Head h, ForwardKeys* packed) {
   Scores scores;
   Tile<BLOCK / PER_WORD, BLOCK> weights;
   for (int block = 0; block < h.blocks; block++) {
-    h.load(p.keys, h.key_head, block, tile), tile.pack_along_rows(packed[block].keys);
+    h.load(p.keys, h.key_head, block, tile), h.rotate(tile, block, 1);
+    tile.pack_along_rows(packed[block].keys);
     h.load(p.values, h.key_head, block, tile), tile.pack_transposed_as_left(packed[block].values);
-    h.load(p.queries, h.head, block, tile), tile.pack_transposed(queries);
+    h.load(p.queries, h.head, block, tile), h.rotate(tile, block, 1);
+    tile.pack_transposed(queries);
     h.find_documents(block);
 
     Features output = {};
@@ -150,10 +168,10 @@ static void backward(Head h, BackwardKeys* packed) {
   for (int block = 0; block < h.blocks; block++) {
     BackwardKeys& own = packed[block];
     own.of_keys = own.of_values = {};
-    h.load(p.keys, h.key_head, block, tile);
+    h.load(p.keys, h.key_head, block, tile), h.rotate(tile, block, 1);
     tile.pack_along_rows(own.keys), tile.pack_transposed_as_left(own.keys_by_feature);
     h.load(p.values, h.key_head, block, tile), tile.pack_along_rows(own.values);
-    h.load(p.queries, h.head, block, tile);
+    h.load(p.queries, h.head, block, tile), h.rotate(tile, block, 1);
     tile.pack_transposed(queries), tile.pack_along_columns(queries_by_column);
     h.load(p.of_output, h.head, block, tile);
     tile.pack_transposed(of_output), tile.pack_along_columns(of_output_by_column);
@@ -177,20 +195,20 @@ static void backward(Head h, BackwardKeys* packed) {
       for (int r = 0; r < BLOCK; r++)
         for (int v = 0; v < QUERY_VECTORS; v++)
           scores.at[r][v] = power_of_two(scores.at[r][v] * SCALE_IN_BITS - log_sums[v]);
-      scores.pack_along_rows(by_row);
-      multiply<ADD>(by_row, of_output_by_column, met.of_values);
+      multiply<ADD>(scores.as_left(by_row), of_output_by_column, met.of_values);
 
       multiply<SET>(met.values, of_output, of_scores);
       for (int r = 0; r < BLOCK; r++)
         for (int v = 0; v < QUERY_VECTORS; v++)
           of_scores.at[r][v] = scores.at[r][v] * (of_scores.at[r][v] - expected[v]);
-      of_scores.pack_along_rows(by_row), of_scores.pack_along_columns(by_column);
-      multiply<ADD>(by_row, queries_by_column, met.of_keys);
-      multiply<ADD>(met.keys_by_feature, by_column, of_queries);
+      multiply<ADD>(of_scores.as_left(by_row), queries_by_column, met.of_keys);
+      multiply<ADD>(met.keys_by_feature, of_scores.as_right(by_column), of_queries);
     }
-    of_queries.transpose(tile), h.store(p.of_queries, block, tile, SCALE);
+    of_queries.transpose(tile), h.rotate(tile, block, -1);
+    h.store(p.of_queries, block, tile, SCALE);
   }
   for (int block = 0; block < h.blocks; block++) {
+    h.rotate(packed[block].of_keys, block, -1);
     h.store(p.of_keys, block, packed[block].of_keys, SCALE);
     h.store(p.of_values, block, packed[block].of_values, 1);
   }

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
-from treadle.model.attention import Mask, attend, positions_in_documents
+from treadle.model.attention import Mask, Rotation, attend, positions_in_documents
 from treadle.model.cpu.native import library
 
 
@@ -23,7 +24,8 @@ class _Problem(ctypes.Structure):
         ("tensors", _Tensor * 8),
         ("first_keys", ctypes.c_void_p),
         ("log_sums", ctypes.c_void_p),
-        ("sizes", ctypes.c_int32 * 5),
+        ("rotation", ctypes.c_void_p * 2),
+        ("sizes", ctypes.c_int32 * 6),
     ]
 
 
@@ -44,15 +46,30 @@ def blocked_attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask) ->
     return output
 
 
-def _call(name: str, tensors: Sequence[Tensor], firsts: Tensor | None, log_sums: Tensor) -> None:
+def rotate_and_attend(joined: Tensor, heads: int, rotation: Rotation, firsts: Mask) -> Tensor:
+    """Tensors are [sequences, length, heads, head_dim]; `joined` has queries, keys and values."""
+    output: Tensor = _Joined.apply(joined, heads, rotation, firsts)  # type: ignore[no-untyped-call]
+    return output
+
+
+def _call(
+    name: str,
+    tensors: Sequence[Tensor],
+    firsts: Tensor | None,
+    log_sums: Tensor,
+    rotation: Sequence[Tensor] = (),
+) -> None:
     tensors = [tensor if tensor.stride(3) == 1 else tensor.contiguous() for tensor in tensors]
     firsts = None if firsts is None else firsts.contiguous()
+    rotation = [part.contiguous() for part in rotation]
+    rotations = len(rotation[0]) if rotation else 1
     sequences, heads, length, head_dim = tensors[0].shape
     problem = _Problem(
         tuple((tensor.data_ptr(), tensor.stride()[:3]) for tensor in tensors),
         None if firsts is None else firsts.data_ptr(),
         log_sums.data_ptr(),
-        (sequences, heads, tensors[1].shape[1], length, torch.get_num_threads()),
+        tuple(part.data_ptr() for part in rotation),
+        (sequences, heads, tensors[1].shape[1], length, rotations, torch.get_num_threads()),
     )
     getattr(attention_library(tensors[0].dtype, head_dim), name)(ctypes.byref(problem))
 
@@ -104,11 +121,46 @@ def _gradients(ctx: Any, of_output: Tensor, _: Tensor) -> tuple[Tensor | None, .
     saved = ctx.saved_tensors
     of_queries, *shared = _backward(*saved, of_output)
     if (key_heads := saved[1].shape[1]) != of_queries.shape[1]:
-        by_group = (x.transpose(1, 2).unflatten(2, (key_heads, -1)) for x in shared)
-        shared = [x.sum(dim=3).transpose(1, 2) for x in by_group]
+        shared = [_sum_groups(x, key_heads) for x in shared]
     return of_queries, *shared, None
+
+
+def _sum_groups(x: Tensor, key_heads: int) -> Tensor:
+    return torch.unflatten(x.transpose(1, 2), 2, (key_heads, -1)).sum(dim=3).transpose(1, 2)
 
 
 _forward.register_fake(_forward_outputs)
 _backward.register_fake(_backward_outputs)
 _forward.register_autograd(_gradients, setup_context=_keep)
+
+
+def _apart(joined: Tensor, heads: int) -> list[Tensor]:
+    key_heads = (joined.shape[2] - heads) // 2
+    return list(joined.transpose(1, 2).split([heads, key_heads, key_heads], dim=1))
+
+
+class _Joined(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, joined: Tensor, heads: int, rotation: Rotation, firsts: Tensor | None
+    ) -> Tensor:
+        inputs = _apart(joined, heads)
+        output, log_sums = _forward_outputs(*inputs)
+        _call("attention_forward", (*inputs, output), firsts, log_sums, rotation)
+        ctx.save_for_backward(joined, output, firsts, log_sums, *rotation)
+        return output.transpose(1, 2)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        joined, output, firsts, log_sums, *rotation = ctx.saved_tensors
+        of_joined, heads = joined.new_empty(joined.shape), output.shape[1]
+        of_queries, *shared = _apart(of_joined, heads)
+        key_heads = shared[0].shape[1]
+        by_query = shared if key_heads == heads else [_by_position_like(output) for _ in shared]
+        tensors = (*_apart(joined, heads), output, grad.transpose(1, 2), of_queries, *by_query)
+        _call("attention_backward", tensors, firsts, log_sums, rotation)
+        for total, parts in zip(shared, by_query, strict=True):
+            if parts is not total:
+                total.copy_(_sum_groups(parts, key_heads))
+        return of_joined, None, None, None

@@ -9,6 +9,8 @@ from treadle.model.layers import linear
 
 
 def onednn_matmul(left: Tensor, right: Tensor) -> Tensor:
+    if left.dim() == 3:  # PyTorch offers only oneDNN's single product.
+        return torch.stack(list(map(onednn_matmul, left, right)))
     # oneDNN copies a transposed left operand but not a right one, so the smaller goes left.
     if not left.is_contiguous() and left.numel() > right.numel():
         return onednn_matmul(right.T.contiguous(), left.T).T
@@ -21,8 +23,6 @@ def onednn_matmul(left: Tensor, right: Tensor) -> Tensor:
 @torch.library.custom_op("treadle::onednn_matmul", mutates_args=())
 def _opaque_matmul(left: Tensor, right: Tensor, mixed: bool) -> Tensor:
     """Hidden from the compiler, which would lay the operands out anew."""
-    if left.dim() == 3:  # PyTorch offers only oneDNN's single product.
-        return torch.stack(list(map(onednn_matmul, left, right)))
     return onednn_matmul(left, right).contiguous()
 
 

@@ -30,7 +30,7 @@ __attribute__((noinline)) void multiply_in_vectors(
 #pragma GCC unroll 16
       for (int n = 0; n < ACCUMULATORS; n++)
         sums[n / wide][n % wide] = Writing == ADD ? out.at[r + n / wide][v + n % wide] : Floats{};
-#pragma GCC unroll 2
+#pragma GCC unroll 8
       for (int k = 0; k < Inner; k++)
 #pragma GCC unroll 16
         for (int n = 0; n < ACCUMULATORS; n++) {

@@ -112,6 +112,17 @@ struct Tile {
         words.at[r / PER_WORD][v] = side_by_side(at[r][v], at[r + PER_WORD - 1][v]);
   }
 
+  // The same two, without a copy where a word is one float.
+  const auto& as_left(Tile<Rows, Columns / PER_WORD>& words) const {
+    if constexpr (PER_WORD == 1) return *this;
+    else return pack_along_rows(words), words;
+  }
+
+  const auto& as_right(Tile<Rows / PER_WORD, Columns>& words) const {
+    if constexpr (PER_WORD == 1) return *this;
+    else return pack_along_columns(words), words;
+  }
+
   // As the right side of a product that sums along this tile's rows.
   void pack_transposed(Tile<Columns / PER_WORD, Rows>& words) const {
     Tile<Rows, Columns / PER_WORD> by_row;
