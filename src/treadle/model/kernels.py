@@ -9,7 +9,7 @@ from treadle.model.cpu.blocked_attention import attention_library, blocked_atten
 from treadle.model.cpu.fused_block import Products, fused_forward
 from treadle.model.cpu.native import BuildError
 from treadle.model.cpu.onednn import mixed_linear, onednn_linear, onednn_matmul
-from treadle.model.cpu.rows import exponentiate, rows_library
+from treadle.model.cpu.rows import add_in_place, exponentiate, rows_library
 from treadle.model.decoder import Decoder
 from treadle.model.layers import Linear
 
@@ -49,6 +49,7 @@ class Kernels:
             matmul = onednn_matmul if self.onednn else torch.matmul
             for_weights = torch.matmul if self.plain_weight_gradients else matmul
             forward = partial(fused_forward, Products(model.dtype, matmul, for_weights))
-            model.loss.exponentiate, model.loss.adds_to_grad = exponentiate, True
+            model.loss.exponentiate, model.loss.add = exponentiate, add_in_place
+            model.loss.adds_to_grad = True
             for block in model.blocks:
                 block.forward = partial(forward, block)  # type: ignore[method-assign]

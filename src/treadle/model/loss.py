@@ -92,11 +92,11 @@ class FusedLoss:
         """Whether the forward pass adds to a `grad` that the head already has, to save a copy."""
         self.vocabulary = WholeVocabulary()
         self.exponentiate = _exponentiate_in_cache
-        self._add = _add_in_cache
+        self.add = _add_in_cache
 
     def compile(self) -> None:
         self.exponentiate = torch.compile(_exponentiate, dynamic=True)
-        self._add = torch.compile(_add, dynamic=False)
+        self.add = torch.compile(_add, dynamic=False)
 
     def __call__(self, hidden: Tensor, head: Tensor, targets: Targets) -> Tensor:
         states = hidden.flatten(0, -2)
@@ -145,7 +145,7 @@ class FusedLoss:
         if self.head_gradient_matmul is torch.mm and left.dtype == total.dtype:
             total.addmm_(left, right)
         else:
-            self._add(total, self.head_gradient_matmul(left, right))
+            self.add(total, self.head_gradient_matmul(left, right))
 
 
 @dataclass(frozen=True)

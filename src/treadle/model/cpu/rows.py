@@ -43,6 +43,10 @@ def add_to_residual(x: Tensor, branch: Tensor) -> Tensor:
     return output
 
 
+def add_in_place(total: Tensor, part: Tensor) -> None:
+    _call("add", part.dtype, total, part.contiguous(), total)
+
+
 def gate(both: Tensor) -> Tensor:
     """silu(the left half) * the right half."""
     output = both.new_empty(*both.shape[:-1], both.shape[-1] // 2)
