@@ -18,6 +18,7 @@ from treadle.parallel.world import World
 from treadle.recipe.overrides import flatten
 from treadle.recipe.schema import HARDWARE_KEYS, is_under
 from treadle.training.host_memory import host_memory_bytes
+from treadle.training.kernel_limits import has_plain_layers
 from treadle.training.memory import Setting
 from treadle.training.preflight import Prepared
 from treadle.training.tuning import fastest_kernels, fp32_is_faster, processor_name
@@ -99,12 +100,11 @@ def choose(prepared: Prepared, world: World, recorded: dict[str, Any] | None) ->
 
 
 def _can_fuse(prepared: Prepared, layout: Layout, kernels: Kernels, dtype: torch.dtype) -> bool:
-    """Fused blocks read the layers' weights, and so would miss what else a layer does."""
-    recipe, shape = prepared.recipe, prepared.shape
-    if shape.qk_norm or recipe.lora or recipe.float8 or layout.tensor > 1:
-        return False
-    fused = replace(kernels, fused=True)
-    return kernels.blocked_attention and fused.are_available(dtype, shape.head_dim)
+    return (
+        kernels.blocked_attention
+        and has_plain_layers(prepared.recipe, layout)
+        and replace(kernels, fused=True).are_available(dtype, prepared.shape.head_dim)
+    )
 
 
 def _memory_bytes(world: World) -> float:

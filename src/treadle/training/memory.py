@@ -7,10 +7,11 @@ from treadle.model.chunks import chunk_rows
 from treadle.parallel.layout import Layout
 from treadle.quantize.groups import block_matrices, matching_layers
 from treadle.recipe.schema import Recipe
+from treadle.training.kernel_limits import expects_arena, expects_fusing
 
 GIB = 1 << 30
 _USABLE = 0.8  # Of a device's memory. The rest covers the runtime and this estimate's error.
-_HEAP_OVERHEAD = 1.25  # Gaps between the blocks of a heap that never shrinks.
+_HEAP_OVERHEAD, _ARENA_OVERHEAD = 1.25, 1.1  # Gaps between the blocks, which are never returned.
 # Beyond these a larger micro-batch is no faster.
 _TOKENS_AT_ONCE = {"cpu": 4096, "mps": 16_384, "cuda": 131_072}
 
@@ -81,6 +82,8 @@ class Setting:
         # keys, values and attention output; and four vectors of the feed-forward layer.
         block = 2 * (8 + item) * shape.width + item * (2 * heads + 4 * shape.ffn)
         block += 8 * heads * shape.qk_norm
+        if self.device_type == "cpu" and expects_fusing(self.recipe, self.layout):
+            block = 8 * shape.width + item * (2 * heads + 2 * shape.ffn)  # It redoes the rest.
         every = self.recipe.train.recompute_every
         recomputed = math.ceil(shape.layers / every) if every else 0
         kept = (shape.layers - recomputed) * block + (recomputed + 4) * 4 * shape.width
@@ -90,7 +93,9 @@ class Setting:
         loss = logits + head * shape.width * (4 + 2 * item - 4 * (item == 4))
         in_backward = tokens * block * (1.5 if recomputed else 0.5) / self.layout.tensor
         peak = tokens * kept / self.layout.tensor + max(loss, in_backward)
-        return {"activations": int(peak * (_HEAP_OVERHEAD if self.device_type == "cpu" else 1))}
+        if self.device_type == "cpu":
+            peak *= _ARENA_OVERHEAD if expects_arena(self.recipe) else _HEAP_OVERHEAD
+        return {"activations": int(peak)}
 
     @property
     def _item_size(self) -> int:

@@ -22,10 +22,9 @@ from treadle.model.kernels import Kernels
 from treadle.model.layers import linear
 from treadle.recipe.data import Data
 from treadle.recipe.model import Shape
+from treadle.training.kernel_limits import SHORTEST_SEQUENCE, SMALLEST_WIDTH
 
 _CLEAR_WIN = 1.1  # Below this, noise would decide.
-_SMALLEST_WIDTH = 96  # Narrower models spend their time outside these kernels.
-_SHORTEST_SEQUENCE = 128
 _TRIAL_SIDE = 768
 _FEWEST_TRIALS, _MOST_TRIALS, _ENOUGH_SECONDS = 3, 15, 2.0
 
@@ -63,14 +62,14 @@ def fp32_is_faster(shape: Shape, data: Data) -> bool:
     def measure() -> _Precision:
         return _Precision(fp32_products_are_faster())
 
-    is_wide = shape.width >= _SMALLEST_WIDTH
+    is_wide = shape.width >= SMALLEST_WIDTH
     return is_wide and _remembered(_Precision, measure, data).fp32_is_faster
 
 
 def fastest_kernels(shape: Shape, data: Data, sequences: int, dtype: torch.dtype) -> Kernels:
-    if shape.width < _SMALLEST_WIDTH:
+    if shape.width < SMALLEST_WIDTH:
         return Kernels()
-    is_long = data.seq_len >= _SHORTEST_SEQUENCE
+    is_long = data.seq_len >= SHORTEST_SEQUENCE
     has_onednn = Kernels(onednn=True).are_available(dtype, shape.head_dim)
     has_blocked = is_long and Kernels(blocked_attention=True).are_available(dtype, shape.head_dim)
 
