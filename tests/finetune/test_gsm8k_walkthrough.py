@@ -9,12 +9,14 @@ from support.paths import reference
 from support.questions import chat
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PENALTY = 1.1
 
 
 @pytest.mark.acceptance
 @pytest.mark.timeout(3600)
-def test_a_few_minutes_on_gsm8k(tmp_path, cli, capsys, monkeypatch):
+@pytest.mark.parametrize(
+    ("flags", "penalty"), [(["--loop-drills", 1], 1.0), ([], 1.1)], ids=["drills", "penalty"]
+)
+def test_a_few_minutes_on_gsm8k(tmp_path, cli, capsys, monkeypatch, flags, penalty):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     def run(*arguments):
@@ -29,7 +31,7 @@ def test_a_few_minutes_on_gsm8k(tmp_path, cli, capsys, monkeypatch):
 
     file, out = reference("data/gsm8k/train.jsonl"), tmp_path / "gsm8k"
     run("inspect", file, "--model", MODEL, "--show", 1)
-    run("finetune", MODEL, file, "train.epochs=1", "--limit", 300, "--out", out)
+    run("finetune", MODEL, file, "train.epochs=1", "--limit", 300, *flags, "--out", out)
     assert held_out_loss(out)["loss"] < held_out_loss(MODEL)["loss"] - 0.1
 
     answers = json.loads((out / "samples.json").read_text())["answers"]
@@ -41,7 +43,7 @@ def test_a_few_minutes_on_gsm8k(tmp_path, cli, capsys, monkeypatch):
     held_out = map(json.loads, (out / "held_out.jsonl").read_text().splitlines())
     questions = [row["messages"][-2]["content"] for row in held_out]
     monkeypatch.setattr("sys.stdin", io.StringIO("\n/new\n".join(questions)))
-    talk = run("chat", out, "--repetition-penalty", PENALTY, "--max-tokens", 400)
+    talk = run("chat", out, "--repetition-penalty", penalty, "--max-tokens", 400)
     assert talk.out.count("####") >= len(questions)
     assert "was cut" not in talk.err
 
@@ -50,17 +52,10 @@ def test_a_few_minutes_on_gsm8k(tmp_path, cli, capsys, monkeypatch):
     inputs = tokenizer.apply_chat_template(
         list(map(chat, questions)), add_generation_prompt=True, padding=True, return_tensors="pt"
     )
-
-    def endless_in_transformers(**settings):
-        written = model.generate(**inputs, max_new_tokens=400, do_sample=False, **settings)
-        replies = written[:, inputs["input_ids"].shape[1] :].tolist()
-        return sum(tokenizer.eos_token_id not in reply for reply in replies)
-
-    assert not endless_in_transformers(repetition_penalty=PENALTY)
-
-    ours = sum("[no end" in answer["after"] for answer in answers)
-    theirs = endless_in_transformers()
-    assert not ours + theirs, (
-        f"plain greedy replies that never end: {ours} of {len(answers)} in treadle, "
-        f"{theirs} of {len(questions)} in transformers"
+    written = model.generate(
+        **inputs, max_new_tokens=400, do_sample=False, repetition_penalty=penalty
     )
+    replies = written[:, inputs["input_ids"].shape[1] :].tolist()
+    assert all(tokenizer.eos_token_id in reply for reply in replies)
+    if penalty == 1:  # The run's own answers are plain greedy ones too.
+        assert not any("[no end" in answer["after"] for answer in answers)

@@ -19,6 +19,7 @@ def finetune(
     context: str | None = None,
     system: str | None = None,
     loss_on: Literal["answers", "all"] | None = None,
+    loop_drills: float | None = None,
     limit: int | None = None,
     config: str | None = None,
     split: str | None = None,
@@ -50,6 +51,8 @@ def finetune(
         The column of system messages.
     loss_on
         Train on the answers (the default), or on every token.
+    loop_drills
+        The part of the examples, up to 1, that also teach the model to leave a loop.
     limit
         Use only the first this many examples.
     config
@@ -64,6 +67,7 @@ def finetune(
     slurm.options(nproc)  # A stray flag is refused before the file is read.
     columns = {"question": question, "answer": answer, "context": context, "system": system}
     source = columns | {"loss_on": loss_on, "limit": limit, "config": config, "split": split}
+    source |= {"loop_drills": loop_drills}
     given = {key: value for key, value in source.items() if value is not None}
     recipe = finetune_recipe(model, file, overrides, given)
     return run_recipe(recipe, out, nproc=nproc, stop_at=stop_at, slurm=slurm, as_json=json)

@@ -5,10 +5,18 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from treadle.recipe.fields import Count, CountOrZero, LocalPath, NonNegative, Section, parse_share
+from treadle.recipe.fields import (
+    Count,
+    CountOrZero,
+    LocalPath,
+    NonNegative,
+    Section,
+    Share,
+    parse_share,
+)
 
 COLUMN_KEYS = ("question", "answer", "context", "system")
-EXAMPLE_KEYS = (*COLUMN_KEYS, "loss_on")
+EXAMPLE_KEYS = (*COLUMN_KEYS, "loss_on", "loop_drills")
 DEFAULT_SEQ_LEN = 1024
 
 
@@ -45,6 +53,8 @@ class SourceSpec(Section):
     """The column of system messages."""
     loss_on: Literal["answers", "all"] = "answers"
     """For examples: train on the answers and their end-of-turn token, or on every token."""
+    loop_drills: Share | None = None
+    """The part of the training examples that also teach the model to leave a loop."""
 
     @model_validator(mode="before")
     @classmethod
@@ -57,6 +67,8 @@ class SourceSpec(Section):
             raise ValueError("give either path or hub")
         if self.path and (self.config or self.split or self.revision):
             raise ValueError("config, split and revision apply only to a hub dataset")
+        if self.loop_drills and self.loss_on == "all":
+            raise ValueError("loop_drills needs loss_on: answers")
         return self
 
     @property
@@ -105,4 +117,6 @@ class Data(Section):
             raise ValueError("every source has weight 0; at least one must be positive")
         if self.validation is not None and self.validation_fraction is not None:
             raise ValueError("give validation or validation_fraction, not both")
+        if any(spec and spec.loop_drills for spec in (self.validation, self.test)):
+            raise ValueError("loop_drills applies to sources, not to validation or test data")
         return self

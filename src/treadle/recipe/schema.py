@@ -143,6 +143,7 @@ class Recipe(Section):
             for key, value in flatten(self.to_dict()).items()
             if not is_under(key, ignored)
             and not (key.startswith("data.") and key.endswith(".path"))
+            and not (key.endswith(".loop_drills") and not value)
         }
 
 

@@ -30,7 +30,8 @@ _CONTINUATION_TOKENS = 96
 _LONGEST_ANSWER = 512
 _AT_ONCE = 16
 _ROOM_TO_WORK = 1.25
-_CUT_OFF = " [no end after {} tokens]"
+_NO_END = " [no end after"
+_CUT_OFF = _NO_END + " {} tokens]"
 
 T = TypeVar("T")
 
@@ -59,6 +60,9 @@ def write_samples(recipe: Recipe, folder: RunFolder, corpus: Corpus) -> None:
     if answers := samples.get("answers"):
         write_csv(folder.answers, list(answers[0]), (list(a.values()) for a in answers))
         note(f"Answers to {len(answers)} held-out questions: {folder.answers}")
+        endless = sum(_NO_END in answer["after"] for answer in answers)
+        if endless and not any(spec.loop_drills for spec in recipe.data.sources.values()):
+            note(f"{endless} did not end. If they go round in circles, see --loop-drills.")
 
 
 def _generate(

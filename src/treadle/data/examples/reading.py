@@ -114,7 +114,7 @@ def _read_dataset(spec: SourceSpec, cache_dir: str | None) -> Reading:
 def _local_copy(spec: SourceSpec, cache_dir: str | None) -> Path | None:
     if spec.revision is None:  # Without a commit, nothing says that a copy is still right.
         return None
-    key = json_sha256(spec.model_dump(exclude={"weight", "kind", "loss_on"}))
+    key = json_sha256(spec.model_dump(exclude={"weight", "kind", "loss_on", "loop_drills"}))
     return cache_folder(cache_dir) / "examples" / f"{key}.jsonl"
 
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from treadle.console import warn
 from treadle.data.cache import cache_folder
+from treadle.data.examples.drills import Drills
 from treadle.data.examples.encoded import encode_examples
 from treadle.data.examples.reading import Example, Reading, comparable, read_examples
 from treadle.data.examples.split import held_out_questions
@@ -51,16 +52,21 @@ class ExampleSource:
     """One example to a row."""
 
     items: Sequence[TokenizedExample]
+    drills: Drills | None = None
 
     @cached_property
     def fingerprint(self) -> str:
         digest = hashlib.sha256(np.array([len(item.ids) for item in self.items], "<i8").tobytes())
         for item in self.items:
             digest.update(item.ids.astype("<i4").tobytes() + item.trained.tobytes())
+        for row in map(self.row, range(len(self))) if self.drills else ():
+            digest.update(row.tokens.astype("<i4").tobytes() + row.targets.astype("<i4").tobytes())
         return digest.hexdigest()
 
     @cached_property
     def token_count(self) -> int:
+        if self.drills:
+            return sum(len(self.row(index).tokens) for index in range(len(self)))
         return sum(len(item.ids) - 1 for item in self.items)
 
     def __len__(self) -> int:
@@ -69,7 +75,8 @@ class ExampleSource:
     def row(self, index: int) -> Row:
         item = self.items[index]
         ids = item.ids.astype(np.int64)
-        return Row(ids[:-1], np.where(item.trained[1:], ids[1:], IGNORED))
+        row = Row(ids[:-1], np.where(item.trained[1:], ids[1:], IGNORED))
+        return self.drills.added_to(row) if self.drills else row
 
     def questions(self) -> list[str]:
         return [item.example.question for item in self.items]
@@ -141,6 +148,9 @@ def open_examples(
                 f"Every question of the source '{name}' is held out by another source. "
                 "Remove it, or set data.validation_fraction=0."
             )
+        if share := specs[name].loop_drills:
+            ids = np.unique(np.concatenate([item.ids for item in train.items])).tolist()
+            train = replace(train, drills=Drills.of(share, data.seq_len, tokenizer, ids))
         splits[name] = Split(train, validation if validation.items else None)
     return splits
 
