@@ -17,12 +17,14 @@ from treadle.training.demo import prepare_demo
 
 SEEDS = (1, 2, 3)
 BASELINE_STEPS = 600
-DEFAULT_STEPS = 375
+DEFAULT_STEPS = 350
 ADAMW_RATES = (1.5e-3, 3e-3, 6e-3, 1.2e-2)
 CHOICES = {
     "The defaults": {},
     "Half the rate": {"optimizer.lr": 4.4e-3},
     "Twice the rate": {"optimizer.lr": 1.8e-2},
+    "Momentum 0.85": {"optimizer.momentum": 0.85},
+    "Momentum 0.95": {"optimizer.momentum": 0.95},
     "`mitchell` initialisation": {"model.init.name": "mitchell"},
     "`lingua` initialisation": {"model.init.name": "lingua"},
     "`wsd`, last 20%, `linear`": {"schedule.decay_fraction": 0.2, "schedule.decay_shape": "linear"},

@@ -12,6 +12,7 @@ from treadle.training.demo import prepare_demo
 
 SETTINGS = {
     "model": {"width": 256, "layers": 2, "heads": 4, "ffn": 768},
+    "optimizer.momentum": 0.95,
     "train.steps": 400,
     "train.compile": False,
     "eval.every": 1000,

@@ -28,7 +28,7 @@ def test_only_the_chosen_parameters_decay(name, kind, marks):
         parameter.data.fill_(1)
         parameter.grad = torch.zeros_like(parameter)
     parts = locate_parts(model, shape.tensors(), Layout(), 0)
-    optimizer = Optimizer(parts, training.Optimizer(name=name, decayed=[kind]))
+    optimizer = Optimizer(parts, training.Optimizer(name=name, decayed=[kind], momentum=0.9))
     optimizer.update(
         Controls(1, lr=0.5, weight_decay=0.5, float8=False, consensus=1), torch.tensor(1.0)
     )

@@ -60,7 +60,9 @@ def test_muon_matches_torchs(tmp_path, monkeypatch):
     reference = Reference(recipe)
     model, losses = reference.model(), []
     matrices = {p for name, p in model.named_parameters() if name.endswith("_proj.weight")}
-    muon = torch.optim.Muon(list(matrices), weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
+    muon = torch.optim.Muon(
+        list(matrices), momentum=0.9, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"
+    )
     adamw = reference.adamw(p for p in model.parameters() if p not in matrices)
     for step in range(1, 13):
         losses.append(reference.backward(model, reference.rows(step)))

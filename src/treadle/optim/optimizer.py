@@ -45,6 +45,7 @@ class Optimizer:
         decayed = {part.name for part in parts if kind_of(part) in settings.decayed}
         self._rules: list[Rule] = []
         if settings.name == "muon":
+            assert settings.momentum is not None, "the recipe is not resolved"
             matrices = [part for part in parts if part.is_block_matrix]
             parts = [part for part in parts if not part.is_block_matrix]
             self._rules.append(Muon(matrices, settings.momentum, decayed, dtype, group))

@@ -74,6 +74,10 @@ class Train(Section):
         return self
 
 
+RESOLVED_MOMENTUM = {"muon": 0.9, "adamw": 0.95}
+"""AdamW does not use it, but the identities of its stored runs include this value."""
+
+
 class Optimizer(Section):
     """How gradients become updates."""
 
@@ -88,8 +92,8 @@ class Optimizer(Section):
     """AdamW's decay of the second moment."""
     eps: Positive = 1e-8
     """AdamW's guard against division by zero."""
-    momentum: Beta = 0.95
-    """Muon's Nesterov momentum."""
+    momentum: Beta | None = None
+    """Muon's Nesterov momentum. Default: 0.9."""
     weight_decay: NonNegative = 0.1
     """Decoupled decay, multiplied by the rate."""
     decayed: list[ParameterKind] = ["matrices", "embedding", "head"]
@@ -101,7 +105,7 @@ class Optimizer(Section):
 
     @model_validator(mode="after")
     def _momentum_is_muons(self) -> Self:
-        if self.name == "adamw" and self.momentum != Optimizer.model_fields["momentum"].default:
+        if self.name == "adamw" and self.momentum not in (None, *RESOLVED_MOMENTUM.values()):
             raise ValueError("momentum is Muon's; AdamW's is beta1")
         return self
 
