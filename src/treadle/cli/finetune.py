@@ -66,8 +66,8 @@ def finetune(
 
     slurm.options(nproc)  # A stray flag is refused before the file is read.
     columns = {"question": question, "answer": answer, "context": context, "system": system}
-    source = columns | {"loss_on": loss_on, "limit": limit, "config": config, "split": split}
-    source |= {"loop_drills": loop_drills}
+    rows = {"limit": limit, "config": config, "split": split}
+    source = {**columns, **rows, "loss_on": loss_on, "loop_drills": loop_drills}
     given = {key: value for key, value in source.items() if value is not None}
     recipe = finetune_recipe(model, file, overrides, given)
     return run_recipe(recipe, out, nproc=nproc, stop_at=stop_at, slurm=slurm, as_json=json)
