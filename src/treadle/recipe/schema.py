@@ -138,9 +138,10 @@ class Recipe(Section):
         Where the data and the tokenizer lie is left out: fingerprints say what they are.
         """
         ignored = (*HARDWARE_KEYS, *HOUSEKEEPING_KEYS, "tokenizer", "tokenizer_revision")
+        momentum = self.optimizer.momentum_for(from_model=self.model.from_ is not None)
         return {
             key: value
-            for key, value in flatten(self.to_dict()).items()
+            for key, value in (flatten(self.to_dict()) | {"optimizer.momentum": momentum}).items()
             if not is_under(key, ignored)
             and not (key.startswith("data.") and key.endswith(".path"))
             and not (key.endswith(".loop_drills") and not value)

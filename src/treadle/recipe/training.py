@@ -74,7 +74,7 @@ class Train(Section):
         return self
 
 
-RESOLVED_MOMENTUM = {"muon": 0.9, "adamw": 0.95}
+_MOMENTUM = {"muon": 0.9, "adamw": 0.95}
 """AdamW does not use it, but the identities of its stored runs include this value."""
 
 
@@ -103,9 +103,16 @@ class Optimizer(Section):
     clip: Positive | None = 1.0
     """The largest norm of the whole gradient; null for no clipping."""
 
+    def name_for(self, *, from_model: bool) -> str:
+        return self.name if self.name != "auto" else "adamw" if from_model else "muon"
+
+    def momentum_for(self, *, from_model: bool) -> float:
+        stated = None if self.name == "adamw" else self.momentum
+        return _MOMENTUM[self.name_for(from_model=from_model)] if stated is None else stated
+
     @model_validator(mode="after")
     def _momentum_is_muons(self) -> Self:
-        if self.name == "adamw" and self.momentum not in (None, *RESOLVED_MOMENTUM.values()):
+        if self.name == "adamw" and self.momentum not in (None, *_MOMENTUM.values()):
             raise ValueError("momentum is Muon's; AdamW's is beta1")
         return self
 

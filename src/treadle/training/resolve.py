@@ -11,7 +11,7 @@ from treadle.errors import InputError, RecipeError
 from treadle.model.stored import StoredModel, find_model
 from treadle.recipe.model import Shape
 from treadle.recipe.schema import Recipe
-from treadle.recipe.training import LENGTH_KEYS, RESOLVED_MOMENTUM
+from treadle.recipe.training import LENGTH_KEYS
 from treadle.text.tokenizer import load_tokenizer
 
 _FREE_OF_WEIGHTS = ("rope_theta", "rope_scaling", "norm_eps")
@@ -64,11 +64,8 @@ def with_shape(recipe: Recipe, shape: Shape) -> Recipe:
     from_model = recipe.model.from_ is not None
     changes: dict[str, Any] = {f"model.{key}": v for key, v in shape.model_dump().items()}
     changes["model.rope_scaling"] = changes["model.rope_scaling"] or "none"
-    name = recipe.optimizer.name
-    if name == "auto":
-        name = changes["optimizer.name"] = "adamw" if from_model else "muon"
-    if recipe.optimizer.momentum is None or recipe.optimizer.name == "adamw":
-        changes["optimizer.momentum"] = RESOLVED_MOMENTUM[name]
+    changes["optimizer.name"] = recipe.optimizer.name_for(from_model=from_model)
+    changes["optimizer.momentum"] = recipe.optimizer.momentum_for(from_model=from_model)
     if recipe.optimizer.lr is None:
         from_scratch = float(f"{0.1 / math.sqrt(shape.width):.2g}")
         changes["optimizer.lr"] = 3e-4 if recipe.lora else 5e-5 if from_model else from_scratch
