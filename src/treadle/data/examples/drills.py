@@ -1,8 +1,8 @@
 """Drills that teach a model to leave a loop.
 
-A model that has repeated itself grows ever surer that it will again (Xu et al., 2022), and clean
-answers never show it otherwise. A drill puts repeats into an answer. They are not trained on,
-except that after each the target is the way out.
+A model that has repeated itself grows ever surer that it will again, and clean answers never
+show it otherwise. A drill puts repeats into an answer. They are not trained on, except that after
+each the target is the way out.
 """
 
 import zlib
