@@ -19,7 +19,9 @@ from contenders import PEERS, is_installed
 from heats import race
 
 from treadle.model.build import pick_device, pick_dtype
+from treadle.model.cpu.matmul import own_matmul
 from treadle.model.cpu.onednn import onednn_matmul
+from treadle.model.kernels import Kernels
 from treadle.recipe.model import Model
 from treadle.training.heap import keep_freed_memory
 from treadle.training.tuning import fp32_products_are_faster, processor_name
@@ -59,11 +61,11 @@ def rivals(ours, options, pattern):
 
 
 def best_matrix_rate(device, dtype):
-    """Operations per second of the fastest large product, through any library at hand."""
+    """Operations per second of the fastest large product, through any library or treadle's own."""
     keep_freed_memory()
     on_cpu = device.type == "cpu"
-    has_onednn = on_cpu and dtype == torch.float32 and torch.backends.mkldnn.is_available()
-    products = [torch.mm, onednn_matmul] if has_onednn else [torch.mm]
+    others = {onednn_matmul: Kernels(onednn=True), own_matmul: Kernels(own_products=True)}
+    products = [torch.mm, *(f for f in others if on_cpu and others[f].are_available(dtype, 0))]
     best = 0.0
     for product, side in itertools.product(products, (1024, 2048) if on_cpu else (8192, 16384)):
         left, right = torch.randn(2, side, side, dtype=dtype, device=device)

@@ -1,7 +1,5 @@
 """Each CPU kernel against the plain computation."""
 
-import platform
-import shutil
 from dataclasses import replace
 
 import pytest
@@ -11,9 +9,9 @@ from hypothesis import strategies as st
 
 from treadle.model.attention import attend, dense_mask
 from treadle.model.build import build_model
-from treadle.model.cpu import native, rows
+from treadle.model.cpu import rows
 from treadle.model.cpu.blocked_attention import blocked_attend, first_keys_mask
-from treadle.model.cpu.onednn import mixed_linear, onednn_linear
+from treadle.model.cpu.linears import mixed_linear, onednn_linear, own_linear
 from treadle.model.decoder import Decoder
 from treadle.model.init import RandomWeights
 from treadle.model.kernels import Kernels
@@ -27,20 +25,17 @@ from treadle.training.tuning import fastest_kernels
 HEAD_DIM = 16
 FUSED = Kernels(blocked_attention=True, fused=True)
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+with_each_product = pytest.mark.parametrize(
+    "product",
+    [
+        pytest.param({"own_products": True}, id="own"),
+        pytest.param({"onednn": True}, id="onednn", marks=needs_onednn),
+        pytest.param(
+            {"onednn": True, "plain_weight_gradients": True}, id="mixed", marks=needs_onednn
+        ),
+    ],
+)
 in_both_types = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-
-
-@pytest.fixture(scope="module")
-def gcc():
-    if platform.system() != "Linux" or not shutil.which("g++"):
-        pytest.skip("needs GCC")
-
-
-@pytest.fixture
-def rebuilt():
-    native.library.cache_clear()
-    yield
-    native.library.cache_clear()
 
 
 def operands(length, kv_heads=2, head_dim=HEAD_DIM):
@@ -101,14 +96,11 @@ def test_blocked_attention_is_attention(gcc, dtype, length, kv_heads, ends):
     assert_is_attention(operands(length, kv_heads), dtype, documents)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86's instruction sets")
 @pytest.mark.parametrize(
     ("instructions", "head_dim"), [("x86-64", 6), ("haswell", 80), ("native", 128)]
 )
-def test_other_processors_and_head_sizes(gcc, rebuilt, monkeypatch, instructions, head_dim):
-    if instructions == "haswell" and "AVX" not in torch.backends.cpu.get_cpu_capability():
-        pytest.skip("needs AVX2")
-    monkeypatch.setattr(native, "_FLAGS", native._FLAGS.replace("native", instructions))
+def test_other_processors_and_head_sizes(build_for, instructions, head_dim):
+    build_for(instructions)
     torch.manual_seed(0)
     documents = (torch.rand(2, 150) < 0.02).cumsum(1)
     assert_is_attention(operands(150, head_dim=head_dim), torch.bfloat16, documents)
@@ -153,10 +145,9 @@ def test_without_a_compiler_a_run_keeps_to_pytorchs_attention(rebuilt, monkeypat
     assert fastest_kernels(shape, data, 2, torch.bfloat16) == Kernels()
 
 
-@needs_onednn
-@pytest.mark.parametrize("mixed", [False, True])
+@with_each_product
 @pytest.mark.parametrize("masked", [False, True])
-def test_the_fast_kernels_give_the_plain_gradients(gcc, masked, mixed):
+def test_the_fast_kernels_give_the_plain_gradients(gcc, masked, product):
     torch.manual_seed(0)
     shape = Model(width=64, layers=2, heads=4, kv_heads=2, qk_norm=True, qkv_bias=True).shape(200)
     tokens = torch.randint(200, (2, 150))
@@ -168,13 +159,13 @@ def test_the_fast_kernels_give_the_plain_gradients(gcc, masked, mixed):
         loss = model(tokens, documents, Targets.of(tokens.roll(-1, 1).numpy()))
         return [loss, *torch.autograd.grad(loss.sum(), list(model.parameters()))]
 
-    fast = Kernels(onednn=True, blocked_attention=True, plain_weight_gradients=mixed)
+    fast = Kernels(blocked_attention=True, **product)
     torch.testing.assert_close(gradients(fast), gradients(Kernels()), atol=2e-4, rtol=1e-4)
 
 
 @needs_onednn
-@pytest.mark.parametrize("fast", [onednn_linear, mixed_linear])
-def test_the_fast_product_serves_packed_workers(fast):
+@pytest.mark.parametrize("fast", [own_linear, onednn_linear, mixed_linear])
+def test_the_fast_product_serves_packed_workers(gcc, fast):
     x, weight = torch.randn(6, 5, 8, requires_grad=True), torch.randn(3, 7, 8, requires_grad=True)
     outputs = [multiply(x, weight) for multiply in (linear, fast)]
     results = ([y, *torch.autograd.grad(y.square().sum(), (x, weight))] for y in outputs)
@@ -196,12 +187,11 @@ def test_fused_blocks_give_the_plain_gradients(gcc, dtype, **case):
     assert_fused_is_plain(FUSED, dtype, **case)
 
 
-@needs_onednn
-@pytest.mark.parametrize("mixed", [False, True])
+@with_each_product
 @pytest.mark.parametrize("workers", [0, 2])
-def test_fused_blocks_take_the_fast_product(gcc, workers, mixed):
-    kernels = replace(FUSED, onednn=True, plain_weight_gradients=mixed)
-    assert_fused_is_plain(kernels, torch.float32, length=70, workers=workers, passes=2)
+def test_fused_blocks_take_the_fast_product(gcc, workers, product):
+    case = {"length": 70, "workers": workers, "passes": 2, "kv_heads": 2, "qkv_bias": True}
+    assert_fused_is_plain(replace(FUSED, **product), torch.float32, **case)
 
 
 @in_both_types

@@ -93,6 +93,7 @@ class FusedLoss:
         self.vocabulary = WholeVocabulary()
         self.exponentiate = _exponentiate_in_cache
         self.add = _add_in_cache
+        self.add_product: Callable[[Tensor, Tensor, Tensor], None] = self._add_product
 
     def compile(self) -> None:
         self.exponentiate = torch.compile(_exponentiate, dynamic=True)
@@ -138,7 +139,7 @@ class FusedLoss:
             factor = factor[:, None] * gradients.scale
             torch.mul(self.matmul(logits, head), factor, out=gradients.states)
             if gradients.head is not None:
-                self._add_product(gradients.head, logits.T, (states * factor).to(states.dtype))
+                self.add_product(gradients.head, logits.T, (states * factor).to(states.dtype))
         return (log_sum - chosen).sum()
 
     def _add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:

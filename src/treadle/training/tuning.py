@@ -1,10 +1,11 @@
 """Choosing a CPU's precision and kernels by measuring them."""
 
 import platform
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,7 +18,7 @@ from treadle.errors import InputError
 from treadle.files import json_sha256, read_json, write_json
 from treadle.model.attention import attend
 from treadle.model.cpu.blocked_attention import blocked_attend
-from treadle.model.cpu.onednn import mixed_linear, onednn_linear
+from treadle.model.cpu.linears import mixed_linear, onednn_linear, own_linear
 from treadle.model.kernels import Kernels
 from treadle.model.layers import linear
 from treadle.recipe.data import Data
@@ -29,6 +30,12 @@ _TRIAL_SIDE = 768
 _FEWEST_TRIALS, _MOST_TRIALS, _ENOUGH_SECONDS = 3, 15, 2.0
 
 Kernel = Callable[..., Tensor]
+
+_PRODUCTS: dict[Kernel, Kernels] = {
+    own_linear: Kernels(own_products=True),
+    onednn_linear: Kernels(onednn=True),
+    mixed_linear: Kernels(onednn=True, plain_weight_gradients=True),
+}
 
 
 @dataclass(frozen=True)
@@ -70,17 +77,18 @@ def fastest_kernels(shape: Shape, data: Data, sequences: int, dtype: torch.dtype
     if shape.width < SMALLEST_WIDTH:
         return Kernels()
     is_long = data.seq_len >= SHORTEST_SEQUENCE
-    has_onednn = Kernels(onednn=True).are_available(dtype, shape.head_dim)
+    products = [each for each in _PRODUCTS if _PRODUCTS[each].are_available(dtype, shape.head_dim)]
     has_blocked = is_long and Kernels(blocked_attention=True).are_available(dtype, shape.head_dim)
 
     def measure() -> Kernels:
         tokens, length = min(4096, sequences * data.seq_len), min(1024, data.seq_len)
-        product = _fastest_product(shape, tokens, dtype) if has_onednn else linear
+        product = _fastest_product(products, shape, tokens, dtype) if products else linear
         blocked = has_blocked and _blocked_attention_wins(shape, sequences, length, dtype)
-        return Kernels(product is not linear, blocked, product is mixed_linear)
+        return replace(_PRODUCTS.get(product, Kernels()), blocked_attention=blocked)
 
+    offered = [has_blocked, *(product.__name__ for product in products)]
     sizes = [shape.width, shape.ffn, shape.heads, shape.kv_heads, shape.head_dim, data.seq_len]
-    return _remembered(Kernels, measure, data, has_blocked, *sizes, sequences, str(dtype))
+    return _remembered(Kernels, measure, data, *offered, *sizes, sequences, str(dtype))
 
 
 def _host() -> list[str | int]:
@@ -102,9 +110,14 @@ def _remembered(
     return answer
 
 
-def _fastest_product(shape: Shape, tokens: int, dtype: torch.dtype) -> Kernel:
+def _fastest_product(
+    challengers: Sequence[Kernel], shape: Shape, tokens: int, dtype: torch.dtype
+) -> Kernel:
     x, weight = (_operand(rows, shape.width, dtype=dtype) for rows in (tokens, shape.ffn))
-    return _winner(linear, [onednn_linear, mixed_linear], x, weight)
+    libraries = [each for each in challengers if each is not own_linear]
+    library = _winner(linear, libraries, x, weight) if libraries else linear
+    # matmul.cpp gains most where operands are not in the cache, so a library must beat it clearly.
+    return _winner(own_linear, [library], x, weight) if own_linear in challengers else library
 
 
 def _blocked_attention_wins(shape: Shape, sequences: int, length: int, dtype: torch.dtype) -> bool:
@@ -120,17 +133,23 @@ def _operand(*size: int, dtype: torch.dtype) -> Tensor:
     return torch.randn(size, dtype=dtype, generator=torch.Generator(), requires_grad=True)
 
 
-def _winner(plain: Kernel, challengers: Sequence[Kernel], *operands: Tensor) -> Kernel:
-    """By the best of several passes, forward and backward, taken in turn."""
-    best = dict.fromkeys([plain, *challengers], float("inf"))
+def _winner(holder: Kernel, challengers: Sequence[Kernel], *operands: Tensor) -> Kernel:
+    """By the median of several passes, forward and backward, taken in turn."""
+    leads: dict[Kernel, list[float]] = {kernel: [] for kernel in (holder, *challengers)}
     deadline = time.perf_counter() + _ENOUGH_SECONDS
     for trial in range(_MOST_TRIALS):
         if trial >= _FEWEST_TRIALS and time.perf_counter() > deadline:
             break
-        for kernel in best:
-            started = time.perf_counter()
-            output = kernel(*operands)
-            torch.autograd.grad(output, operands, output.detach())
-            best[kernel] = min(best[kernel], time.perf_counter() - started)
-    best[plain] /= _CLEAR_WIN
-    return min(best, key=best.__getitem__)
+        seconds = {kernel: _seconds(kernel, operands) for kernel in leads}
+        for kernel, own in leads.items():
+            own.append(seconds[holder] / seconds[kernel])
+    lead = {kernel: statistics.median(own) for kernel, own in leads.items()}
+    lead[holder] = _CLEAR_WIN
+    return max(lead, key=lead.__getitem__)
+
+
+def _seconds(kernel: Kernel, operands: Sequence[Tensor]) -> float:
+    started = time.perf_counter()
+    output = kernel(*operands)
+    torch.autograd.grad(output, operands, output.detach())
+    return time.perf_counter() - started

@@ -1,11 +1,10 @@
 """A decoder block through this folder's C++, with the backward pass written by hand.
 
-It does what a compiler would, without the compiler's time and memory. Layers that share an input
-make one product, and the norms' outputs and the gated product are redone, not kept.
+It does what a compiler would, without the compiler's time and memory. The norms' outputs and the
+gated product are redone, not kept.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,26 +14,10 @@ from torch.autograd.function import once_differentiable
 
 from treadle.model.attention import Cache, Mask, Rotation
 from treadle.model.cpu import rows
+from treadle.model.cpu.block_products import Products, heights
 from treadle.model.cpu.blocked_attention import rotate_and_attend
 from treadle.model.decoder import Block
-from treadle.model.layers import Linear, Multiply, RMSNorm
-
-
-@dataclass(frozen=True)
-class Products:
-    dtype: torch.dtype
-    matmul: Multiply
-    weight_gradient_matmul: Multiply
-
-    def joined(self, *weights: Tensor) -> Tensor:
-        """One below the other, copied once at most."""
-        if len(weights) == 1:
-            return weights[0].to(self.dtype)
-        first, heights = weights[0], [weight.shape[-2] for weight in weights]
-        whole = first.new_empty(*first.shape[:-2], sum(heights), first.shape[-1], dtype=self.dtype)
-        for part, weight in zip(whole.split(heights, dim=-2), weights, strict=True):
-            part.copy_(weight)
-        return whole
+from treadle.model.layers import Linear, RMSNorm
 
 
 def fused_forward(
@@ -78,17 +61,17 @@ class _NormedProduct(Function):
         ctx.products, ctx.eps = products, eps
         ctx.save_for_backward(x, gain, *weights)
         normed = rows.norm(_as_rows(x, weights[0]), gain, eps, products.dtype)
-        return x, products.matmul(normed, products.joined(*weights).mT)
+        return x, products.project(normed, *weights)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, of_residual: Tensor, grad: Tensor) -> tuple[Tensor | None, ...]:
         products, (x, gain, *weights) = ctx.products, ctx.saved_tensors
-        normed = products.matmul(grad, products.joined(*weights))  # Its gradient, until below.
+        normed = products.project_back(grad, *weights)  # Its gradient, until below.
         inputs, of_residual = _as_rows(x, weights[0]), _as_rows(of_residual, weights[0])
         of_x, of_gain = rows.norm_backward(inputs, gain, ctx.eps, normed, of_residual)
         of_joined = products.weight_gradient_matmul(grad.mT, normed)
-        of_weights = of_joined.split([weight.shape[-2] for weight in weights], dim=-2)
+        of_weights = of_joined.split(heights(weights), dim=-2)
         return None, None, of_x.view_as(x), of_gain, *of_weights
 
 
@@ -101,15 +84,14 @@ class _AddProduct(Function):
     ) -> Tensor:
         ctx.products, ctx.is_gated = products, is_gated
         ctx.save_for_backward(y, weight)
-        branch = products.matmul(rows.gate(y) if is_gated else y, products.joined(weight).mT)
-        return rows.add_to_residual(x, branch)
+        return products.add_projection(x, rows.gate(y) if is_gated else y, weight)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         products, (y, weight) = ctx.products, ctx.saved_tensors
         of_branch = _as_rows(grad, weight).to(products.dtype)
-        of_y = products.matmul(of_branch, products.joined(weight))
+        of_y = products.project_back(of_branch, weight)
         if ctx.is_gated:
             rows.gate_backward(y, of_y)
             y, of_y = of_y, y

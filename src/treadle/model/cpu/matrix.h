@@ -1,5 +1,7 @@
 // A tensor's matrix, and vectors to and from its rows.
 
+#pragma once
+
 #include "tiles.h"
 
 template <class Item>

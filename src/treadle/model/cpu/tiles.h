@@ -1,6 +1,8 @@
 // Small matrices that stay in a core's cache, in GCC's portable vectors.
 // STORED is the tensors' element type: float or Bf16.
 
+#pragma once
+
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
@@ -45,6 +47,15 @@ constexpr int PER_WORD = 1;
 
 inline Floats all(float x) { return x - Floats{}; }
 
+inline Floats multiply_add(Floats left, Floats right, Floats sum) {
+#ifdef __FMA__  // Left to itself, GCC moves the sums from register to register, and spills some.
+  asm volatile("vfmadd231ps %1, %2, %0" : "+v"(sum) : "v"(left), "v"(right));
+  return sum;
+#else
+  return sum + left * right;
+#endif
+}
+
 inline Integers lane_numbers() {
   Integers numbers;
   for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
@@ -76,6 +87,21 @@ inline Floats power_of_two(Floats x) {
   Floats series = 9.6181291e-3f + f * (1.3333558e-3f + f * 1.5403530e-4f);
   series = 1.f + f * (0.69314718f + f * (0.24022651f + f * (5.5504109e-2f + f * series)));
   return x < -100.f ? Floats{} : series * (Floats)((Integers)shifted << 23);
+}
+
+// By perfect shuffles.
+__attribute__((always_inline)) inline void transpose_square(Floats (&square)[LANES]) {
+  Integers zipped = (lane_numbers() >> 1) + (lane_numbers() & 1) * LANES;
+#pragma GCC unroll 4
+  for (int round = 0; round < __builtin_ctz(LANES); round++) {
+    Floats next[LANES];
+#pragma GCC unroll 16
+    for (int i = 0; i < LANES; i++)
+      next[i] =
+          __builtin_shuffle(square[i / 2], square[i / 2 + LANES / 2], zipped + i % 2 * LANES / 2);
+#pragma GCC unroll 16
+    for (int i = 0; i < LANES; i++) square[i] = next[i];
+  }
 }
 
 template <int Rows, int Columns>
@@ -136,17 +162,13 @@ struct Tile {
   }
 
   void transpose(Tile<Columns, Rows>& out) const {
-    Integers zipped = (lane_numbers() >> 1) + (lane_numbers() & 1) * LANES;
     for (int r = 0; r < Rows; r += LANES)
       for (int v = 0; v < VECTORS; v++) {
-        Floats square[LANES], next[LANES];
+        Floats square[LANES];
+#pragma GCC unroll 16
         for (int i = 0; i < LANES; i++) square[i] = at[r + i][v];
-        for (int size = 1; size < LANES; size *= 2) {  // Perfect shuffles transpose a square.
-          for (int i = 0; i < LANES; i++)
-            next[i] = __builtin_shuffle(
-                square[i / 2], square[i / 2 + LANES / 2], zipped + i % 2 * LANES / 2);
-          std::copy_n(next, LANES, square);
-        }
+        transpose_square(square);
+#pragma GCC unroll 16
         for (int i = 0; i < LANES; i++) out.at[v * LANES + i][r / LANES] = square[i];
       }
   }
