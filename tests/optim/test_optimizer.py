@@ -3,7 +3,7 @@ import torch
 
 from treadle.model.decoder import Decoder
 from treadle.model.steps import Controls
-from treadle.optim.optimizer import Optimizer
+from treadle.optim.optimizer import Optimizer, total_norm
 from treadle.parallel.layout import Layout
 from treadle.parallel.sharding import locate_parts
 from treadle.recipe import training
@@ -34,3 +34,10 @@ def test_only_the_chosen_parameters_decay(name, kind, marks):
     )
     values = {part.name: part.weight.unique().item() for part in parts}
     assert values == {name: 0.75 if marks in name else 1 for name in shape.tensors()}
+
+
+def test_the_norm_of_a_large_gradient_loses_no_terms():
+    torch.manual_seed(0)
+    gradients = [torch.randn(32_000, 320), torch.randn(320)]
+    exact = torch.cat([each.flatten() for each in gradients]).double().norm()
+    assert total_norm(gradients).item() == pytest.approx(exact.item(), rel=1e-5)

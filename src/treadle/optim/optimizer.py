@@ -29,6 +29,12 @@ def kind_of(part: Part) -> training.ParameterKind:
     return "biases" if part.name.endswith("bias") else "norms"
 
 
+def total_norm(tensors: Sequence[Tensor]) -> Tensor:
+    # A CPU takes a whole tensor's norm in one thread, and in sums so long that they lose terms.
+    by_row = [torch.linalg.vector_norm(x, dim=-1) if x.is_cpu else x for x in tensors]
+    return torch.nn.utils.get_total_norm(by_row)
+
+
 class Optimizer:
     def __init__(
         self,
@@ -53,7 +59,7 @@ class Optimizer:
 
     def update(self, controls: Controls, loss: Tensor) -> tuple[Tensor, Tensor]:
         """Given this rank's share of the loss, return the whole loss and the gradient's norm."""
-        norm = torch.nn.utils.get_total_norm([part.grad for part in self._counted])
+        norm = total_norm([part.grad for part in self._counted])
         totals = torch.stack([loss.to(self._device), norm.to(self._device).square()])
         if self._group is not None:
             dist.all_reduce(totals, group=self._group)
