@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 
+from treadle.console import note
 from treadle.model.cpu.block_products import OwnProducts, Products
 from treadle.model.cpu.blocked_attention import attention_library, blocked_attend, first_keys_mask
 from treadle.model.cpu.fused_block import fused_forward
@@ -15,6 +16,8 @@ from treadle.model.cpu.onednn import onednn_matmul
 from treadle.model.cpu.rows import add_in_place, exponentiate, rows_library
 from treadle.model.decoder import Decoder
 from treadle.model.layers import Linear, Multiply
+
+_told_of_failure = False
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,8 @@ class Kernels:
                 attention_library(dtype, head_dim)
             if self.fused:
                 rows_library(dtype)
-        except BuildError:
+        except BuildError as error:
+            _tell_of_failure(error)
             return False
         return not self.onednn or torch.backends.mkldnn.is_available()
 
@@ -64,6 +68,13 @@ class Kernels:
             model.loss.adds_to_grad = True
             for block in model.blocks:
                 block.forward = partial(fused_forward, products, block)  # type: ignore[method-assign]
+
+
+def _tell_of_failure(error: BuildError) -> None:
+    global _told_of_failure
+    if not _told_of_failure:
+        note(f"This run falls back on slower kernels. {error}")
+    _told_of_failure = True
 
 
 def _set_linear(model: Decoder, multiply: Multiply) -> None:

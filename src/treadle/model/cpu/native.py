@@ -72,8 +72,9 @@ def _run(command: list[str]) -> bytes:
     except OSError as error:
         raise _failure(str(error)) from error
     except subprocess.CalledProcessError as error:
-        raise _failure(error.stderr.decode(errors="replace")[-300:]) from error
+        lines = error.stderr.decode(errors="replace").splitlines() or [str(error)]
+        raise _failure(next((line for line in lines if "error" in line), lines[-1])) from error
 
 
 def _failure(cause: str) -> BuildError:
-    return BuildError(f"Cannot build the CPU kernels: {cause}. Set train.kernels=plain.")
+    return BuildError(f"Cannot build the CPU kernels: {cause}. train.kernels=plain needs none.")
