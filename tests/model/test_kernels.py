@@ -220,3 +220,20 @@ def test_a_second_backward_pass_through_a_fused_block_is_refused(gcc):
     total.backward(retain_graph=True)
     with pytest.raises(RuntimeError, match="modified"):
         total.backward()
+
+
+@needs_onednn
+@pytest.mark.parametrize(
+    ("seconds", "chosen"),
+    [
+        ({own_linear: 1.2}, Kernels(own_products=True)),
+        ({own_linear: 1.3}, Kernels()),
+        ({own_linear: 1.3, onednn_linear: 0.95}, Kernels()),
+        ({onednn_linear: 0.7}, Kernels(onednn=True)),
+    ],
+)
+def test_a_library_must_win_its_trial_clearly(gcc, monkeypatch, tmp_path, seconds, chosen):
+    monkeypatch.setattr("treadle.training.tuning._seconds", lambda each, _: seconds.get(each, 1))
+    shape = Model(width=128, layers=1, heads=2).shape(64)
+    data = Data(seq_len=32, sources={"text": "unread.txt"}, cache_dir=str(tmp_path))
+    assert fastest_kernels(shape, data, 2, torch.float32) == chosen

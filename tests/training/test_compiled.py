@@ -72,7 +72,7 @@ def test_kernels_are_measured_once_and_then_remembered(tmp_path, monkeypatch):
     changes = {"model.width": 128, "data.seq_len": 128, "train.steps": 1, "train.device": "cpu"}
     recipe = tiny_recipe(tmp_path, changes | {"data.cache_dir": str(tmp_path / "cache")})
     first = treadle.train(recipe, tmp_path / "first")
-    monkeypatch.setattr("treadle.training.tuning._winner", lambda *_: pytest.fail("measured again"))
+    monkeypatch.setattr("treadle.training.tuning._seconds", lambda *_: pytest.fail("timed again"))
     assert treadle.train(recipe, tmp_path / "second").hardware == first.hardware
 
 

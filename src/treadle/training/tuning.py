@@ -26,6 +26,8 @@ from treadle.recipe.model import Shape
 from treadle.training.kernel_limits import SHORTEST_SEQUENCE, SMALLEST_WIDTH
 
 _CLEAR_WIN = 1.1  # Below this, noise would decide.
+# A trial's operands stay in the cache. A whole step's do not, which favours matmul.cpp by 6 to 15%.
+_WIN_OVER_OWN = 1.25
 _TRIAL_SIDE = 768
 _FEWEST_TRIALS, _MOST_TRIALS, _ENOUGH_SECONDS = 3, 15, 2.0
 
@@ -116,8 +118,9 @@ def _fastest_product(
     x, weight = (_operand(rows, shape.width, dtype=dtype) for rows in (tokens, shape.ffn))
     libraries = [each for each in challengers if each is not own_linear]
     library = _winner(linear, libraries, x, weight) if libraries else linear
-    # matmul.cpp gains most where operands are not in the cache, so a library must beat it clearly.
-    return _winner(own_linear, [library], x, weight) if own_linear in challengers else library
+    if own_linear not in challengers:
+        return library
+    return _winner(own_linear, [library], x, weight, margin=_WIN_OVER_OWN)
 
 
 def _blocked_attention_wins(shape: Shape, sequences: int, length: int, dtype: torch.dtype) -> bool:
@@ -133,7 +136,9 @@ def _operand(*size: int, dtype: torch.dtype) -> Tensor:
     return torch.randn(size, dtype=dtype, generator=torch.Generator(), requires_grad=True)
 
 
-def _winner(holder: Kernel, challengers: Sequence[Kernel], *operands: Tensor) -> Kernel:
+def _winner(
+    holder: Kernel, challengers: Sequence[Kernel], *operands: Tensor, margin: float = _CLEAR_WIN
+) -> Kernel:
     """By the median of several passes, forward and backward, taken in turn."""
     leads: dict[Kernel, list[float]] = {kernel: [] for kernel in (holder, *challengers)}
     deadline = time.perf_counter() + _ENOUGH_SECONDS
@@ -144,7 +149,7 @@ def _winner(holder: Kernel, challengers: Sequence[Kernel], *operands: Tensor) ->
         for kernel, own in leads.items():
             own.append(seconds[holder] / seconds[kernel])
     lead = {kernel: statistics.median(own) for kernel, own in leads.items()}
-    lead[holder] = _CLEAR_WIN
+    lead[holder] = margin
     return max(lead, key=lead.__getitem__)
 
 
