@@ -12,21 +12,20 @@
 
 #include "packing.h"
 
-constexpr int DEEPEST = 320;  // The terms of one layer of the sums. Changing it changes rounding.
-
 // The size of even pieces of at most about `most`, in whole units.
 static int64_t even_piece(int64_t size, int64_t most, int64_t unit) {
   return pieces(pieces(size, pieces(size, most)), unit) * unit;
 }
 
 // A packed block of the right side stays in the second cache, beside the next and what passes by.
+// Where that is small, overflowing it costs less than reading the left side more often.
 static int64_t widest_block(int64_t depth) {
   long bytes = 0;
 #ifdef _SC_LEVEL2_CACHE_SIZE
   static const long known = sysconf(_SC_LEVEL2_CACHE_SIZE);
   bytes = known;
 #endif
-  int64_t floats = std::clamp(bytes, 1L << 20, 2L << 20) / 3 / sizeof(float);
+  int64_t floats = std::clamp(bytes, 1280L << 10, 2048L << 10) / 3 / sizeof(float);
   return floats / depth / RUN * RUN;
 }
 
@@ -56,7 +55,7 @@ struct alignas(64) Part {
 
 template <bool IsLeftTransposed>
 class Worker {
-  static constexpr int TERM_STRIDE = IsLeftTransposed ? BAND : 0;
+  static constexpr int TERM_STRIDE = IsLeftTransposed ? TALL : 0;
   static constexpr int MOST_RUNS = DEEPEST / TURN, RIGHT_RUNS = 8;  // For one patch.
 
   Part& part;
@@ -67,7 +66,7 @@ class Worker {
 
  public:
   Worker(Part& part, std::vector<Floats>& scratch) : part(part) {
-    constexpr int64_t band_vectors = BAND * DEEPEST / LANES;
+    constexpr int64_t band_vectors = PackedBand::FLOATS / LANES;
     size_t vectors = 2 * band_vectors + part.depth * part.width / LANES;
     if (scratch.size() < vectors) scratch.resize(vectors);
     band.data = reinterpret_cast<float*>(&scratch[0]);
@@ -132,7 +131,7 @@ class Worker {
         ahead.take(std::min(left_runs, turns), wanted);
         next_right.take(std::min(right_runs, turns - (wanted.end - runs)), wanted);
 
-        Operands in{IsLeftTransposed ? band.data + r : left.data + r * left.row_stride,
+        Operands in{IsLeftTransposed ? band.from_row(r) : left.data + r * left.row_stride,
                     left.row_stride, packed_right + c / LANES * depth, depth};
         auto multiply = tall == TALL ? patch<TALL, TERM_STRIDE>
                         : tall == 4  ? patch<4, TERM_STRIDE>

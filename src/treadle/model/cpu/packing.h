@@ -5,6 +5,7 @@
 #include "patch.h"
 
 constexpr int BAND = 64;  // The rows of the left side that are taken together.
+constexpr int DEEPEST = 320;  // The terms of one layer of the sums. Changing it changes rounding.
 
 inline int64_t pieces(int64_t size, int64_t piece) { return (size + piece - 1) / piece; }
 
@@ -75,19 +76,29 @@ inline void pack_right(const View m, Floats* packed) {
     }
 }
 
-// A copy of a transposed band, as [term][BAND]. In place, its rows would evict each other.
+// A copy of a transposed band, as [strip][term][TALL], so that a patch's rows lie together.
 struct PackedBand {
+  static constexpr int MOVED = 8;  // One move is quicker. The next term overwrites the excess.
+  static constexpr int STRIP = DEEPEST * TALL + 16, FLOATS = (BAND + TALL - 1) / TALL * STRIP;
+
   float* data;
   View source = {};
   int64_t terms = 0;
 
+  const float* from_row(int64_t row) const { return data + row / TALL * STRIP + row % TALL; }
+
   void fill_to(int64_t count) {
-    const float* from = source.data;
-    float* to = data;
-    int64_t stride = source.column_stride, rows = source.rows;
-    for (int64_t term = terms; term < count; term++)
-      if (rows < BAND) std::copy_n(from + term * stride, rows, to + term * BAND);
-      else std::memcpy(to + term * BAND, from + term * stride, BAND * sizeof(float));
+    const View m = source;
+    for (int64_t term = terms; term < count; term++) {
+      const float* from = m.data + term * m.column_stride;
+      float* to = data + term * TALL;
+      auto copy = [&](int64_t rows) __attribute__((always_inline)) {
+#pragma GCC unroll 16
+        for (int64_t row = 0; row < rows; row += TALL, to += STRIP)
+          std::memcpy(to, from + row, std::min<int64_t>(MOVED, rows - row) * sizeof(float));
+      };
+      m.rows == BAND ? copy(BAND) : copy(m.rows);
+    }
     terms = count;
   }
 };

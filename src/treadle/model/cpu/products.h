@@ -17,31 +17,39 @@ inline Floats add_product(Floats sum, Floats left, Floats right) {
   return sum + left * right;
 }
 
-// A patch of registers at a time.
+template <Result Writing, int Tall, int Wide, int Rows, int Inner, int Columns>
+__attribute__((always_inline)) inline void multiply_patch(
+    const Tile<Rows, Inner>& left, const Tile<Inner, Columns>& right, Tile<Rows, Columns>& out,
+    int r, int v) {
+  Floats sums[Tall][Wide];
+#pragma GCC unroll 16
+  for (int n = 0; n < Tall * Wide; n++)
+    sums[n / Wide][n % Wide] = Writing == ADD ? out.at[r + n / Wide][v + n % Wide] : Floats{};
+#pragma GCC unroll 8
+  for (int k = 0; k < Inner; k++)
+#pragma GCC unroll 16
+    for (int n = 0; n < Tall * Wide; n++) {
+      int i = n / Wide, j = n % Wide;
+      Integers repeated = *reinterpret_cast<const int32_t*>(left.row(r + i) + k) + Integers{};
+      sums[i][j] = add_product(sums[i][j], (Floats)repeated, right.at[k][v + j]);
+    }
+#pragma GCC unroll 16
+  for (int n = 0; n < Tall * Wide; n++)
+    out.at[r + n / Wide][v + n % Wide] = sums[n / Wide][n % Wide];
+}
+
+// A patch of registers at a time. With fewer than 12 sums, each would wait for its last term.
 template <Result Writing, int Rows, int Inner, int Columns>
 __attribute__((noinline)) void multiply_in_vectors(
     const Tile<Rows, Inner>& left, const Tile<Inner, Columns>& right, Tile<Rows, Columns>& out) {
   constexpr int vectors = Columns / LANES, widest = ACCUMULATORS / 4;
   constexpr int wide = vectors % widest == 0 ? widest : vectors % 2 == 0 ? 2 : 1;
-  constexpr int tall = ACCUMULATORS / wide;
-  for (int v = 0; v < vectors; v += wide)
-    for (int r = 0; r < Rows; r += tall) {
-      Floats sums[tall][wide];
-#pragma GCC unroll 16
-      for (int n = 0; n < ACCUMULATORS; n++)
-        sums[n / wide][n % wide] = Writing == ADD ? out.at[r + n / wide][v + n % wide] : Floats{};
-#pragma GCC unroll 8
-      for (int k = 0; k < Inner; k++)
-#pragma GCC unroll 16
-        for (int n = 0; n < ACCUMULATORS; n++) {
-          int i = n / wide, j = n % wide;
-          Integers repeated = *reinterpret_cast<const int32_t*>(left.row(r + i) + k) + Integers{};
-          sums[i][j] = add_product(sums[i][j], (Floats)repeated, right.at[k][v + j]);
-        }
-#pragma GCC unroll 16
-      for (int n = 0; n < ACCUMULATORS; n++)
-        out.at[r + n / wide][v + n % wide] = sums[n / wide][n % wide];
-    }
+  constexpr int tall = std::max(ACCUMULATORS, 12) / wide, rest = Rows % tall;
+  for (int v = 0; v < vectors; v += wide) {
+    for (int r = 0; r < Rows - rest; r += tall)
+      multiply_patch<Writing, tall, wide>(left, right, out, r, v);
+    if constexpr (rest > 0) multiply_patch<Writing, rest, wide>(left, right, out, Rows - rest, v);
+  }
 }
 
 #ifdef MAY_HAVE_MATRIX_UNIT
