@@ -7,7 +7,7 @@
 constexpr int BAND = 64;  // The rows of the left side that are taken together.
 constexpr int DEEPEST = 320;  // The terms of one layer of the sums. Changing it changes rounding.
 
-inline int64_t pieces(int64_t size, int64_t piece) { return (size + piece - 1) / piece; }
+constexpr int64_t pieces(int64_t size, int64_t piece) { return (size + piece - 1) / piece; }
 
 struct View {  // One of the two strides is 1.
   float* data;
@@ -79,7 +79,7 @@ inline void pack_right(const View m, Floats* packed) {
 // A copy of a transposed band, as [strip][term][TALL], so that a patch's rows lie together.
 struct PackedBand {
   static constexpr int MOVED = 8;  // One move is quicker. The next term overwrites the excess.
-  static constexpr int STRIP = DEEPEST * TALL + 16, FLOATS = (BAND + TALL - 1) / TALL * STRIP;
+  static constexpr int STRIP = DEEPEST * TALL + 16, FLOATS = pieces(BAND, TALL) * STRIP;
 
   float* data;
   View source = {};
