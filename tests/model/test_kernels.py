@@ -194,6 +194,16 @@ def test_fused_blocks_take_the_fast_product(gcc, workers, product):
     assert_fused_is_plain(replace(FUSED, **product), torch.float32, **case)
 
 
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_own_product_serves_bf16(gcc, workers, fused):
+    kernels = replace(FUSED, fused=fused, own_products=True)
+    if not kernels.are_available(torch.bfloat16, HEAD_DIM):
+        pytest.skip("needs a processor that multiplies bf16")
+    case = {"length": 71, "workers": workers, "passes": 2, "kv_heads": 2, "qkv_bias": True}
+    assert_fused_is_plain(kernels, torch.bfloat16, **case)
+
+
 @in_both_types
 def test_the_gate_and_the_exponential_hold_at_the_extremes(gcc, dtype):
     x = torch.tensor([[-1e4, -90, -20, 0, 20, 90, 1e4] * 5], dtype=dtype)

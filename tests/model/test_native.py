@@ -17,8 +17,8 @@ PROCESSORS = ["x86-64", "sandybridge", "haswell", "skylake-avx512", "cooperlake"
 @pytest.mark.parametrize("processor", PROCESSORS)
 def test_the_kernels_compile_for(gcc, processor, tmp_path):
     flags = native._FLAGS.replace("native", processor).replace("-O3", "-O0").split()
-    for stored, names in {"float": "attention rows matmul", "Bf16": "attention rows"}.items():
-        sources = [native._FOLDER / f"{name}.cpp" for name in names.split()]
+    sources = [native._FOLDER / f"{name}.cpp" for name in ("attention", "rows", "matmul")]
+    for stored in ("float", "Bf16"):
         command = ["g++", *flags, f"-DSTORED={stored}", "-DHEAD_DIM=64", "-c", *sources]
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
         assert result.returncode == 0, result.stderr

@@ -10,7 +10,7 @@ from treadle.model.cpu.block_products import OwnProducts, Products
 from treadle.model.cpu.blocked_attention import attention_library, blocked_attend, first_keys_mask
 from treadle.model.cpu.fused_block import fused_forward
 from treadle.model.cpu.linears import mixed_linear, onednn_linear, own_linear
-from treadle.model.cpu.matmul import add_product, matmul_library, own_matmul
+from treadle.model.cpu.matmul import add_product, multiplies, own_matmul
 from treadle.model.cpu.native import BuildError
 from treadle.model.cpu.onednn import onednn_matmul
 from treadle.model.cpu.rows import add_in_place, exponentiate, rows_library
@@ -29,14 +29,14 @@ class Kernels:
     fused: bool = False
     """With `blocked_attention`, whether blocks run as `fused_forward`."""
     own_products: bool = False
-    """Whether fp32 products go through matmul.cpp, in place of any library."""
+    """Whether products go through matmul.cpp, in place of any library."""
 
     def are_available(self, dtype: torch.dtype, head_dim: int) -> bool:
-        if (self.onednn or self.own_products) and dtype != torch.float32:
+        if self.onednn and dtype != torch.float32:
             return False
         try:
-            if self.own_products:
-                matmul_library()
+            if self.own_products and not multiplies(dtype):
+                return False
             if self.blocked_attention:
                 attention_library(dtype, head_dim)
             if self.fused:
@@ -49,7 +49,7 @@ class Kernels:
     def install(self, model: Decoder) -> None:
         products = Products(model.dtype, torch.matmul, torch.matmul)
         if self.own_products:
-            products = OwnProducts()
+            products = OwnProducts(model.dtype)
             model.loss.matmul, model.loss.add_product = own_matmul, add_product
             _set_linear(model, own_linear)
         elif self.onednn:

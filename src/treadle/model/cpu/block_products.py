@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from treadle.model.cpu import rows
-from treadle.model.cpu.matmul import add_product, own_matmul
+from treadle.model.cpu.matmul import own_matmul, unrounded_matmul
 from treadle.model.layers import Multiply
 
 
@@ -43,27 +43,30 @@ class Products:
 
 @dataclass(frozen=True)
 class OwnProducts(Products):
-    """matmul.cpp reads and writes parts of a tensor in place, and adds as it writes."""
+    """matmul.cpp reads and writes parts of a tensor in place, and casts and adds on the way."""
 
-    dtype: torch.dtype = torch.float32
     matmul: Multiply = own_matmul
-    weight_gradient_matmul: Multiply = own_matmul
+    weight_gradient_matmul: Multiply = unrounded_matmul
 
     def project(self, x: Tensor, *weights: Tensor) -> Tensor:
         sizes = heights(weights)
         y = x.new_empty(*x.shape[:-1], sum(sizes))
         for part, weight in zip(y.split(sizes, dim=-1), weights, strict=True):
-            own_matmul(x, weight.float().mT, out=part)
+            own_matmul(x, self._readable(weight).mT, out=part)
         return y
 
     def project_back(self, grad: Tensor, *weights: Tensor) -> Tensor:
         parts = grad.split(heights(weights), dim=-1)
-        total = own_matmul(parts[0], weights[0].float())
-        for part, weight in zip(parts[1:], weights[1:], strict=True):
-            add_product(total, part, weight.float())
-        return total
+        *earlier, last = zip(parts, map(self._readable, weights), strict=True)
+        total = None
+        for pair in earlier:
+            total = unrounded_matmul(*pair) if total is None else own_matmul(*pair, total, total)
+        return own_matmul(*last, total, total if self.dtype == torch.float32 else None)
 
     def add_projection(self, residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         total, size = torch.empty_like(residual), (*x.shape[:-1], residual.shape[-1])
-        own_matmul(x, weight.float().mT, residual.view(size), total.view(size))
+        own_matmul(x, self._readable(weight).mT, residual.view(size), total.view(size))
         return total
+
+    def _readable(self, weight: Tensor) -> Tensor:
+        return weight if weight.dtype == torch.float32 else weight.to(self.dtype)

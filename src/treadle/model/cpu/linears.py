@@ -1,4 +1,4 @@
-"""Stand-ins for `layers.linear` that multiply through another library, in fp32."""
+"""Stand-ins for `layers.linear` that multiply through another library."""
 
 from functools import partial
 from typing import Any

@@ -5,100 +5,141 @@
 #include "patch.h"
 
 constexpr int BAND = 64;  // The rows of the left side that are taken together.
-constexpr int DEEPEST = 320;  // The terms of one layer of the sums. Changing it changes rounding.
+constexpr int DEEPEST = 320;  // The words of one layer of the sums. Changing it changes rounding.
 
 constexpr int64_t pieces(int64_t size, int64_t piece) { return (size + piece - 1) / piece; }
 
-struct View {  // One of the two strides is 1.
-  float* data;
-  int64_t rows, columns, row_stride, column_stride;
+struct View {  // Of float or Stored. One of the two strides is 1.
+  char* data;
+  int64_t rows, columns, row_stride, column_stride, item_bytes;
 
-  float* at(int64_t row, int64_t column) const {
-    return data ? data + row * row_stride + column * column_stride : nullptr;
+  bool is_float() const { return PER_WORD == 1 || item_bytes == sizeof(float); }
+  int64_t bytes(int64_t items) const { return items * (is_float() ? sizeof(float) : sizeof(Bf16)); }
+  template <class Item = char>
+  Item* at(int64_t row, int64_t column) const {
+    char* place = data ? data + bytes(row * row_stride + column * column_stride) : nullptr;
+    return reinterpret_cast<Item*>(place);
   }
   View block(int64_t row, int64_t column, int64_t height, int64_t width) const {
     return {at(row, column), std::clamp<int64_t>(rows - row, 0, height),
-            std::clamp<int64_t>(columns - column, 0, width), row_stride, column_stride};
+            std::clamp<int64_t>(columns - column, 0, width), row_stride, column_stride, item_bytes};
   }
-  View transposed() const { return {data, columns, rows, column_stride, row_stride}; }
+  View transposed() const { return {data, columns, rows, column_stride, row_stride, item_bytes}; }
 };
 
 // Walks over a matrix in the order of its memory.
 struct Runs {
-  View rest = {};
-  int64_t column = 0;
+  const char* row = nullptr;
+  int64_t rows = 0, row_bytes = 0, stride = 0, offset = 0;
 
   Runs() = default;
-  explicit Runs(View m) : rest(m.column_stride == 1 ? m : m.transposed()) {
-    if (rest.columns == 0) rest.rows = 0;
+  explicit Runs(View m) {
+    if (m.column_stride != 1) m = m.transposed();
+    row = m.data, rows = m.columns ? m.rows : 0;
+    row_bytes = m.bytes(m.columns), stride = m.bytes(m.row_stride);
   }
 
-  int64_t count() const { return rest.rows * pieces(rest.columns, RUN); }
+  int64_t count() const { return rows * pieces(row_bytes, RUN); }
 
   void take(int64_t most, Wanted& wanted) {
-    for (; most > 0 && rest.rows > 0; most--) {
-      *wanted.end++ = rest.data + column;
-      if ((column += RUN) >= rest.columns) column = 0, rest.data += rest.row_stride, rest.rows--;
+    for (; most > 0 && rows > 0; most--) {
+      *wanted.end++ = row + offset;
+      if ((offset += RUN) >= row_bytes) offset = 0, row += stride, rows--;
     }
   }
 };
 
-// To [panel][row][PANEL], with zeros in the last panel's spare columns.
+// The words of `count` numbers that follow one another, and then zeros.
+template <class Item>
+__attribute__((always_inline)) inline Floats words_along(const Item* from, int64_t count) {
+  if (sizeof(Item) < sizeof(float) && count >= LANES * PER_WORD)
+    return load(reinterpret_cast<const float*>(from), LANES);
+  Floats second = PER_WORD > 1 ? load(from + LANES, count - LANES) : Floats{};
+  return one_after_other(load(from, count), second);
+}
+
+// To [panel][word][PANEL], with zeros in the last panel's spare columns.
+template <class Item>
 inline void pack_right(const View m, Floats* packed) {
-  int64_t columns = pieces(m.columns, PANEL) * PANEL;
-  auto place = [&](int64_t row, int64_t column) {
-    return packed + (column / PANEL * m.rows + row) * WIDE + column % PANEL / LANES;
+  const Item* data = m.at<Item>(0, 0);
+  int64_t columns = pieces(m.columns, PANEL) * PANEL, words = pieces(m.rows, PER_WORD);
+  auto place = [&](int64_t word, int64_t column) {
+    return packed + (column / PANEL * words + word) * WIDE + column % PANEL / LANES;
   };
   if (m.column_stride == 1) {
-    for (int64_t row = 0; row < m.rows; row++)
+    for (int64_t row = 0; row < m.rows; row += PER_WORD)
       for (int64_t column = 0; column < columns; column += PANEL)
 #pragma GCC unroll 4
         for (int j = 0; j < WIDE; j++) {
           int64_t c = column + j * LANES;
-          place(row, column)[j] = load(m.data + row * m.row_stride + c, m.columns - c);
+          const Item* from = data + row * m.row_stride + c;
+          bool has_pair = PER_WORD > 1 && row + 1 < m.rows;
+          Floats second = has_pair ? load(from + m.row_stride, m.columns - c) : Floats{};
+          place(row / PER_WORD, column)[j] = side_by_side(load(from, m.columns - c), second);
         }
     return;
   }
+  constexpr int TERMS = LANES * PER_WORD;
   for (int64_t c = 0; c < columns; c += LANES)
-    for (int64_t row = 0; row < m.rows; row += LANES) {
+    for (int64_t row = 0; row < m.rows; row += TERMS) {
       auto move_square = [&](int64_t height, int64_t width) __attribute__((always_inline)) {
-        Floats square[LANES], *to = place(row, c);
+        Floats square[LANES], *to = place(row / PER_WORD, c);
 #pragma GCC unroll 16
         for (int i = 0; i < LANES; i++)
-          square[i] = load(m.data + (c + i) * m.column_stride + row, i < width ? height : 0);
+          square[i] = words_along(data + (c + i) * m.column_stride + row, i < width ? height : 0);
         transpose_square(square);
 #pragma GCC unroll 16
         for (int i = 0; i < LANES; i++)
-          if (i < height) to[i * WIDE] = square[i];
+          if (i * PER_WORD < height) to[i * WIDE] = square[i];
       };
-      bool is_whole = row + LANES <= m.rows && c + LANES <= m.columns;
-      is_whole ? move_square(LANES, LANES) : move_square(m.rows - row, m.columns - c);
+      bool is_whole = row + TERMS <= m.rows && c + LANES <= m.columns;
+      is_whole ? move_square(TERMS, LANES) : move_square(m.rows - row, m.columns - c);
     }
 }
 
-// A copy of a transposed band, as [strip][term][TALL], so that a patch's rows lie together.
+// A copy of a transposed band, as [strip][word][TALL], so that a patch's rows lie together.
 struct PackedBand {
-  static constexpr int MOVED = 8;  // One move is quicker. The next term overwrites the excess.
-  static constexpr int STRIP = DEEPEST * TALL + 16, FLOATS = pieces(BAND, TALL) * STRIP;
+  static constexpr int MOVED = 8;  // One move is quicker. The next word overwrites the excess.
+  static constexpr int STRIP = DEEPEST * TALL + 16, WORDS = pieces(BAND, TALL) * STRIP;
 
   float* data;
   View source = {};
-  int64_t terms = 0;
+  int64_t words = 0;
 
-  const float* from_row(int64_t row) const { return data + row / TALL * STRIP + row % TALL; }
+  const Stored* from_row(int64_t row) const {
+    return reinterpret_cast<const Stored*>(data + row / TALL * STRIP + row % TALL);
+  }
 
-  void fill_to(int64_t count) {
+  void fill_to(int64_t terms) {
     const View m = source;
-    for (int64_t term = terms; term < count; term++) {
-      const float* from = m.data + term * m.column_stride;
-      float* to = data + term * TALL;
+    const int64_t count = pieces(terms, PER_WORD);
+    for (int64_t word = words; word < count; word++) {
+      const Stored* from = m.at<Stored>(0, 0) + word * PER_WORD * m.column_stride;
+      float* to = data + word * TALL;
+      int64_t to_second = word * PER_WORD + 1 < m.columns ? m.column_stride : 0;
       auto copy = [&](int64_t rows) __attribute__((always_inline)) {
 #pragma GCC unroll 16
         for (int64_t row = 0; row < rows; row += TALL, to += STRIP)
-          std::memcpy(to, from + row, std::min<int64_t>(MOVED, rows - row) * sizeof(float));
+          move(from + row, to_second, std::min<int64_t>(MOVED, rows - row), to);
       };
       m.rows == BAND ? copy(BAND) : copy(m.rows);
     }
-    terms = count;
+    words = count;
+  }
+
+ private:
+  // A last term with no second one to pair with is repeated, but a patch reads only the first.
+  __attribute__((always_inline)) static void move(
+      const Stored* from, int64_t to_second, int64_t count, float* to) {
+    if constexpr (PER_WORD == 1) {
+      std::memcpy(to, from, count * sizeof(float));
+    } else {
+      typedef uint16_t Few __attribute__((vector_size(2 * MOVED)));
+      Few first = {}, second = {};
+      std::memcpy(&first, from, count * 2), std::memcpy(&second, from + to_second, count * 2);
+      Few low = __builtin_shuffle(first, second, Few{0, 8, 1, 9, 2, 10, 3, 11});
+      Few high = __builtin_shuffle(first, second, Few{4, 12, 5, 13, 6, 14, 7, 15});
+      std::memcpy(to, &low, sizeof low), std::memcpy(to + MOVED / 2, &high, sizeof high);
+    }
   }
 };

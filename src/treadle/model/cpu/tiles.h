@@ -47,9 +47,13 @@ constexpr int PER_WORD = 1;
 
 inline Floats all(float x) { return x - Floats{}; }
 
+// `left` and `right` are words.
 inline Floats multiply_add(Floats left, Floats right, Floats sum) {
 #ifdef __FMA__  // Left to itself, GCC moves the sums from register to register, and spills some.
-  asm volatile("vfmadd231ps %1, %2, %0" : "+v"(sum) : "v"(left), "v"(right));
+  if constexpr (PER_WORD == 2)
+    asm volatile("vdpbf16ps %1, %2, %0" : "+v"(sum) : "v"(left), "v"(right));
+  else
+    asm volatile("vfmadd231ps %1, %2, %0" : "+v"(sum) : "v"(left), "v"(right));
   return sum;
 #else
   return sum + left * right;
