@@ -58,6 +58,15 @@ __attribute__((always_inline)) inline Floats words_along(const Item* from, int64
   return one_after_other(load(from, count), second);
 }
 
+// The words of `count` numbers, each with the one below it if there is a row below.
+template <class Item>
+__attribute__((always_inline)) inline Floats words_across(
+    const Item* from, int64_t count, const Item* below) {
+  Floats first = load(from, count), second = PER_WORD > 1 && below ? load(below, count) : Floats{};
+  if (sizeof(Item) < sizeof(float)) return (Floats)((Bits)first >> 16 | (Bits)second);
+  return side_by_side(first, second);
+}
+
 // To [panel][word][PANEL], with zeros in the last panel's spare columns.
 template <class Item>
 inline void pack_right(const View m, Floats* packed) {
@@ -73,9 +82,8 @@ inline void pack_right(const View m, Floats* packed) {
         for (int j = 0; j < WIDE; j++) {
           int64_t c = column + j * LANES;
           const Item* from = data + row * m.row_stride + c;
-          bool has_pair = PER_WORD > 1 && row + 1 < m.rows;
-          Floats second = has_pair ? load(from + m.row_stride, m.columns - c) : Floats{};
-          place(row / PER_WORD, column)[j] = side_by_side(load(from, m.columns - c), second);
+          place(row / PER_WORD, column)[j] =
+              words_across(from, m.columns - c, row + 1 < m.rows ? from + m.row_stride : nullptr);
         }
     return;
   }
@@ -131,15 +139,15 @@ struct PackedBand {
   // A last term with no second one to pair with is repeated, but a patch reads only the first.
   __attribute__((always_inline)) static void move(
       const Stored* from, int64_t to_second, int64_t count, float* to) {
-    if constexpr (PER_WORD == 1) {
-      std::memcpy(to, from, count * sizeof(float));
-    } else {
-      typedef uint16_t Few __attribute__((vector_size(2 * MOVED)));
-      Few first = {}, second = {};
-      std::memcpy(&first, from, count * 2), std::memcpy(&second, from + to_second, count * 2);
-      Few low = __builtin_shuffle(first, second, Few{0, 8, 1, 9, 2, 10, 3, 11});
-      Few high = __builtin_shuffle(first, second, Few{4, 12, 5, 13, 6, 14, 7, 15});
-      std::memcpy(to, &low, sizeof low), std::memcpy(to + MOVED / 2, &high, sizeof high);
+#ifdef __AVX512BF16__
+    if constexpr (PER_WORD == 2) {
+      auto widened = [&](const Stored* terms) {
+        return _mm256_cvtepu16_epi32(_mm_maskz_loadu_epi16((1 << count) - 1, terms));
+      };
+      __m256i pairs = widened(from) | _mm256_slli_epi32(widened(from + to_second), 16);
+      return _mm256_storeu_epi32(to, pairs);
     }
+#endif
+    std::memcpy(to, from, count * sizeof(Stored));
   }
 };
