@@ -88,8 +88,13 @@ inline Floats side_by_side(Floats first, Floats second) {
 inline Floats power_of_two(Floats x) {
   Floats shifted = x + 12583039.f;  // 1.5 * 2^23 + 127: the low bits become the result's exponent.
   Floats f = x - (shifted - 12583039.f);
-  Floats series = 9.6181291e-3f + f * (1.3333558e-3f + f * 1.5403530e-4f);
-  series = 1.f + f * (0.69314718f + f * (0.24022651f + f * (5.5504109e-2f + f * series)));
+  Floats series;
+  if constexpr (PER_WORD == 2) {  // Within 3e-6, which is a thousandth of bf16's rounding.
+    series = 1.f + f * (0.69312419f + f * (0.24024099f + f * (5.5906426e-2f + f * 9.5828532e-3f)));
+  } else {
+    series = 9.6181291e-3f + f * (1.3333558e-3f + f * 1.5403530e-4f);
+    series = 1.f + f * (0.69314718f + f * (0.24022651f + f * (5.5504109e-2f + f * series)));
+  }
   return x < -100.f ? Floats{} : series * (Floats)((Integers)shifted << 23);
 }
 
