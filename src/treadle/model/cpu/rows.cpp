@@ -4,8 +4,11 @@
 
 #include "matrix.h"
 
-#define FOR_EACH(index, count) \
-  _Pragma("omp parallel for num_threads(threads)") for (int64_t index = 0; index < (count); index++)
+// In sixteen turns for each thread, so that none waits long for a slower one.
+#define FOR_EACH(index, count)                                             \
+  const int64_t turn = (count) / threads / 16 + 1;                         \
+  _Pragma("omp parallel for num_threads(threads) schedule(dynamic, turn)") \
+  for (int64_t index = 0; index < (count); index++)
 
 // Calls work(column, count) for each vector of a row. Only the last may have fewer than LANES.
 template <class Work>

@@ -78,8 +78,9 @@ inline Floats one_after_other(Floats first, Floats second) {
 inline Floats side_by_side(Floats first, Floats second) {
 #ifdef __AVX512BF16__
   Integers halves = lane_numbers() | (lane_numbers() + LANES) << 16;
+  Floats both = one_after_other(first, second);
   if constexpr (PER_WORD == 2)
-    return (Floats)_mm512_permutexvar_epi16((__m512i)halves, (__m512i)one_after_other(first, second));
+    return (Floats)_mm512_permutexvar_epi16((__m512i)halves, (__m512i)both);
 #endif
   return first;
 }
