@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from treadle.model.cpu import rows
-from treadle.model.cpu.matmul import own_matmul, unrounded_matmul
+from treadle.model.cpu.matmul import add_product, own_matmul, unrounded_matmul
 from treadle.model.layers import Multiply
 
 
@@ -58,9 +58,12 @@ class OwnProducts(Products):
     def project_back(self, grad: Tensor, *weights: Tensor) -> Tensor:
         parts = grad.split(heights(weights), dim=-1)
         *earlier, last = zip(parts, map(self._readable, weights), strict=True)
-        total = None
-        for pair in earlier:
-            total = unrounded_matmul(*pair) if total is None else own_matmul(*pair, total, total)
+        if not earlier:
+            return own_matmul(*last)
+        total = unrounded_matmul(*earlier[0])
+        for pair in earlier[1:]:
+            add_product(total, *pair)
+        # The last product rounds the sum as it writes, which saves a pass.
         return own_matmul(*last, total, total if self.dtype == torch.float32 else None)
 
     def add_projection(self, residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:

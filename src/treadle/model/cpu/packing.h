@@ -14,7 +14,7 @@ struct View {  // Of float or Stored. One of the two strides is 1.
   int64_t rows, columns, row_stride, column_stride, item_bytes;
 
   bool is_float() const { return PER_WORD == 1 || item_bytes == sizeof(float); }
-  int64_t bytes(int64_t items) const { return items * (is_float() ? sizeof(float) : sizeof(Bf16)); }
+  int64_t bytes(int64_t items) const { return items * item_bytes; }
   template <class Item = char>
   Item* at(int64_t row, int64_t column) const {
     char* place = data ? data + bytes(row * row_stride + column * column_stride) : nullptr;

@@ -10,6 +10,7 @@
 
 enum Result { SET, ADD };
 
+// Not `multiply_add`, whose fixed order makes attention 6% slower on AVX2.
 inline Floats add_product(Floats sum, Floats left, Floats right) {
 #ifdef __AVX512BF16__
   if constexpr (PER_WORD == 2) return _mm512_dpbf16_ps(sum, (__m512bh)left, (__m512bh)right);
