@@ -69,7 +69,7 @@ static void finish_row(const float* sums, const float* addend, const View& out) 
 template <bool IsLeftTransposed>
 class Worker {
   static constexpr int WORD_STRIDE = IsLeftTransposed ? TALL : 0;
-  static constexpr int MOST_RUNS = DEEPEST / TURN, RIGHT_RUNS = 8;  // For one patch.
+  static constexpr int MOST_RUNS = DEEPEST / WORDS_PER_RUN, RIGHT_RUNS = 8;  // For one patch.
 
   Part& part;
   PackedBand band, next_band;
@@ -110,7 +110,7 @@ class Worker {
     out = out.block(row, column, BAND, part.width);
     addend = addend.block(row, column, BAND, part.width);
     int64_t panels = pieces(out.columns, PANEL), words = pieces(depth, PER_WORD);
-    int64_t turns = words / TURN, fetched_terms = 0;
+    int64_t most_runs = words / WORDS_PER_RUN, fetched_terms = 0;
 
     Runs ahead(next_left);
     int64_t left_runs = pieces(ahead.count(), pieces(out.rows, TALL) * panels);
@@ -142,8 +142,8 @@ class Worker {
         for (const View* each : {&out, &addend})
           if (each->data && each->bytes(c) % RUN == 0 && (each == &out || addend.data != out.data))
             for (int i = 0; i < tall; i++) *wanted.end++ = each->at(r + i, c);
-        ahead.take(std::min(left_runs, turns), wanted);
-        next_right.take(std::min(right_runs, turns - (wanted.end - runs)), wanted);
+        ahead.take(std::min(left_runs, most_runs), wanted);
+        next_right.take(std::min(right_runs, most_runs - (wanted.end - runs)), wanted);
 
         Operands in{IsLeftTransposed ? band.from_row(r) : left.at<Stored>(r, 0),
                     left.row_stride, packed_right + c / LANES * words, depth};

@@ -5,7 +5,9 @@
 #include "matrix.h"
 
 constexpr int TALL = 6, WIDE = ACCUMULATORS / 4, PANEL = WIDE * LANES;
-constexpr int RUN = 256, TURN = 16;  // A patch fetches RUN bytes for every TURN words of its sums.
+constexpr int CACHE_LINE = 64;
+constexpr int TURN = 16;  // The words of the sums that one turn of the loop takes.
+constexpr int RUN = 256, WORDS_PER_RUN = 8;  // The bytes that are fetched meanwhile.
 
 // Memory that later patches will need. Asking for it all at once would stall this one.
 struct Wanted {
@@ -56,10 +58,12 @@ __attribute__((noinline)) void patch(const Operands& in, const Results& to, cons
   };
 #pragma GCC unroll 1
   for (; end - right >= TURN * WIDE; right += TURN * WIDE, advance(TURN)) {
-    const char* run = next < last ? *next++ : reinterpret_cast<const char*>(rows[0]);
+    const char* run;
 #pragma GCC unroll 16
     for (int k = 0; k < TURN; k++) {
-      if (k % 4 == 0) __builtin_prefetch(run + k * RUN / TURN, 0, 2);
+      int offset = k % WORDS_PER_RUN * RUN / WORDS_PER_RUN;
+      if (offset == 0) run = next < last ? *next++ : reinterpret_cast<const char*>(rows[0]);
+      if (offset % CACHE_LINE == 0) __builtin_prefetch(run + offset, 0, 2);
       add_word(k);
     }
   }
