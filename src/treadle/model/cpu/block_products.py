@@ -1,12 +1,14 @@
 """The matrix products of a fused block. Weights that share an input count as stacked."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from treadle.model.cpu import rows
+from treadle.model.cpu.calls import queued
 from treadle.model.cpu.matmul import add_product, own_matmul, unrounded_matmul
 from treadle.model.layers import Multiply
 
@@ -20,6 +22,10 @@ class Products:
     dtype: torch.dtype
     matmul: Multiply
     weight_gradient_matmul: Multiply
+
+    def queue(self) -> AbstractContextManager[None]:
+        """A library's products read their operands at once, so nothing may be put off."""
+        return nullcontext()
 
     def project(self, x: Tensor, *weights: Tensor) -> Tensor:
         return self.matmul(x, self._joined(weights).mT)
@@ -47,6 +53,9 @@ class OwnProducts(Products):
 
     matmul: Multiply = own_matmul
     weight_gradient_matmul: Multiply = unrounded_matmul
+
+    def queue(self) -> AbstractContextManager[None]:
+        return queued()
 
     def project(self, x: Tensor, *weights: Tensor) -> Tensor:
         sizes = heights(weights)

@@ -5,13 +5,14 @@ On many CPUs, PyTorch's fused attention runs at a small part of the rate of its 
 
 import ctypes
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from treadle.model.attention import Mask, Rotation, attend, positions_in_documents
+from treadle.model.cpu.calls import call
 from treadle.model.cpu.native import library
 
 
@@ -46,12 +47,6 @@ def blocked_attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask) ->
     return output
 
 
-def rotate_and_attend(joined: Tensor, heads: int, rotation: Rotation, firsts: Mask) -> Tensor:
-    """Tensors are [sequences, length, heads, head_dim]; `joined` has queries, keys and values."""
-    output: Tensor = _Joined.apply(joined, heads, rotation, firsts)  # type: ignore[no-untyped-call]
-    return output
-
-
 def _call(
     name: str,
     tensors: Sequence[Tensor],
@@ -71,7 +66,8 @@ def _call(
         tuple(part.data_ptr() for part in rotation),
         (sequences, heads, tensors[1].shape[1], length, rotations, torch.get_num_threads()),
     )
-    getattr(attention_library(tensors[0].dtype, head_dim), name)(ctypes.byref(problem))
+    kernel = getattr(attention_library(tensors[0].dtype, head_dim), name)
+    call(kernel, ctypes.byref(problem), holding=(tensors, firsts, log_sums, rotation))
 
 
 def _by_position_like(x: Tensor) -> Tensor:
@@ -134,33 +130,49 @@ _backward.register_fake(_backward_outputs)
 _forward.register_autograd(_gradients, setup_context=_keep)
 
 
-def _apart(joined: Tensor, heads: int) -> list[Tensor]:
-    key_heads = (joined.shape[2] - heads) // 2
-    return list(joined.transpose(1, 2).split([heads, key_heads, key_heads], dim=1))
+@dataclass(frozen=True)
+class JoinedAttention:
+    """Rotation and attention, outside autograd, for a token's queries, keys and values in a row."""
+
+    sequences: int
+    length: int
+    heads: int
+    head_dim: int
+    rotation: Rotation
+    firsts: Mask
+
+    def forward(self, joined: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """The output, and what `backward` needs."""
+        output = joined.new_empty(*joined.shape[:-1], self.heads * self.head_dim)
+        log_sums = joined.new_empty(self.sequences, self.heads, self.length, dtype=torch.float32)
+        self._call("attention_forward", (*self._apart(joined), self._by_head(output)), log_sums)
+        return output, (output, log_sums)
+
+    def backward(
+        self, joined: Tensor, grad: Tensor, output: Tensor, log_sums: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The gradient of `joined`, and the output again."""
+        of_joined = joined.new_empty(joined.shape)
+        of_queries, *shared = self._apart(of_joined)
+        is_grouped = shared[0].shape[1] != self.heads
+        by_query = [_by_position_like(of_queries) for _ in shared] if is_grouped else shared
+        tensors = (*self._apart(joined), *map(self._by_head, (output, grad)), of_queries, *by_query)
+        self._call("attention_backward", tensors, log_sums)
+        for total, parts in zip(shared, by_query, strict=True) if is_grouped else ():
+            call(_sum_groups_into, total, parts)
+        return of_joined, output
+
+    def _call(self, name: str, tensors: Sequence[Tensor], log_sums: Tensor) -> None:
+        assert self.firsts is None or isinstance(self.firsts, Tensor)
+        _call(name, tensors, self.firsts, log_sums, self.rotation)
+
+    def _by_head(self, x: Tensor) -> Tensor:
+        return x.view(self.sequences, self.length, -1, self.head_dim).transpose(1, 2)
+
+    def _apart(self, joined: Tensor) -> list[Tensor]:
+        key_heads = (joined.shape[-1] // self.head_dim - self.heads) // 2
+        return list(self._by_head(joined).split([self.heads, key_heads, key_heads], dim=1))
 
 
-class _Joined(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, joined: Tensor, heads: int, rotation: Rotation, firsts: Tensor | None
-    ) -> Tensor:
-        inputs = _apart(joined, heads)
-        output, log_sums = _forward_outputs(*inputs)
-        _call("attention_forward", (*inputs, output), firsts, log_sums, rotation)
-        ctx.save_for_backward(joined, output, firsts, log_sums, *rotation)
-        return output.transpose(1, 2)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        joined, output, firsts, log_sums, *rotation = ctx.saved_tensors
-        of_joined, heads = joined.new_empty(joined.shape), output.shape[1]
-        of_queries, *shared = _apart(of_joined, heads)
-        key_heads = shared[0].shape[1]
-        by_query = shared if key_heads == heads else [_by_position_like(output) for _ in shared]
-        tensors = (*_apart(joined, heads), output, grad.transpose(1, 2), of_queries, *by_query)
-        _call("attention_backward", tensors, firsts, log_sums, rotation)
-        for total, parts in zip(shared, by_query, strict=True):
-            if parts is not total:
-                total.copy_(_sum_groups(parts, key_heads))
-        return of_joined, None, None, None
+def _sum_groups_into(total: Tensor, parts: Tensor) -> None:
+    total.copy_(_sum_groups(parts, total.shape[1]))

@@ -15,9 +15,24 @@ from torch.autograd.function import once_differentiable
 from treadle.model.attention import Cache, Mask, Rotation
 from treadle.model.cpu import rows
 from treadle.model.cpu.block_products import Products, heights
-from treadle.model.cpu.blocked_attention import rotate_and_attend
+from treadle.model.cpu.blocked_attention import JoinedAttention
+from treadle.model.cpu.calls import call
 from treadle.model.decoder import Block
 from treadle.model.layers import Linear, RMSNorm
+
+
+class _Gate:
+    """Has the methods of `JoinedAttention`."""
+
+    def forward(self, both: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+        return rows.gate(both), ()
+
+    def backward(self, both: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+        rows.gate_backward(both, grad)
+        return both, grad
+
+
+_Mixer = JoinedAttention | _Gate
 
 
 def fused_forward(
@@ -28,22 +43,18 @@ def fused_forward(
     if cache is not None or attention.q_proj._forward_hooks:
         return Block.forward(block, x, rotation, mask, cache)
 
-    def project(x: Tensor, norm: RMSNorm, *layers: Linear) -> tuple[Tensor, Tensor]:
+    def add_branch(x: Tensor, norm: RMSNorm, mixer: _Mixer, *layers: Linear) -> Tensor:
+        biases = tuple(layer.bias for layer in layers if layer.bias is not None)
+        bias = torch.cat(biases, dim=-1).to(products.dtype) if biases else None
         weights = (layer.weight for layer in layers)
-        x, y = _normed_product(products, norm.eps, x, norm.weight.float(), *weights)
-        if biases := tuple(layer.bias for layer in layers if layer.bias is not None):
-            y = y + torch.cat(biases, dim=-1).to(y.dtype).unsqueeze(-2)
-        return x, y
+        return _add_branch(products, mixer, norm.eps, x, norm.weight.float(), bias, *weights)
 
-    x = x.contiguous()
-    x, y = project(x, block.input_layernorm, attention.q_proj, attention.k_proj, attention.v_proj)
     heads = attention.q_proj.weight.shape[-2] // attention.head_dim
-    attended = rotate_and_attend(
-        y.view(*x.shape[:2], -1, attention.head_dim), heads, rotation, mask
-    )
-    x = _add_product(products, x, attended.view(*y.shape[:-1], -1), attention.o_proj.weight, False)
-    x, y = project(x, block.post_attention_layernorm, mlp.gate_proj, mlp.up_proj)
-    return _add_product(products, x, y, mlp.down_proj.weight, True)
+    mixer = JoinedAttention(len(x), x.shape[1], heads, attention.head_dim, rotation, mask)
+    projections = attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj
+    x = add_branch(x.contiguous(), block.input_layernorm, mixer, *projections)
+    projections_of_mlp = mlp.gate_proj, mlp.up_proj, mlp.down_proj
+    return add_branch(x, block.post_attention_layernorm, _Gate(), *projections_of_mlp)
 
 
 def _as_rows(x: Tensor, weight: Tensor) -> Tensor:
@@ -51,52 +62,50 @@ def _as_rows(x: Tensor, weight: Tensor) -> Tensor:
     return x.contiguous().view(*weight.shape[:-2], -1, x.shape[-1])
 
 
-class _NormedProduct(Function):
-    """`x` itself, so that all of its gradient arrives here, and norm(x) @ weights.T."""
+class _AddBranch(Function):
+    """x + mixer(norm(x) @ inward.T + bias) @ outward.T. The last weight is the outward one."""
 
     @staticmethod
     def forward(
-        ctx: Any, products: Products, eps: float, x: Tensor, gain: Tensor, *weights: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        ctx.products, ctx.eps = products, eps
-        ctx.save_for_backward(x, gain, *weights)
-        normed = rows.norm(_as_rows(x, weights[0]), gain, eps, products.dtype)
-        return x, products.project(normed, *weights)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, of_residual: Tensor, grad: Tensor) -> tuple[Tensor | None, ...]:
-        products, (x, gain, *weights) = ctx.products, ctx.saved_tensors
-        normed = products.project_back(grad, *weights)  # Its gradient, until below.
-        inputs, of_residual = _as_rows(x, weights[0]), _as_rows(of_residual, weights[0])
-        of_x, of_gain = rows.norm_backward(inputs, gain, ctx.eps, normed, of_residual)
-        of_joined = products.weight_gradient_matmul(grad.mT, normed)
-        of_weights = of_joined.split(heights(weights), dim=-2)
-        return None, None, of_x.view_as(x), of_gain, *of_weights
-
-
-class _AddProduct(Function):
-    """x + y @ weight.T, or x + gate(y) @ weight.T."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, products: Products, x: Tensor, y: Tensor, weight: Tensor, is_gated: bool
+        ctx: Any,
+        products: Products,
+        mixer: _Mixer,
+        eps: float,
+        x: Tensor,
+        gain: Tensor,
+        bias: Tensor | None,
+        *weights: Tensor,
     ) -> Tensor:
-        ctx.products, ctx.is_gated = products, is_gated
-        ctx.save_for_backward(y, weight)
-        return products.add_projection(x, rows.gate(y) if is_gated else y, weight)
+        *inward, outward = weights
+        with products.queue():
+            normed = rows.norm(_as_rows(x, outward), gain, eps, products.dtype)
+            projected = products.project(normed, *inward)
+            if bias is not None:
+                call(projected.add_, bias.unsqueeze(-2))
+            mixed, kept = mixer.forward(projected)
+            total = products.add_projection(x, mixed, outward)
+        ctx.settings = products, mixer, eps, len(weights), bias is not None
+        ctx.save_for_backward(x, gain, projected, *weights, *kept)
+        return total
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        products, (y, weight) = ctx.products, ctx.saved_tensors
-        of_branch = _as_rows(grad, weight).to(products.dtype)
-        of_y = products.project_back(of_branch, weight)
-        if ctx.is_gated:
-            rows.gate_backward(y, of_y)
-            y, of_y = of_y, y
-        return None, grad, of_y, products.weight_gradient_matmul(of_branch.mT, y), None
+        products, mixer, eps, weight_count, has_bias = ctx.settings
+        x, gain, projected, *others = ctx.saved_tensors
+        (*inward, outward), kept = others[:weight_count], others[weight_count:]
+        of_total = _as_rows(grad, outward)
+        of_branch = of_total.to(products.dtype)
+        with products.queue():
+            of_mixed = products.project_back(of_branch, outward)
+            of_projected, mixed = mixer.backward(projected, of_mixed, *kept)
+            of_outward = products.weight_gradient_matmul(of_branch.mT, mixed)
+            normed = products.project_back(of_projected, *inward)  # Its gradient, until below.
+            of_x, of_gains = rows.norm_backward(_as_rows(x, outward), gain, eps, normed, of_total)
+            of_joined = products.weight_gradient_matmul(of_projected.mT, normed)
+        of_bias = of_projected.sum(dim=-2) if has_bias else None
+        of_weights = *of_joined.split(heights(inward), dim=-2), of_outward
+        return None, None, None, of_x.view_as(x), of_gains.sum(dim=-2), of_bias, *of_weights
 
 
-_normed_product: Callable[..., tuple[Tensor, Tensor]] = _NormedProduct.apply
-_add_product: Callable[..., Tensor] = _AddProduct.apply
+_add_branch: Callable[..., Tensor] = _AddBranch.apply

@@ -8,6 +8,7 @@ import ctypes
 import torch
 from torch import Tensor
 
+from treadle.model.cpu.calls import call
 from treadle.model.cpu.native import library
 
 _View = ctypes.c_int64 * 6
@@ -43,7 +44,7 @@ def own_matmul(
     operands = (_with_a_unit_stride(left), _with_a_unit_stride(right), addend, out)
     for worker in range(len(out) if out.dim() == 3 else 1):
         views = (_View() if each is None else _view(each, worker) for each in operands)
-        _library(left.dtype).matmul(torch.get_num_threads(), *views)
+        call(_library(left.dtype).matmul, torch.get_num_threads(), *views, holding=operands)
     return out
 
 

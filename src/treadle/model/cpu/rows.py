@@ -8,6 +8,7 @@ import ctypes
 import torch
 from torch import Tensor
 
+from treadle.model.cpu.calls import call
 from treadle.model.cpu.native import library
 
 _GAIN_SHARES = 64  # A fixed number, so that the threads do not affect a sum.
@@ -27,14 +28,14 @@ def norm(x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
 def norm_backward(
     x: Tensor, gain: Tensor, eps: float, gradient: Tensor, of_residual: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The gradients of `x`, with `of_residual` added, and of the gain.
+    """The gradients of `x`, with `of_residual` added, and of the gain, in rows to be summed.
 
     The output's `gradient` becomes the output.
     """
     of_x, of_gains = torch.empty_like(x), x.new_empty(*x.shape[:-2], _GAIN_SHARES, x.shape[-1])
     inputs = x, gain.unsqueeze(-2), eps
     _call("norm_backward", gradient.dtype, *inputs, gradient, of_residual, of_x, of_gains)
-    return of_x, of_gains.sum(dim=-2)
+    return of_x, of_gains
 
 
 def add_to_residual(x: Tensor, branch: Tensor) -> Tensor:
@@ -68,9 +69,10 @@ def exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _call(name: str, dtype: torch.dtype, first: Tensor, *others: Tensor | float) -> None:
-    function = getattr(rows_library(dtype), name)
+    function, values = getattr(rows_library(dtype), name), (first, *others)
     for worker in range(len(first) if first.dim() == 3 else 1):
-        function(torch.get_num_threads(), *(_passed(each, worker) for each in (first, *others)))
+        passed = (_passed(each, worker) for each in values)
+        call(function, torch.get_num_threads(), *passed, holding=values)
 
 
 def _passed(value: Tensor | float, worker: int) -> object:
