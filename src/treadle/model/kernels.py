@@ -8,7 +8,7 @@ import torch
 from treadle.console import note
 from treadle.model.cpu.block_products import OwnProducts, Products
 from treadle.model.cpu.blocked_attention import attention_library, blocked_attend, first_keys_mask
-from treadle.model.cpu.fused_block import fused_forward
+from treadle.model.cpu.fused_block import fused_forward, fused_norm
 from treadle.model.cpu.linears import mixed_linear, onednn_linear, own_linear
 from treadle.model.cpu.matmul import add_product, multiplies, own_matmul
 from treadle.model.cpu.native import BuildError
@@ -66,6 +66,9 @@ class Kernels:
         if self.fused:
             model.loss.exponentiate, model.loss.add = exponentiate, add_in_place
             model.loss.adds_to_grad = True
+            model.model.embed_tokens.adds_to_head = model.lm_head is None
+            norm = model.model.norm
+            norm.forward = partial(fused_norm, model.dtype, norm)  # type: ignore[method-assign]
             for block in model.blocks:
                 block.forward = partial(fused_forward, products, block)  # type: ignore[method-assign]
 

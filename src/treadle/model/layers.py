@@ -62,8 +62,13 @@ class RMSNorm(Layer):
 
 
 class Embedding(Layer):
+    adds_to_head = False
+    """Whether a tied head makes the gradient, so that this need only add the rows that it used."""
+
     def forward(self, tokens: Tensor) -> Tensor:
         table: Tensor = self.weight
+        if self.adds_to_head and (table.dim(), table.dtype) == (2, torch.float32):
+            return F.embedding(tokens, table, sparse=True)
         if table.dim() == 3:
             workers, vocab_size, _ = table.shape
             offsets = torch.arange(workers, device=tokens.device)[:, None] * vocab_size

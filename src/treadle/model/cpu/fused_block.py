@@ -57,6 +57,11 @@ def fused_forward(
     return add_branch(x, block.post_attention_layernorm, _Gate(), *projections_of_mlp)
 
 
+def fused_norm(dtype: torch.dtype, norm: RMSNorm, x: Tensor) -> Tensor:
+    """The same as `RMSNorm.forward`, rounded to `dtype`."""
+    return _norm(dtype, norm.eps, x, norm.weight.float())
+
+
 def _as_rows(x: Tensor, weight: Tensor) -> Tensor:
     """[tokens, width], after a dimension of workers if the weight has one."""
     return x.contiguous().view(*weight.shape[:-2], -1, x.shape[-1])
@@ -108,4 +113,21 @@ class _AddBranch(Function):
         return None, None, None, of_x.view_as(x), of_gains.sum(dim=-2), of_bias, *of_weights
 
 
+class _Norm(Function):
+    @staticmethod
+    def forward(ctx: Any, dtype: torch.dtype, eps: float, x: Tensor, gain: Tensor) -> Tensor:
+        ctx.eps = eps
+        ctx.save_for_backward(x, gain)
+        return rows.norm(_as_rows(x, gain.unsqueeze(-2)), gain, eps, dtype).view_as(x)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, gain = ctx.saved_tensors
+        inputs, spent = (_as_rows(each, gain.unsqueeze(-2)) for each in (x, grad.clone()))
+        of_x, of_gains = rows.norm_backward(inputs, gain, ctx.eps, spent, torch.zeros_like(inputs))
+        return None, None, of_x.view_as(x), of_gains.sum(dim=-2)
+
+
 _add_branch: Callable[..., Tensor] = _AddBranch.apply
+_norm: Callable[..., Tensor] = _Norm.apply
