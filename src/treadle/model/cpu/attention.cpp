@@ -125,10 +125,9 @@ static void forward(Head h, ForwardKeys* packed) {
       Floats highest[QUERY_VECTORS];
       std::copy_n(scores.at[0], QUERY_VECTORS, highest);
       for (int r = 1; r < BLOCK; r++)
-        for (int v = 0; v < QUERY_VECTORS; v++)
-          highest[v] = scores.at[r][v] > highest[v] ? scores.at[r][v] : highest[v];
+        for (int v = 0; v < QUERY_VECTORS; v++) highest[v] = higher(scores.at[r][v], highest[v]);
       for (int v = 0; v < QUERY_VECTORS; v++) {
-        Floats top = highest[v] * SCALE_IN_BITS > tops[v] ? highest[v] * SCALE_IN_BITS : tops[v];
+        Floats top = higher(highest[v] * SCALE_IN_BITS, tops[v]);
         Floats shrink = power_of_two(tops[v] - top), sum = {};
         for (int d = 0; d < WIDTH; d++) output.at[d][v] *= shrink;
         for (int r = 0; r < BLOCK; r += PER_WORD) {

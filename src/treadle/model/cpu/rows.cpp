@@ -74,15 +74,22 @@ extern "C" void add(int threads, const Matrix<float>& input, const Matrix<Stored
   }
 }
 
+// The processor's own fetching stops at the end of each page, which is about a row.
+template <class... Item>
+__attribute__((always_inline)) inline void fetch_ahead(const Item*... places) {
+  (__builtin_prefetch(reinterpret_cast<const char*>(places) + 8192, 0, 2), ...);
+}
+
 inline Floats sigmoid(Floats x) {
-  Floats bits = x * -float(M_LOG2E);
-  return 1 / (1 + power_of_two(bits > 100.f ? all(100) : bits));
+  Floats bits = x * float(M_LOG2E);
+  return 1 / (1 + power_of_two(-higher(all(-100), bits)));
 }
 
 extern "C" void gate(int threads, const Matrix<Stored>& both, const Matrix<Stored>& output) {
   FOR_EACH(row, both.rows) {
     Stored *gate = both[row], *up = gate + output.columns, *y = output[row];
     along(output.columns, VECTOR {
+      fetch_ahead(gate + c, up + c, y + c);
       Floats x = load(gate + c, n);
       store(y + c, x * sigmoid(x) * load(up + c, n), n);
     });
@@ -95,6 +102,7 @@ extern "C" void gate_backward(int threads, const Matrix<Stored>& both,
   FOR_EACH(row, both.rows) {
     Stored *gate = both[row], *up = gate + output.columns, *y = output[row];
     along(output.columns, VECTOR {
+      fetch_ahead(gate + c, up + c, y + c);
       Floats x = load(gate + c, n), value = load(up + c, n), of_y = load(y + c, n);
       Floats open = sigmoid(x);
       store(y + c, x * open * value, n);
@@ -110,10 +118,7 @@ extern "C" void exponentiate(int threads, const Matrix<Stored>& logits,
   FOR_EACH(row, logits.rows) {
     Stored *x = logits[row], *next = logits[row + 1];
     Floats tops = all(-INFINITY), sums = {};
-    along(logits.columns, VECTOR {
-      Floats logit = load(x + c, n, -INFINITY);
-      tops = logit > tops ? logit : tops;
-    });
+    along(logits.columns, VECTOR { tops = higher(load(x + c, n, -INFINITY), tops); });
     float top = tops[0];
     for (int lane = 1; lane < LANES; lane++) top = std::max(top, tops[lane]);
     along(logits.columns, VECTOR {

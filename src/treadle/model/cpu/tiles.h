@@ -47,6 +47,15 @@ constexpr int PER_WORD = 1;
 
 inline Floats all(float x) { return x - Floats{}; }
 
+// `second` if either is a NaN.
+inline Floats higher(Floats first, Floats second) {
+#ifdef __AVX512F__  // GCC would compare and then blend, which takes three times as long.
+  return _mm512_max_ps(first, second);
+#else
+  return first > second ? first : second;
+#endif
+}
+
 // `left` and `right` are words.
 inline Floats multiply_add(Floats left, Floats right, Floats sum) {
 #ifdef __FMA__  // Left to itself, GCC moves the sums from register to register, and spills some.
