@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from treadle.model.attention import attend, dense_mask
 from treadle.model.build import build_model
 from treadle.model.cpu import rows
+from treadle.model.cpu.block_products import OwnProducts, Products
 from treadle.model.cpu.blocked_attention import blocked_attend, first_keys_mask
 from treadle.model.cpu.linears import mixed_linear, onednn_linear, own_linear
 from treadle.model.decoder import Decoder
@@ -202,6 +203,30 @@ def test_the_own_product_serves_bf16(gcc, workers, fused):
         pytest.skip("needs a processor that multiplies bf16")
     case = {"length": 71, "workers": workers, "passes": 2, "kv_heads": 2, "qkv_bias": True}
     assert_fused_is_plain(kernels, torch.bfloat16, **case)
+
+
+@in_both_types
+@settings(max_examples=15)
+@given(
+    length=st.integers(1, 80),
+    kv_heads=st.sampled_from([1, 4]),
+    workers=st.integers(0, 2),
+    masked=st.booleans(),
+    qkv_bias=st.booleans(),
+)
+def test_nothing_reads_a_queued_result_too_soon(gcc, dtype, **case):
+    kernels = replace(FUSED, own_products=True)
+    if not kernels.are_available(dtype, HEAD_DIM):
+        pytest.skip("needs a processor that multiplies bf16")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(OwnProducts, "queue", Products.queue)
+        at_once = loss_and_gradients(kernels, dtype, **case)
+    torch.use_deterministic_algorithms(True)  # Fills new tensors with NaN.
+    try:
+        queued = loss_and_gradients(kernels, dtype, **case)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    torch.testing.assert_close(queued, at_once, atol=0, rtol=0)
 
 
 @in_both_types
