@@ -11,6 +11,7 @@ Each step includes clipping and AdamW. `make peers` installs litgpt and torchtit
 import argparse
 import itertools
 import re
+import sys
 import time
 from dataclasses import replace
 
@@ -100,7 +101,9 @@ def measure(shape_name, options, pattern, device, dtype):
     others = rivals(ours, options, pattern)
     at_once = options.at_once or (5 if device.type == "cpu" and model.parameters < 1e8 else 2)
     laps, rate = [], best_matrix_rate(device, dtype)
-    for start in range(0, len(others), at_once - 1):
+    starts = range(0, len(others), at_once - 1)
+    for number, start in enumerate(starts, 1):
+        print(f"{time.strftime('%X')} {shape_name}, heat {number}/{len(starts)}", file=sys.stderr)
         heat = [ours, *others[start : start + at_once - 1]]
         tunes = device.type == "cpu" and any(job["trainer"] != "treadle" for job in heat)
         laps += race(heat, steps, options.nproc, tunes_allocator=tunes)
