@@ -40,6 +40,7 @@ struct Head {
   float* log_sums;
   Integers first_keys[QUERY_VECTORS];
   int earliest_key, latest_first_key;
+  Upcoming upcoming;
 
   Head(const Problem& p, int index)
       : p(p), sequence(index / p.heads), head(index % p.heads),
@@ -58,6 +59,16 @@ struct Head {
 
   void store(const Tensor& t, int block, const Positions& tile, float factor) const {
     tile.store(row(t, head, block * BLOCK), t.position, rows_in(block), HEAD_DIM, factor);
+  }
+
+  void expect(const Tensor& t, int which_head, int block) {
+    if (block < blocks)
+      upcoming.add({row(t, which_head, block * BLOCK), t.position, rows_in(block)});
+  }
+
+  void expect_inputs(int block) {
+    upcoming.clear(), expect(p.queries, head, block);
+    expect(p.keys, key_head, block), expect(p.values, key_head, block);
   }
 
   // Pairs each feature with the one half a head on. A direction of -1 turns a gradient back.
@@ -86,8 +97,8 @@ struct Head {
 
   // The scores of a block of keys for a block of queries, with -inf for the unseen.
   void score(const PackedRows& keys, int key_block, const PackedFeatures& queries, int block,
-             Scores& scores) const {
-    multiply<SET>(keys, queries, scores);
+             Scores& scores) {
+    multiply<SET>(keys, queries, scores, upcoming);
     if (key_block < block && key_block * BLOCK >= latest_first_key) return;
     for (int r = 0, key = key_block * BLOCK; r < BLOCK; r++, key++)
       for (int v = 0; v < QUERY_VECTORS; v++) {
@@ -116,6 +127,7 @@ static void forward(Head h, ForwardKeys* packed) {
     h.load(p.queries, h.head, block, tile), h.rotate(tile, block, 1);
     tile.pack_transposed(queries);
     h.find_documents(block);
+    h.expect_inputs(block + 1), h.expect(p.output, h.head, block);
 
     Features output = {};
     Floats tops[QUERY_VECTORS], sums[QUERY_VECTORS] = {};
@@ -138,7 +150,7 @@ static void forward(Head h, ForwardKeys* packed) {
         }
         tops[v] = top, sums[v] = sums[v] * shrink + sum;
       }
-      multiply<ADD>(packed[key_block].values, weights, output);
+      multiply<ADD>(packed[key_block].values, weights, output, h.upcoming);
     }
 
     for (int v = 0; v < QUERY_VECTORS; v++)
@@ -175,6 +187,8 @@ static void backward(Head h, BackwardKeys* packed) {
     h.load(p.of_output, h.head, block, tile);
     tile.pack_transposed(of_output), tile.pack_along_columns(of_output_by_column);
     h.find_documents(block);
+    h.expect_inputs(block + 1), h.expect(p.of_output, h.head, block + 1);
+    h.expect(p.output, h.head, block + 1), h.expect(p.of_queries, h.head, block);
 
     // The softmax's gradient takes away each query's output times that output's gradient.
     Floats expected[QUERY_VECTORS] = {}, log_sums[QUERY_VECTORS] = {};
@@ -194,14 +208,14 @@ static void backward(Head h, BackwardKeys* packed) {
       for (int r = 0; r < BLOCK; r++)
         for (int v = 0; v < QUERY_VECTORS; v++)
           scores.at[r][v] = power_of_two(scores.at[r][v] * SCALE_IN_BITS - log_sums[v]);
-      multiply<ADD>(scores.as_left(by_row), of_output_by_column, met.of_values);
+      multiply<ADD>(scores.as_left(by_row), of_output_by_column, met.of_values, h.upcoming);
 
-      multiply<SET>(met.values, of_output, of_scores);
+      multiply<SET>(met.values, of_output, of_scores, h.upcoming);
       for (int r = 0; r < BLOCK; r++)
         for (int v = 0; v < QUERY_VECTORS; v++)
           of_scores.at[r][v] = scores.at[r][v] * (of_scores.at[r][v] - expected[v]);
-      multiply<ADD>(of_scores.as_left(by_row), queries_by_column, met.of_keys);
-      multiply<ADD>(met.keys_by_feature, of_scores.as_right(by_column), of_queries);
+      multiply<ADD>(of_scores.as_left(by_row), queries_by_column, met.of_keys, h.upcoming);
+      multiply<ADD>(met.keys_by_feature, of_scores.as_right(by_column), of_queries, h.upcoming);
     }
     of_queries.transpose(tile), h.rotate(tile, block, -1);
     h.store(p.of_queries, block, tile, SCALE);

@@ -5,7 +5,6 @@
 #include "matrix.h"
 
 constexpr int TALL = 6, WIDE = ACCUMULATORS / 4, PANEL = WIDE * LANES;
-constexpr int CACHE_LINE = 64;
 constexpr int TURN = 16;  // The words of the sums that one turn of the loop takes.
 constexpr int RUN = 256, WORDS_PER_RUN = 8;  // The bytes that are fetched meanwhile.
 

@@ -10,6 +10,31 @@
 
 enum Result { SET, ADD };
 
+// The rows of up to six later tiles. They lie too far apart for the processor's own fetching.
+class Upcoming {
+  struct Rows {
+    const Stored* first;
+    int64_t stride, count;
+  } wanted[6];
+  int tiles = 0;
+
+ public:
+  void clear() { tiles = 0; }
+  void add(Rows rows) { wanted[tiles++] = rows; }
+
+  // A few at a time, because asking for all at once would stall the product.
+  __attribute__((always_inline)) void fetch_some() {
+    for (int n = 0; n < 2 && tiles > 0; n++) {
+      Rows& rows = wanted[tiles - 1];
+#pragma GCC unroll 16
+      for (size_t d = 0; d < HEAD_DIM; d += CACHE_LINE / sizeof(Stored))
+        __builtin_prefetch(rows.first + d, 0, 2);
+      rows.first += rows.stride;
+      if (--rows.count == 0) tiles--;
+    }
+  }
+};
+
 // Not `multiply_add`, whose fixed order makes attention 6% slower on AVX2.
 inline Floats add_product(Floats sum, Floats left, Floats right) {
 #ifdef __AVX512BF16__
@@ -42,13 +67,16 @@ __attribute__((always_inline)) inline void multiply_patch(
 // A patch of registers at a time. With fewer than 12 sums, each would wait for its last term.
 template <Result Writing, int Rows, int Inner, int Columns>
 __attribute__((noinline)) void multiply_in_vectors(
-    const Tile<Rows, Inner>& left, const Tile<Inner, Columns>& right, Tile<Rows, Columns>& out) {
+    const Tile<Rows, Inner>& left, const Tile<Inner, Columns>& right, Tile<Rows, Columns>& out,
+    Upcoming& upcoming) {
   constexpr int vectors = Columns / LANES, widest = ACCUMULATORS / 4;
   constexpr int wide = vectors % widest == 0 ? widest : vectors % 2 == 0 ? 2 : 1;
   constexpr int tall = std::max(ACCUMULATORS, 12) / wide, rest = Rows % tall;
   for (int v = 0; v < vectors; v += wide) {
-    for (int r = 0; r < Rows - rest; r += tall)
+    for (int r = 0; r < Rows - rest; r += tall) {
+      upcoming.fetch_some();
       multiply_patch<Writing, tall, wide>(left, right, out, r, v);
+    }
     if constexpr (rest > 0) multiply_patch<Writing, rest, wide>(left, right, out, Rows - rest, v);
   }
 }
@@ -117,10 +145,10 @@ struct MatrixRegisters {};
 
 // The thread must hold `MatrixRegisters`.
 template <Result Writing, int Rows, int Inner, int Columns>
-void multiply(
-    const Tile<Rows, Inner>& left, const Tile<Inner, Columns>& right, Tile<Rows, Columns>& out) {
+void multiply(const Tile<Rows, Inner>& left, const Tile<Inner, Columns>& right,
+              Tile<Rows, Columns>& out, Upcoming& upcoming) {
 #ifdef MAY_HAVE_MATRIX_UNIT
   if (has_matrix_unit) return multiply_in_matrix_unit<Writing>(left, right, out);
 #endif
-  multiply_in_vectors<Writing>(left, right, out);
+  multiply_in_vectors<Writing>(left, right, out, upcoming);
 }

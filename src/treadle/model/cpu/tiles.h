@@ -18,6 +18,7 @@ constexpr int LANES = 8, ACCUMULATORS = 8;
 #else
 constexpr int LANES = 4, ACCUMULATORS = 8;
 #endif
+constexpr int CACHE_LINE = 64;
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Integers __attribute__((vector_size(4 * LANES)));
@@ -171,13 +172,13 @@ struct Tile {
   // As the right side of a product that sums along this tile's rows.
   void pack_transposed(Tile<Columns / PER_WORD, Rows>& words) const {
     Tile<Rows, Columns / PER_WORD> by_row;
-    pack_along_rows(by_row), by_row.transpose(words);
+    as_left(by_row).transpose(words);
   }
 
   // As the left side of a product that sums along this tile's columns.
   void pack_transposed_as_left(Tile<Columns, Rows / PER_WORD>& words) const {
     Tile<Rows / PER_WORD, Columns> by_column;
-    pack_along_columns(by_column), by_column.transpose(words);
+    as_right(by_column).transpose(words);
   }
 
   void transpose(Tile<Columns, Rows>& out) const {
