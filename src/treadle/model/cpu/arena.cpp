@@ -95,6 +95,7 @@ extern "C" void install(size_t size) {
   int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
   void* range = mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, -1, 0);
   if (range == MAP_FAILED) return;
+  madvise(range, size, MADV_HUGEPAGE);  // Strided reads would look up a page for every row.
   arena = new Arena(static_cast<char*>(range), size);
   auto unlock = [] { arena->mutex.unlock(); };
   pthread_atfork([] { arena->mutex.lock(); }, unlock, unlock);
