@@ -63,15 +63,15 @@ def test_the_fused_loss_is_cross_entropy(monkeypatch, z_loss, rows):
 
 
 @given(st.integers(1, 300_000), st.integers(1, 100_000))
-def test_a_cpus_bf16_chunk_grows_only_where_there_are_several(vocab_size, tokens):
-    in_fp32, in_bf16 = (chunk_rows("cpu", vocab_size, tokens, size) for size in (4, 2))
-    assert in_bf16 == in_fp32 or in_fp32 < in_bf16 < tokens
-    assert in_bf16 == 512 or 2 * in_bf16 * vocab_size <= 64 << 20
-    assert chunk_rows("cuda", vocab_size, tokens, 2) == chunk_rows("cuda", vocab_size)
+def test_a_cpus_chunk_grows_only_where_there_are_several(vocab_size, tokens):
+    smallest, rows = chunk_rows("cpu", vocab_size), chunk_rows("cpu", vocab_size, tokens)
+    assert rows == smallest or smallest < rows < tokens
+    assert rows == 512 or 4 * rows * vocab_size <= 128 << 20
+    assert chunk_rows("cuda", vocab_size, tokens) == chunk_rows("cuda", vocab_size)
 
 
-def test_the_20m_model_takes_twice_the_rows_in_bf16():
-    assert [chunk_rows("cpu", 32_000, 4096, size) for size in (4, 2)] == [512, 1024]
+def test_the_20m_model_takes_twice_the_rows_from_two_sequences_up():
+    assert [chunk_rows("cpu", 32_000, tokens) for tokens in (1024, 2048)] == [512, 1024]
 
 
 def test_masked_documents_train_as_if_each_were_alone():

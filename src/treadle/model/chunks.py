@@ -5,14 +5,14 @@ _LOGITS = {"cpu": 1 << 24, "mps": 1 << 26, "cuda": 1 << 28}
 _ROW_MULTIPLE = 512
 
 
-def chunk_rows(device_type: str, vocab_size: int, tokens: int = 0, item_bytes: int = 4) -> int:
+def chunk_rows(device_type: str, vocab_size: int, tokens: int = 0) -> int:
     def rows_of(logits: int) -> int:
         return _ROW_MULTIPLE * max(1, logits // vocab_size // _ROW_MULTIPLE)
 
     if device_type == "cpu":
-        # It makes no fp32 copy of bf16 logits, so twice as many fit. A micro-batch that would be
+        # Each chunk reads the whole head, so larger ones are faster. A micro-batch that would be
         # one such chunk keeps to the smaller ones, since its logits would set the peak.
-        larger = rows_of(_LOGITS["cpu"] * 4 // item_bytes)
+        larger = rows_of(_LOGITS["cpu"] * 2)
         if tokens > larger:
             return larger
     return rows_of(_LOGITS[device_type])

@@ -113,7 +113,7 @@ class FusedLoss:
         total = states.new_zeros((), dtype=torch.float32)
         head = head.to(states.dtype)
         ids = ids - self.vocabulary.first_id
-        most_rows = chunk_rows(states.device.type, len(head), len(states), states.itemsize)
+        most_rows = chunk_rows(states.device.type, len(head), len(states))
         for start in range(0, len(states), most_rows):
             rows = slice(start, start + most_rows)
             of_rows = gradients and replace(gradients, states=gradients.states[rows])

@@ -88,7 +88,7 @@ class Setting:
         recomputed = math.ceil(shape.layers / every) if every else 0
         kept = (shape.layers - recomputed) * block + (recomputed + 4) * 4 * shape.width
         head = shape.vocab_size // self.layout.tensor
-        logits = min(tokens, chunk_rows(self.device_type, head, tokens, item)) * head * item
+        logits = min(tokens, chunk_rows(self.device_type, head, tokens)) * head * item
         logits *= 3 if item == 2 and self.device_type != "cpu" else 1  # And their fp32 copy.
         loss = logits + head * shape.width * (4 + 2 * item - 4 * (item == 4))
         in_backward = tokens * block * (1.5 if recomputed else 0.5) / self.layout.tensor
