@@ -3,7 +3,6 @@
 They take turns step by step, so that whatever else the machine does falls on all alike.
 """
 
-import itertools
 import json
 import os
 import socket
@@ -55,13 +54,12 @@ class Contender:
         return max(map(int, answers))
 
     def turn(self, order=""):
+        time.sleep(0.05)  # Whoever ran last, its threads spin for a moment before they sleep.
         started = time.perf_counter()
         for rank in self.ranks:
             print(order, file=rank.stdin, flush=True)
         peak = self.answer()
-        seconds = time.perf_counter() - started
-        time.sleep(0.05)  # Its threads spin for a moment before they sleep.
-        return seconds, peak
+        return time.perf_counter() - started, peak
 
     def finish(self):
         _, peak = self.turn()
@@ -80,7 +78,7 @@ def rank_environments(nproc):
     return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(nproc)]
 
 
-def race(jobs, steps, nproc, *, tunes_allocator):
+def race(jobs, steps, nproc, before_round, *, tunes_allocator):
     """Every job's lap as installed, and then each peer's with treadle's allocator settings."""
     phases = (False, True) if tunes_allocator else (False,)
     all_steps = len(phases) * (1 + steps)
@@ -97,10 +95,10 @@ def race(jobs, steps, nproc, *, tunes_allocator):
         for contender in running if is_tuned else ():
             contender.turn("tune")
         turns = [[] for _ in running]
-        for _, (own, contender) in itertools.product(
-            range(steps), zip(turns, running, strict=True)
-        ):
-            own.append(contender.turn())
+        for _ in range(steps):
+            before_round()
+            for own, contender in zip(turns, running, strict=True):
+                own.append(contender.turn())
         measured.append(turns)
     final_peaks = [contender.finish() for contender in running]
 

@@ -15,16 +15,14 @@ import sys
 import time
 from dataclasses import replace
 
+import psutil
 import torch
 from contenders import PEERS, is_installed
 from heats import race
+from matrix_rate import MatrixRate
 
 from treadle.model.build import pick_device, pick_dtype
-from treadle.model.cpu.matmul import own_matmul
-from treadle.model.cpu.onednn import onednn_matmul
-from treadle.model.kernels import Kernels
 from treadle.recipe.model import Model
-from treadle.training.heap import keep_freed_memory
 from treadle.training.tuning import fp32_products_are_faster, processor_name
 
 SHAPE_KEYS = ("width", "layers", "heads", "kv_heads", "ffn", "vocab_size", "tie_embeddings")
@@ -61,23 +59,30 @@ def rivals(ours, options, pattern):
     return [ours | {"micro_batch_size": size} for size in sizes[1:]] + chosen
 
 
-def best_matrix_rate(device, dtype):
-    """Operations per second of the fastest large product, through any library or treadle's own."""
-    keep_freed_memory()
-    on_cpu = device.type == "cpu"
-    others = {onednn_matmul: Kernels(onednn=True), own_matmul: Kernels(own_products=True)}
-    products = [torch.mm, *(f for f in others if on_cpu and others[f].are_available(dtype, 0))]
-    best = 0.0
-    for product, side in itertools.product(products, (1024, 2048) if on_cpu else (8192, 16384)):
-        left, right = torch.randn(2, side, side, dtype=dtype, device=device)
-        for _ in range(6):
-            started = time.perf_counter()
-            product(left, right.T)[0, 0].item()
-            best = max(best, 2 * side**3 / (time.perf_counter() - started))
-    return best
+def expected_bytes(job):
+    """Roughly a contender's peak on a CPU. treadle's is about half a peer's."""
+    shape, tokens = job["shape"], job["micro_batch_size"] * job["seq_len"]
+    per_token = 16 * shape["vocab_size"] + 120 * shape["width"] * shape["layers"]
+    peak = 2**30 + 20 * job["parameters"] + tokens * per_token
+    return peak / 2 if job["trainer"] == "treadle" else peak
 
 
-def measure(shape_name, options, pattern, device, dtype):
+def in_heats(ours, others, at_once):
+    """treadle is in every heat, with as many others as asked for or as fit in memory."""
+    room, heats = 0.9 * psutil.virtual_memory().available, []
+
+    def fits(heat):
+        return len(heat) <= at_once if at_once else sum(map(expected_bytes, heat)) <= room
+
+    for job in others:
+        if not heats or not fits([*heats[-1], job]):
+            heats.append([ours])
+        heats[-1].append(job)
+    return heats
+
+
+def measure(shape_name, options, pattern, rate):
+    device, dtype = rate.device, rate.dtype
     sizes, seq_len, *sequences = SHAPES[shape_name]
     fewest = 16 if options.suite == "gossip" else 1  # Two sequences for each worker.
     batch_size = options.batch_size or max(fewest, sequences[device.type == "cuda"] * options.nproc)
@@ -97,27 +102,22 @@ def measure(shape_name, options, pattern, device, dtype):
     }
     is_brief = device.type == "cuda" or model.parameters < 5e6
     steps = options.steps or (30 if is_brief else 3)
-    # Not all fit in memory at once, so they race in heats, and treadle is in every heat.
-    others = rivals(ours, options, pattern)
-    at_once = options.at_once or (5 if device.type == "cpu" and model.parameters < 1e8 else 2)
-    laps, rate = [], best_matrix_rate(device, dtype)
-    starts = range(0, len(others), at_once - 1)
-    for number, start in enumerate(starts, 1):
-        print(f"{time.strftime('%X')} {shape_name}, heat {number}/{len(starts)}", file=sys.stderr)
-        heat = [ours, *others[start : start + at_once - 1]]
+    at_once = options.at_once or (2 if device.type == "cuda" else None)
+    laps, heats = [], in_heats(ours, rivals(ours, options, pattern), at_once)
+    for number, heat in enumerate(heats, 1):
+        print(f"{time.strftime('%X')} {shape_name}, heat {number}/{len(heats)}", file=sys.stderr)
         tunes = device.type == "cpu" and any(job["trainer"] != "treadle" for job in heat)
-        laps += race(heat, steps, options.nproc, tunes_allocator=tunes)
-        rate = max(rate, best_matrix_rate(device, dtype))
+        laps += race(heat, steps, options.nproc, rate.sample_if_due, tunes_allocator=tunes)
 
     hardware = torch.cuda.get_device_name() if device.type == "cuda" else processor_name()
     print(
         f"\n{model.parameters:,} parameters, {batch_size} x {seq_len} tokens, {ours['precision']}, "
         f"{options.nproc} x {hardware}, {torch.get_num_threads()} threads, "
-        f"torch {torch.__version__}, best matrix rate {rate / 1e9:,.0f} GFLOP/s\n"
+        f"torch {torch.__version__}, best matrix rate {rate.best / 1e9:,.0f} GFLOP/s\n"
     )
     # Causal attention needs half the square, and only that half is counted here.
     operations = (model.flops_per_token(0) + model.flops_per_token(seq_len)) / 2
-    print_table(pool_ours(laps, ours), tokens, operations / (rate * options.nproc))
+    print_table(pool_ours(laps, ours), tokens, operations / (rate.best * options.nproc))
     return laps
 
 
@@ -191,9 +191,10 @@ def main():
             print(f"Left out: {', '.join(absent)}. `make peers` installs them.")
     first, *later = options.shape or shapes
     pattern = options.only or ("transformers" if options.quick else "")
-    laps = measure(first, options, pattern, device, dtype)
+    rate = MatrixRate(device, dtype)
+    laps = measure(first, options, pattern, rate)
     for shape in later:
-        measure(shape, options, options.suite == "peers" and fastest_peer(laps), device, dtype)
+        measure(shape, options, options.suite == "peers" and fastest_peer(laps), rate)
 
 
 if __name__ == "__main__":
