@@ -113,7 +113,7 @@ def measure(shape_name, options, pattern, rate):
     print(
         f"\n{model.parameters:,} parameters, {batch_size} x {seq_len} tokens, {ours['precision']}, "
         f"{options.nproc} x {hardware}, {torch.get_num_threads()} threads, "
-        f"torch {torch.__version__}, best matrix rate {rate.best / 1e9:,.0f} GFLOP/s\n"
+        f"torch {torch.__version__}, {rate.describe()}\n"
     )
     # Causal attention needs half the square, and only that half is counted here.
     operations = (model.flops_per_token(0) + model.flops_per_token(seq_len)) / 2
