@@ -1,4 +1,4 @@
-"""One contender of throughput.py. It takes a step whenever a line arrives on standard input."""
+"""One contender of throughput.py. Each line on standard input is an order from the driver."""
 
 import importlib.machinery
 import json
@@ -21,18 +21,37 @@ def is_installed(peer):
     return importlib.machinery.PathFinder.find_spec(peer, [*sys.path, PEERS_FOLDER]) is not None
 
 
-def end_turn():
-    """Tell the driver that a step is done, and wait to be let go again."""
-    if DEVICE == "cuda":
-        torch.cuda.synchronize()
-    print(peak_bytes(), file=TO_DRIVER, flush=True)
-    order = sys.stdin.readline()
-    if not order:
-        sys.exit(1)
-    if order.strip() == "tune":
-        from treadle.training.heap import keep_freed_memory
+class Turns:
+    """An order is a number of steps to take, `tune` or `rest`. Its answer is the peak memory."""
 
-        keep_freed_memory()
+    def __init__(self):
+        self.to_driver = os.fdopen(os.dup(1), "w")
+        os.dup2(2, 1)  # Whatever a library prints must not reach the driver.
+        self.steps_left = 0
+
+    def answer(self):
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
+        print(peak_bytes(), file=self.to_driver, flush=True)
+
+    def wait(self):
+        while not self.steps_left:
+            self.answer()
+            match sys.stdin.readline().strip():
+                case "":
+                    sys.exit(1)
+                case "tune":
+                    from treadle.training.heap import keep_freed_memory
+
+                    keep_freed_memory()
+                case "rest":
+                    torch.cuda.empty_cache()
+                case steps:
+                    self.steps_left = int(steps)
+
+    def end_step(self):
+        self.steps_left -= 1
+        self.wait()
 
 
 def random_tokens(job):
@@ -40,14 +59,21 @@ def random_tokens(job):
     return np.random.default_rng(0).integers(job["shape"]["vocab_size"], size=rows * job["seq_len"])
 
 
-def run_treadle(job, scratch):
+def run_treadle(job, turns, scratch):
     """The whole of `treadle train`: its data stream, logging, and final checkpoint and model."""
     import treadle
     from treadle.files import atomic_file
 
     class TakeTurns(treadle.Hook):
+        def on_start(self, run):
+            turns.wait()
+
         def on_step(self, report):
-            end_turn()
+            turns.end_step()
+            if report.is_last and DEVICE == "cuda":  # Saving takes minutes, and no GPU memory.
+                assert report.loss.isfinite()
+                turns.answer()
+                sys.exit()
 
     with atomic_file(scratch / "tokens.npy") as partial, partial.open("wb") as file:
         np.save(file, random_tokens(job).astype(np.uint32))
@@ -168,7 +194,7 @@ def shard(model, blocks, job):
         fsdp.fully_shard(module, mp_policy=fsdp.MixedPrecisionPolicy(dtype, torch.float32))
 
 
-def run_peer(job):
+def run_peer(job, turns):
     """A bare loop around the peer's model: no data loader, no logging and no checkpoint."""
     if job["trainer"] != "transformers":
         sys.path.append(PEERS_FOLDER)
@@ -180,7 +206,9 @@ def run_peer(job):
         shard(model, blocks, job)
     optimizer = torch.optim.AdamW(model.parameters(), betas=BETAS, fused=True, **ADAMW)
     batches = torch.from_numpy(random_tokens(job)).view(-1, job["batch_size"], job["seq_len"])
-    for batch in batches[: job["steps"], RANK::RANKS].contiguous().to(DEVICE):
+    batches = batches[: job["steps"], RANK::RANKS].contiguous().to(DEVICE)
+    turns.wait()
+    for batch in batches:
         for tokens in batch.split(job["micro_batch_size"]):
             with torch.autocast(DEVICE, torch.bfloat16, enabled=job["precision"] == "bf16"):
                 loss = loss_of(tokens)
@@ -188,7 +216,7 @@ def run_peer(job):
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        end_turn()
+        turns.end_step()
     assert loss.isfinite()
 
 
@@ -202,11 +230,9 @@ def peak_bytes():
 
 
 if __name__ == "__main__":
-    TO_DRIVER = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # Whatever a library prints must not reach the driver.
-    described = json.loads(sys.argv[1])
+    described, own_turns = json.loads(sys.argv[1]), Turns()
     if described["trainer"] == "treadle":
-        run_treadle(described, Path(sys.argv[2]))
+        run_treadle(described, own_turns, Path(sys.argv[2]))
     else:
-        run_peer(described)
-    print(peak_bytes(), file=TO_DRIVER, flush=True)
+        run_peer(described, own_turns)
+    own_turns.answer()

@@ -1,9 +1,11 @@
 """Racing the contenders of throughput.py: each is a process, or one for each device.
 
-They take turns step by step, so that whatever else the machine does falls on all alike.
+They take turns, so that whatever else the machine does falls on all alike. On a CPU a turn is one
+step. On a GPU it is several, since the host runs ahead, and between turns memory is handed back.
 """
 
 import json
+import math
 import os
 import socket
 import statistics
@@ -13,6 +15,8 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+
+GPU_STEPS_TO_WARM, GPU_STEPS_IN_TURN = 3, 10
 
 
 @dataclass(frozen=True)
@@ -53,20 +57,33 @@ class Contender:
             sys.exit(f"A contender failed:\n{self.log.read_text()[-3000:]}")
         return max(map(int, answers))
 
-    def turn(self, order=""):
-        time.sleep(0.05)  # Whoever ran last, its threads spin for a moment before they sleep.
-        started = time.perf_counter()
+    def order(self, order):
         for rank in self.ranks:
             print(order, file=rank.stdin, flush=True)
-        peak = self.answer()
-        return time.perf_counter() - started, peak
 
-    def finish(self):
-        _, peak = self.turn()
+    def ask(self, order):
+        self.order(order)
+        return self.answer()
+
+    def timed(self, steps):
+        started = time.perf_counter()
+        peak = self.ask(steps)
+        return (time.perf_counter() - started) / steps, peak
+
+    def turn_on_cpu(self):
+        time.sleep(0.05)  # Whoever ran last, its threads spin for a moment before they sleep.
+        return self.timed(1)
+
+    def turn_on_gpu(self):
+        self.ask(GPU_STEPS_TO_WARM)
+        measured = self.timed(GPU_STEPS_IN_TURN)
+        self.ask("rest")
+        return measured
+
+    def close(self):
         for rank in self.ranks:
             rank.communicate()
         self.scratch.cleanup()
-        return peak
 
 
 def rank_environments(nproc):
@@ -78,29 +95,48 @@ def rank_environments(nproc):
     return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(nproc)]
 
 
-def race(jobs, steps, nproc, before_round, *, tunes_allocator):
-    """Every job's lap as installed, and then each peer's with treadle's allocator settings."""
-    phases = (False, True) if tunes_allocator else (False,)
-    all_steps = len(phases) * (1 + steps)
-    running = []
+def start(jobs, nproc, room):
+    """The contenders, each past its first step. As many compile at once as have room."""
+    running, ready = [], set()
     for job in jobs:
-        running.append(Contender(job | {"steps": all_steps}, nproc))
-        if job["trainer"] == "treadle":  # It times its kernels as it starts, so it starts alone.
+        running.append(Contender(job, nproc))
+        if job["trainer"] == "treadle" and not room.is_gpu:  # It times its kernels, so it is alone.
             running[-1].answer()
-    for job, contender in zip(jobs, running, strict=True):
-        if job["trainer"] != "treadle":  # Peers compile at the same time, in their first step.
-            contender.answer()
+            ready.add(running[-1])
+    for contender in set(running) - ready:
+        contender.answer()
+    for wave in room.waves(jobs):
+        for index in wave:
+            running[index].order(1)
+        for index in wave:
+            running[index].answer()
+            running[index].ask("rest")
+    return running
+
+
+def race(jobs, steps, nproc, before_round, room):
+    """Every job's lap as installed, and then on a CPU each peer's with treadle's allocator."""
+    tunes_allocator = not room.is_gpu and any(job["trainer"] != "treadle" for job in jobs)
+    phases = (False, True) if tunes_allocator else (False,)
+    rounds, take_turn = steps, Contender.turn_on_cpu
+    if room.is_gpu:
+        rounds, take_turn = math.ceil(steps / GPU_STEPS_IN_TURN), Contender.turn_on_gpu
+        steps = rounds * (GPU_STEPS_TO_WARM + GPU_STEPS_IN_TURN)
+    running = start([job | {"steps": len(phases) * (1 + steps)} for job in jobs], nproc, room)
     measured = []
     for is_tuned in phases:
         for contender in running if is_tuned else ():
-            contender.turn("tune")
+            contender.ask("tune")
+            contender.ask(1)
         turns = [[] for _ in running]
-        for _ in range(steps):
+        for _ in range(rounds):
             before_round()
             for own, contender in zip(turns, running, strict=True):
-                own.append(contender.turn())
+                own.append(take_turn(contender))
         measured.append(turns)
-    final_peaks = [contender.finish() for contender in running]
+    final_peaks = [contender.ask(1) for contender in running]
+    for contender in running:
+        contender.close()
 
     laps = []
     for is_tuned, turns in zip(phases, measured, strict=True):

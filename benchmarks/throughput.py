@@ -15,11 +15,11 @@ import sys
 import time
 from dataclasses import replace
 
-import psutil
 import torch
 from contenders import PEERS, is_installed
 from heats import race
 from matrix_rate import MatrixRate
+from room import Room
 
 from treadle.model.build import pick_device, pick_dtype
 from treadle.recipe.model import Model
@@ -59,28 +59,6 @@ def rivals(ours, options, pattern):
     return [ours | {"micro_batch_size": size} for size in sizes[1:]] + chosen
 
 
-def expected_bytes(job):
-    """Roughly a contender's peak on a CPU. treadle's is about half a peer's."""
-    shape, tokens = job["shape"], job["micro_batch_size"] * job["seq_len"]
-    per_token = 16 * shape["vocab_size"] + 120 * shape["width"] * shape["layers"]
-    peak = 2**30 + 20 * job["parameters"] + tokens * per_token
-    return peak / 2 if job["trainer"] == "treadle" else peak
-
-
-def in_heats(ours, others, at_once):
-    """treadle is in every heat, with as many others as asked for or as fit in memory."""
-    room, heats = 0.9 * psutil.virtual_memory().available, []
-
-    def fits(heat):
-        return len(heat) <= at_once if at_once else sum(map(expected_bytes, heat)) <= room
-
-    for job in others:
-        if not heats or not fits([*heats[-1], job]):
-            heats.append([ours])
-        heats[-1].append(job)
-    return heats
-
-
 def measure(shape_name, options, pattern, rate):
     device, dtype = rate.device, rate.dtype
     sizes, seq_len, *sequences = SHAPES[shape_name]
@@ -100,14 +78,12 @@ def measure(shape_name, options, pattern, rate):
         "compile": not options.no_compile and (device.type == "cuda" or "auto"),
         "overrides": [],
     }
-    is_brief = device.type == "cuda" or model.parameters < 5e6
-    steps = options.steps or (30 if is_brief else 3)
-    at_once = options.at_once or (2 if device.type == "cuda" else None)
-    laps, heats = [], in_heats(ours, rivals(ours, options, pattern), at_once)
+    steps = options.steps or (50 if device.type == "cuda" else 30 if model.parameters < 5e6 else 3)
+    room = Room(device, options.nproc)
+    laps, heats = [], room.heats(ours, rivals(ours, options, pattern), options.at_once)
     for number, heat in enumerate(heats, 1):
         print(f"{time.strftime('%X')} {shape_name}, heat {number}/{len(heats)}", file=sys.stderr)
-        tunes = device.type == "cpu" and any(job["trainer"] != "treadle" for job in heat)
-        laps += race(heat, steps, options.nproc, rate.sample_if_due, tunes_allocator=tunes)
+        laps += race(heat, steps, options.nproc, rate.sample_if_due, room)
 
     hardware = torch.cuda.get_device_name() if device.type == "cuda" else processor_name()
     print(
