@@ -23,12 +23,17 @@ def _private_cache(tmp_path_factory):
     os.environ["TREADLE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+def pytest_configure(config):
+    if "gpu" not in config.option.markexpr:  # The other tests expect a CPU's kernels and its bits.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("needs CUDA")
+            pytest.skip("needs CUDA, and `make test-gpu`")
 
 
 @dataclass

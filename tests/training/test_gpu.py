@@ -37,7 +37,7 @@ def losses(tmp_path, name, changes, **options):
 def test_cuda_trains_as_the_cpu_does(tmp_path, changes, tolerance, compiled):
     on_gpu = changes | {"train.device": "cuda", "train.compile": compiled}
     losses(tmp_path, "cuda", on_gpu, stop_at=5)
-    expected = losses(tmp_path, "cpu", changes | {"train.device": "cpu"})
+    expected = losses(tmp_path, "cpu", changes | {"train.device": "cpu", "train.kernels": "plain"})
     assert losses(tmp_path, "cuda", on_gpu) == pytest.approx(expected, abs=tolerance)
 
 
