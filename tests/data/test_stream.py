@@ -179,3 +179,15 @@ def test_laying_out_keeps_every_row_whole_and_apart(lengths, size):
 def test_short_rows_are_spread_evenly_over_their_sequences():
     [batch] = lay_out([Row(np.ones(16, int), np.ones(16, int))] * 6, 80, 8)
     assert batch.tokens.shape == (2, 48)
+
+
+@given(count=st.integers(1, 9), size=st.integers(1, 5))
+def test_full_rows_are_laid_out_alike_with_and_without_a_mask(count, size):
+    ids = np.arange(count * 41).reshape(count, 41)
+    plain, masked = (
+        lay_out([Row(row[:-1], row[1:], starts) for row in ids], 40, size)
+        for starts in (None, np.array([], int))
+    )
+    for batch, expected in zip(plain, masked, strict=True):
+        assert np.array_equal([batch.tokens, batch.targets], [expected.tokens, expected.targets])
+        assert batch.documents is None

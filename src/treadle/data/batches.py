@@ -12,6 +12,9 @@ _LENGTH_MULTIPLE = 16
 
 def lay_out(rows: Sequence[Row], seq_len: int, sequences_per_batch: int) -> list[Batch]:
     """Short rows share a sequence without seeing each other. Full rows keep their order."""
+    if all(len(row.tokens) == seq_len and row.starts is None for row in rows):
+        starts = range(0, len(rows), sequences_per_batch)
+        return [_plain_batch(rows[start : start + sequences_per_batch]) for start in starts]
     by_length = sorted(rows, key=lambda row: -len(row.tokens))
     sequences = _first_fit(by_length, seq_len)
     if len(sequences) < len(rows):
@@ -20,6 +23,13 @@ def lay_out(rows: Sequence[Row], seq_len: int, sequences_per_batch: int) -> list
         _batch(sequences[start : start + sequences_per_batch], seq_len)
         for start in range(0, len(sequences), sequences_per_batch)
     ]
+
+
+def _plain_batch(rows: Sequence[Row]) -> Batch:
+    """What `_batch` gives for full rows without a mask, at a pace that keeps a GPU fed."""
+    tokens = np.concatenate([row.tokens for row in rows], dtype=np.int64)
+    targets = np.concatenate([row.targets for row in rows], dtype=np.int64)
+    return Batch(tokens.reshape(len(rows), -1), targets.reshape(len(rows), -1), None)
 
 
 def _first_fit(rows: Sequence[Row], seq_len: int) -> list[list[Row]]:

@@ -105,6 +105,7 @@ class TokenSource:
     def __init__(self, text: Text, seq_len: int, *, masking: bool, window: int | None) -> None:
         self.text, self.seq_len = text, seq_len
         self.token_count = text.tokens
+        self._rows = max(-(-(self.token_count - 1) // seq_len), 0)
         self.extent_rows = -(-EXTENT_TOKENS // seq_len) if window else 1
         self._masking, self._padded = masking, window is not None
         read = partial(_read_extent, text, self.extent_rows * seq_len, masking)
@@ -117,16 +118,16 @@ class TokenSource:
         return json_sha256([self.text.digest, spans, self.seq_len, boundaries])
 
     def __len__(self) -> int:
-        return max(-(-(self.token_count - 1) // self.seq_len), 0)
+        return self._rows
 
     def row(self, index: int) -> Row:
-        if not 0 <= index < len(self):
+        if not 0 <= index < self._rows:
             raise IndexError(index)
         extent, place = divmod(index, self.extent_rows)
         ids, openings = self._extent(extent)
         start = place * self.seq_len
-        window = ids[start : start + self.seq_len + 1]
-        tokens, targets = window[:-1].astype(np.int64), window[1:].astype(np.int64)
+        window = ids[start : start + self.seq_len + 1].astype(np.int64)
+        tokens, targets = window[:-1], window[1:]
         starts = None
         if openings is not None:
             low, high = openings.searchsorted([start + 1, start + len(tokens)])

@@ -65,6 +65,9 @@ class Packing:
         length += -length % self.length_multiple
 
         def stacked(arrays: Sequence[Ids | None], fill: int) -> Ids:
+            only, *others = arrays
+            if not others and only is not None and only.shape == (sequences, length):
+                return only
             joined = np.full((len(arrays), sequences, length), fill, np.int64)
             for target, array in zip(joined, arrays, strict=True):
                 if array is not None:
