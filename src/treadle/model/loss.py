@@ -33,9 +33,11 @@ class Targets:
     def of(cls, targets: NDArray[np.int64], scales: tuple[float, ...] = (1.0,)) -> "Targets":
         """Leave out the negative ids of a [sequences, length] array."""
         counted = targets.reshape(len(scales), -1) >= 0
-        positions = np.flatnonzero(counted)
-        ids = torch.from_numpy(targets.reshape(-1)[positions])
-        return cls(torch.from_numpy(positions), ids, tuple(counted.sum(axis=1).tolist()), scales)
+        counts = tuple(int(np.count_nonzero(of_worker)) for of_worker in counted)
+        ids, positions = targets.reshape(-1), np.flatnonzero(counted)
+        if len(positions) < len(ids):
+            ids = ids[positions]
+        return cls(torch.from_numpy(positions), torch.from_numpy(ids), counts, scales)
 
 
 def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
