@@ -80,10 +80,12 @@ class Contender:
         self.ask("rest")
         return measured
 
-    def close(self):
+    def finish(self):
+        peak = self.ask(1)
         for rank in self.ranks:
             rank.communicate()
         self.scratch.cleanup()
+        return peak
 
 
 def rank_environments(nproc):
@@ -97,14 +99,18 @@ def rank_environments(nproc):
 
 def start(jobs, nproc, room):
     """The contenders, each past its first step. As many compile at once as have room."""
-    running, ready = [], set()
+
+    def starts_alone(job):  # On a CPU treadle times its kernels as it starts.
+        return job["trainer"] == "treadle" and not room.is_gpu
+
+    running = []
     for job in jobs:
         running.append(Contender(job, nproc))
-        if job["trainer"] == "treadle" and not room.is_gpu:  # It times its kernels, so it is alone.
+        if starts_alone(job):
             running[-1].answer()
-            ready.add(running[-1])
-    for contender in set(running) - ready:
-        contender.answer()
+    for job, contender in zip(jobs, running, strict=True):
+        if not starts_alone(job):
+            contender.answer()
     for wave in room.waves(jobs):
         for index in wave:
             running[index].order(1)
@@ -134,9 +140,7 @@ def race(jobs, steps, nproc, before_round, room):
             for own, contender in zip(turns, running, strict=True):
                 own.append(take_turn(contender))
         measured.append(turns)
-    final_peaks = [contender.ask(1) for contender in running]
-    for contender in running:
-        contender.close()
+    final_peaks = [contender.finish() for contender in running]
 
     laps = []
     for is_tuned, turns in zip(phases, measured, strict=True):

@@ -42,10 +42,10 @@ class Room:
 
     def waves(self, heat):
         """The heat's indices, in groups that can take a step at the same time."""
-        waves = []
-        for index in sorted(range(len(heat)), key=lambda index: self.peak(heat[index])):
-            stepping = [heat[at] for at in (*waves[-1], index)] if waves else []
-            if not waves or (self.is_gpu and not self.holds(heat, stepping)):
+        smallest, *others = sorted(range(len(heat)), key=lambda index: self.peak(heat[index]))
+        waves = [[smallest]]
+        for index in others:
+            if self.is_gpu and not self.holds(heat, [heat[at] for at in (*waves[-1], index)]):
                 waves.append([])
             waves[-1].append(index)
         return waves
