@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "products.h"
+#include "shares.h"
 
 constexpr int BLOCK = 64;
 constexpr int STRIDE = LANES * PER_WORD;
@@ -229,12 +230,12 @@ static void backward(Head h, BackwardKeys* packed) {
 
 template <class Keys>
 static void for_each_head(const Problem& p, void (*work)(Head, Keys*)) {
+  Shares heads(p.threads, p.sequences * p.heads);
 #pragma omp parallel num_threads(p.threads)
   {
     [[maybe_unused]] MatrixRegisters registers;
     std::unique_ptr<Keys[]> packed(new Keys[(p.length + BLOCK - 1) / BLOCK]);
-#pragma omp for schedule(dynamic)
-    for (int index = 0; index < p.sequences * p.heads; index++) work(Head(p, index), packed.get());
+    heads.work_through([&](int64_t index) { work(Head(p, index), packed.get()); });
   }
 }
 

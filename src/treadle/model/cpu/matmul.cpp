@@ -166,12 +166,14 @@ class Worker {
 };
 
 // Into how many parts to cut the rows.
-// A part packs its right side once, and reads its left side for each block.
+// A part packs its right side once, and reads its left side for each block. Cores also fetch past
+// a part's edges, and so take lines from those beside it, which is slow unless they share a cache.
 static int row_parts(const View& out, int threads) {
   auto reading = [&](int parts) {
     int64_t height = pieces(out.rows, parts * BAND) * BAND;
     int64_t width = pieces(out.columns, threads / parts * GROUP) * GROUP;
-    return 2 * width + height * pieces(width, widest_block(DEEPEST));
+    int edges = parts < threads ? 2 : 0;
+    return 2 * width + height * (pieces(width, widest_block(DEEPEST)) + edges);
   };
   int best = threads;
   for (int parts = 1; parts < threads; parts++)

@@ -3,12 +3,7 @@
 #include <cmath>
 
 #include "matrix.h"
-
-// In sixteen turns for each thread, so that none waits long for a slower one.
-#define FOR_EACH(index, count)                                             \
-  const int64_t turn = (count) / threads / 16 + 1;                         \
-  _Pragma("omp parallel for num_threads(threads) schedule(dynamic, turn)") \
-  for (int64_t index = 0; index < (count); index++)
+#include "shares.h"
 
 // Calls work(column, count) for each vector of a row. Only the last may have fewer than LANES.
 template <class Work>
@@ -33,11 +28,11 @@ static float inverse_rms(const float* x, int64_t width, float eps) {
 
 extern "C" void norm(int threads, const Matrix<float>& input, const Matrix<float>& gains, float eps,
                      const Matrix<Stored>& output) {
-  FOR_EACH(row, input.rows) {
+  for_each(threads, input.rows, [&](int64_t row) {
     float *x = input[row], *gain = gains[0], scale = inverse_rms(x, input.columns, eps);
     Stored* y = output[row];
     along(input.columns, VECTOR { store(y + c, load(x + c, n) * scale * load(gain + c, n), n); });
-  }
+  });
 }
 
 // `output` comes holding its gradient. Each row of `of_gains` sums a share of the rows.
@@ -46,7 +41,7 @@ extern "C" void norm_backward(int threads, const Matrix<float>& input, const Mat
                               const Matrix<float>& of_residual, const Matrix<float>& of_input,
                               const Matrix<float>& of_gains) {
   int64_t rows = input.rows, width = input.columns, shares = of_gains.rows;
-  FOR_EACH(share, shares) {
+  for_each(threads, shares, [&](int64_t share) {
     float *gain = gains[0], *of_gain = of_gains[share];
     std::fill_n(of_gain, width, 0);
     for (int64_t row = rows * share / shares; row < rows * (share + 1) / shares; row++) {
@@ -62,16 +57,16 @@ extern "C" void norm_backward(int threads, const Matrix<float>& input, const Mat
         store(of_x + c, (of_y * weight - unit * along_unit) * scale + load(rest + c, n), n);
       });
     }
-  }
+  });
 }
 
 extern "C" void add(int threads, const Matrix<float>& input, const Matrix<Stored>& branch,
                     const Matrix<float>& output) {
-  FOR_EACH(row, input.rows) {
+  for_each(threads, input.rows, [&](int64_t row) {
     float *x = input[row], *sum = output[row];
     Stored* y = branch[row];
     along(input.columns, VECTOR { store(sum + c, load(x + c, n) + load(y + c, n), n); });
-  }
+  });
 }
 
 // The processor's own fetching stops at the end of each page, which is about a row.
@@ -86,20 +81,20 @@ inline Floats sigmoid(Floats x) {
 }
 
 extern "C" void gate(int threads, const Matrix<Stored>& both, const Matrix<Stored>& output) {
-  FOR_EACH(row, both.rows) {
+  for_each(threads, both.rows, [&](int64_t row) {
     Stored *gate = both[row], *up = gate + output.columns, *y = output[row];
     along(output.columns, VECTOR {
       fetch_ahead(gate + c, up + c, y + c);
       Floats x = load(gate + c, n);
       store(y + c, x * sigmoid(x) * load(up + c, n), n);
     });
-  }
+  });
 }
 
 // In place: the input becomes its gradient, and the output's gradient the output.
 extern "C" void gate_backward(int threads, const Matrix<Stored>& both,
                               const Matrix<Stored>& output) {
-  FOR_EACH(row, both.rows) {
+  for_each(threads, both.rows, [&](int64_t row) {
     Stored *gate = both[row], *up = gate + output.columns, *y = output[row];
     along(output.columns, VECTOR {
       fetch_ahead(gate + c, up + c, y + c);
@@ -109,13 +104,13 @@ extern "C" void gate_backward(int threads, const Matrix<Stored>& both,
       store(up + c, of_y * x * open, n);
       store(gate + c, of_y * value * open * (1 + x * (1 - open)), n);
     });
-  }
+  });
 }
 
 // Overwrites each row with exp(row - its maximum). A row of `totals` gets the maximum and the sum.
 extern "C" void exponentiate(int threads, const Matrix<Stored>& logits,
                              const Matrix<float>& totals) {
-  FOR_EACH(row, logits.rows) {
+  for_each(threads, logits.rows, [&](int64_t row) {
     Stored *x = logits[row], *next = logits[row + 1];
     Floats tops = all(-INFINITY), sums = {};
     along(logits.columns, VECTOR { tops = higher(load(x + c, n, -INFINITY), tops); });
@@ -127,5 +122,5 @@ extern "C" void exponentiate(int threads, const Matrix<Stored>& logits,
       store(x + c, power, n), sums += power;
     });
     totals[row][0] = top, totals[row][1] = sum_of(sums);
-  }
+  });
 }
