@@ -81,7 +81,7 @@ class Contender:
         return measured
 
     def finish(self):
-        peak = self.ask(1)
+        peak = self.answer()
         for rank in self.ranks:
             rank.communicate()
         self.scratch.cleanup()
@@ -122,32 +122,41 @@ def start(jobs, nproc, room):
 
 def race(jobs, steps, nproc, before_round, room):
     """Every job's lap as installed, and then on a CPU each peer's with treadle's allocator."""
-    tunes_allocator = not room.is_gpu and any(job["trainer"] != "treadle" for job in jobs)
-    phases = (False, True) if tunes_allocator else (False,)
+    peers = [index for index, job in enumerate(jobs) if job["trainer"] != "treadle"]
+    tuned = [] if room.is_gpu else peers
     rounds, take_turn = steps, Contender.turn_on_cpu
     if room.is_gpu:
         rounds, take_turn = math.ceil(steps / GPU_STEPS_IN_TURN), Contender.turn_on_gpu
         steps = rounds * (GPU_STEPS_TO_WARM + GPU_STEPS_IN_TURN)
-    running = start([job | {"steps": len(phases) * (1 + steps)} for job in jobs], nproc, room)
-    measured = []
-    for is_tuned in phases:
-        for contender in running if is_tuned else ():
-            contender.ask("tune")
-            contender.ask(1)
-        turns = [[] for _ in running]
+    lengths = [(1 + steps) * (1 + (index in tuned)) for index in range(len(jobs))]
+    lengths[0] += steps * bool(tuned)  # The first contender sets the pace again.
+    planned = [job | {"steps": length} for job, length in zip(jobs, lengths, strict=True)]
+    running = start(planned, nproc, room)
+
+    def take_turns(indices):
+        turns = {index: [] for index in indices}
         for _ in range(rounds):
             before_round()
-            for own, contender in zip(turns, running, strict=True):
-                own.append(take_turn(contender))
-        measured.append(turns)
+            for index, own in turns.items():
+                own.append(take_turn(running[index]))
+        return turns
+
+    measured = {False: take_turns(range(len(jobs)))}
+    for index in tuned:
+        running[index].ask("tune")
+        running[index].ask(1)
+    if tuned:
+        measured[True] = take_turns([0, *tuned])
+    for contender in running:
+        contender.order(1)
     final_peaks = [contender.finish() for contender in running]
 
     laps = []
-    for is_tuned, turns in zip(phases, measured, strict=True):
+    for is_tuned, turns in measured.items():
         pace = statistics.median(seconds for seconds, _ in turns[0])
-        for job, own, final_peak in zip(jobs, turns, final_peaks, strict=True):
-            is_ours = job["trainer"] == "treadle"
-            peak = final_peak if is_ours else own[-1][1]  # Ours includes the last checkpoint.
+        for index, own in turns.items():
+            # Ours includes the last checkpoint.
+            peak = own[-1][1] if index in peers else final_peaks[index]
             seconds = [seconds for seconds, _ in own]
-            laps.append(Lap(job, is_tuned and not is_ours, seconds, peak, pace))
+            laps.append(Lap(jobs[index], is_tuned and index in tuned, seconds, peak, pace))
     return laps

@@ -41,11 +41,14 @@ class Room:
         return heats
 
     def waves(self, heat):
-        """The heat's indices, in groups that can take a step at the same time."""
+        """The heat's indices, in groups that take their first step at the same time."""
+        if not self.is_gpu:  # Compiling needs one core. Steps taken together take twice as long.
+            compiling = [index for index, job in enumerate(heat) if job["compile"] is True]
+            return [compiling, *([index] for index in range(len(heat)) if index not in compiling)]
         smallest, *others = sorted(range(len(heat)), key=lambda index: self.peak(heat[index]))
         waves = [[smallest]]
         for index in others:
-            if self.is_gpu and not self.holds(heat, [heat[at] for at in (*waves[-1], index)]):
+            if not self.holds(heat, [heat[at] for at in (*waves[-1], index)]):
                 waves.append([])
             waves[-1].append(index)
         return waves
