@@ -128,9 +128,11 @@ def race(jobs, steps, nproc, before_round, room):
     if room.is_gpu:
         rounds, take_turn = math.ceil(steps / GPU_STEPS_IN_TURN), Contender.turn_on_gpu
         steps = rounds * (GPU_STEPS_TO_WARM + GPU_STEPS_IN_TURN)
-    lengths = [(1 + steps) * (1 + (index in tuned)) for index in range(len(jobs))]
-    lengths[0] += steps * bool(tuned)  # The first contender sets the pace again.
-    planned = [job | {"steps": length} for job, length in zip(jobs, lengths, strict=True)]
+    planned = [job | {"steps": 1 + steps} for job in jobs]  # One step warms up.
+    for index in tuned:
+        planned[index]["steps"] += 1 + steps
+    if tuned:
+        planned[0]["steps"] += steps  # The first contender sets the pace again.
     running = start(planned, nproc, room)
 
     def take_turns(indices):
