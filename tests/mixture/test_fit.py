@@ -82,3 +82,75 @@ def test_bad_flags(fit, flags, message):
     outcome = fit(*flags)
     assert outcome.code == 2
     assert message in outcome.err
+
+
+def rewrite(path, **columns):
+    """The table of these columns, in this order."""
+    write(path, columns, zip(*columns.values(), strict=True))
+
+
+NAMES = [f"r{at}" for at in range(30)]
+WEIGHTS = dict(zip(["web", "code", "math"], MIXTURES.T, strict=True))
+SCORES = {"web_loss": LOSSES[:, 0], "code_loss": LOSSES[:, 1]}
+SEEDS = [1, 2, 3] * 10
+
+
+@pytest.mark.parametrize(
+    ("file", "columns"),
+    [
+        ("mixtures.csv", {"run": NAMES, **WEIGHTS, "seed": SEEDS}),
+        ("mixtures.csv", {"run": NAMES, "Durchlauf": [0, 1] * 15, **WEIGHTS, "GPUs": [8] * 30}),
+        ("mixtures.csv", {"run": NAMES, **WEIGHTS, "lr": [1e-3, 3e-4] * 15, "total": [1] * 30}),
+        ("mixtures.csv", {"run": NAMES, **{k: 100 * v for k, v in WEIGHTS.items()}, "seed": SEEDS}),
+        ("mixtures.csv", {"run": NAMES, **{k: 1e9 * v for k, v in WEIGHTS.items()}, "seed": SEEDS}),
+        ("mixtures.csv", {**WEIGHTS, "note": ["2nd try", ""] * 15, "run": NAMES}),
+        ("mixtures.csv", {"": range(30), "run": NAMES, **WEIGHTS}),
+        ("scores.csv", {"run": NAMES, **SCORES, "Remarks": ["checked"] * 30}),
+        ("scores.csv", {"seed": SEEDS, **SCORES, "step": [500] * 30, "name": NAMES}),
+    ],
+)
+def test_other_columns_and_their_order_change_nothing(fit, tmp_path, file, columns):
+    clean = fit("--predictor", "ridge", "--json").json
+    rewrite(tmp_path / file, **columns)
+    result = fit("--predictor", "ridge", "--json").json
+    assert result["best"] == pytest.approx(clean["best"], abs=1e-6)
+    assert result["best_prediction"] == pytest.approx(clean["best_prediction"])
+
+
+def test_row_numbers_do_not_join_tables_that_have_names(fit, tmp_path):
+    rewrite(tmp_path / "mixtures.csv", **{"": range(30)}, run=NAMES, **WEIGHTS)
+    rewrite(tmp_path / "scores.csv", **{"": range(30)}, run=NAMES[::-1], loss=LOSSES[::-1, 0])
+    assert fit("--predictor", "ridge", "--json").json["spearman"] > 0.99
+
+
+def test_one_file_holds_weights_and_scores(cli, fit, tmp_path):
+    rewrite(both := tmp_path / "both.csv", run=NAMES, **WEIGHTS, seed=SEEDS, **SCORES)
+    flags = ("--predictor", "ridge", "--json")
+    assert cli("mix", "fit", "--mixtures", both, "--scores", both, *flags).json == fit(*flags).json
+
+
+def test_a_source_may_be_called_seed(fit, tmp_path):
+    rewrite(
+        tmp_path / "mixtures.csv",
+        run=NAMES,
+        **dict(zip(["a", "b", "seed"], MIXTURES.T, strict=True)),
+    )
+    assert list(fit("--predictor", "ridge", "--json").json["best"]) == ["a", "b", "seed"]
+
+
+def test_a_doubt_about_a_column_is_named_and_can_be_settled(fit, tmp_path):
+    relative = {name: column * np.arange(1, 31) for name, column in WEIGHTS.items()}
+    clean = fit("--predictor", "ridge", "--json").json
+    rewrite(tmp_path / "mixtures.csv", run=NAMES, **relative, seed=SEEDS)
+    outcome = fit()
+    assert outcome.code == 2
+    assert "'seed' may be a source or a setting" in outcome.err
+    settled = fit(*(f"--source={name}" for name in WEIGHTS), "--predictor", "ridge", "--json")
+    assert settled.json["best"] == pytest.approx(clean["best"], abs=1e-6)
+
+
+def test_an_accuracy_is_not_minimised_with_the_losses(fit, tmp_path):
+    rewrite(tmp_path / "scores.csv", run=NAMES, **SCORES, piqa_acc=MIXTURES[:, 0])
+    outcome = fit()
+    assert outcome.code == 2
+    assert "more of 'piqa_acc' is better" in outcome.err

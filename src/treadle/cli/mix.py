@@ -126,6 +126,7 @@ def fit(
     *,
     mixtures: Path,
     scores: Path,
+    source: Annotated[tuple[str, ...], Parameter(negative="", show_default=False)] = (),
     target: Annotated[tuple[str, ...], Parameter(negative="", show_default=False)] = (),
     predict: Path | None = None,
     predictor: PredictorName = "gp",
@@ -140,9 +141,11 @@ def fit(
     Parameters
     ----------
     mixtures
-        A table of each run's name, then its weight for each source.
+        A table of each run's name and its weight for each source.
     scores
-        A table of each run's name, then its scores.
+        A table of each run's name and its scores.
+    source
+        A column of weights; repeat it for each. Default: those that add up to one total.
     target
         A column of scores. Repeat it for the mean of several. Default: the mean of all.
     predict
@@ -167,6 +170,7 @@ def fit(
     result = fit_tables(
         mixtures,
         scores,
+        sources=source,
         targets=target,
         predict=predict,
         predictor=predictor,

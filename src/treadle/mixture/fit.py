@@ -10,9 +10,10 @@ import numpy as np
 from treadle.console import note, warn
 from treadle.errors import InputError
 from treadle.mixture.analysis import Measurements, analyse
+from treadle.mixture.columns import runs_against
 from treadle.mixture.definition import USUAL_MAX_EPOCHS, PredictorName
 from treadle.mixture.predictors import require_predictor
-from treadle.mixture.tables import read_mixtures, read_scores, read_sizes
+from treadle.mixture.tables import read_mixtures, read_runs, read_sizes
 from treadle.mixture.weights import apportion, limit_shares, token_limits
 
 
@@ -20,6 +21,7 @@ def fit_tables(
     mixtures: Path,
     scores: Path,
     *,
+    sources: Sequence[str] = (),
     targets: Sequence[str] = (),
     predict: Path | None = None,
     predictor: PredictorName = "gp",
@@ -36,14 +38,14 @@ def fit_tables(
         raise InputError("--max-epochs must be a positive number, and needs --sizes.")
     if sizes and not budget:
         raise InputError("--sizes caps the repeats within a budget, so it needs --budget.")
-    measured = join_tables(mixtures, scores, targets, maximize=maximize)
+    measured = join_tables(mixtures, scores, targets, sources=sources, maximize=maximize)
     sources = measured.sources
     asked = read_mixtures(predict, sources) if predict else None
     limits, caps = None, np.ones(len(sources))
     if sizes and budget:
         limits = token_limits(read_sizes(sizes, sources), budget, max_epochs or USUAL_MAX_EPOCHS)
         caps = limit_shares(limits, budget)
-    note(f"Fitting {len(measured.targets)} target(s) to {len(measured.runs)} runs.")
+    note(f"Fitting {', '.join(measured.targets)} to {len(measured.runs)} runs.")
     analysis = analyse(measured, predictor, caps)
     sign = -1 if maximize else 1
     result = analysis.summary()
@@ -56,19 +58,24 @@ def fit_tables(
 
 
 def join_tables(
-    mixtures: Path, scores: Path, targets: Sequence[str] = (), *, maximize: bool = False
+    mixtures: Path,
+    scores: Path,
+    targets: Sequence[str] = (),
+    *,
+    sources: Sequence[str] = (),
+    maximize: bool = False,
 ) -> Measurements:
-    """The runs that both files name in their first column, and that have every score."""
-    weights, results = read_mixtures(mixtures), read_scores(scores, targets)
-    if len(weights.columns) < 2:
-        raise InputError(f"{mixtures} needs a column of names and then at least two sources.")
+    """The runs that both files name, and that have every score."""
+    weights, results = read_runs(mixtures, scores, sources, targets)
+    against = [column for column in results.columns if runs_against(column, maximize=maximize)]
+    if against and not targets:
+        better, flag = ("less", "Drop") if maximize else ("more", "Add")
+        raise InputError(
+            f"{scores}: by its name, {better} of '{against[0]}' is better. {flag} --maximize, "
+            "or name the scores with --target."
+        )
     mixture_of = dict(zip(weights.names, weights.values, strict=True))
     scores_of = dict(zip(results.names, results.values, strict=True))
-    if mixture_of.keys().isdisjoint(scores_of):
-        raise InputError(
-            f"{mixtures} and {scores} are joined on their first column, and share no name there: "
-            f"one starts with '{weights.names[0]}' and the other with '{results.names[0]}'."
-        )
     runs = [name for name in mixture_of if name in scores_of and np.isfinite(scores_of[name]).all()]
     if left_out := sorted((mixture_of.keys() | scores_of.keys()) - set(runs)):
         warn(
