@@ -246,14 +246,3 @@ def test_a_dataset_with_configurations_and_splits(base, tmp_path, monkeypatch):
     data = finetune_recipe(str(base), "sums", ["data.test.split=test"], keys).data
     counts = [len(reading.read_examples(s).examples) for s in (data.sources["examples"], data.test)]
     assert counts == [8, 4]
-
-
-def test_a_pinned_dataset_is_read_once(tmp_path, monkeypatch):
-    rows = [{"question": question, "answer": answer} for question, answer in [("?", ""), *FACTS]]
-    spec = reading.SourceSpec(hub="owner/name", revision="0" * 40, limit=2)
-    monkeypatch.setattr(reading, "read_hub_records", lambda spec: iter(rows))
-    online = reading.read_examples(spec, str(tmp_path))
-    monkeypatch.setattr(reading, "read_hub_records", None)
-    assert reading.holds_examples(spec, str(tmp_path))
-    assert reading.read_examples(spec, str(tmp_path)) == online
-    assert [example.messages for example in online.examples] == [chat(*p) for p in FACTS[:2]]

@@ -1,7 +1,7 @@
 """Datasets on the Hugging Face hub, read through the `datasets` package."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -36,7 +36,7 @@ def pin(spec: SourceSpec) -> SourceSpec:
     return spec.model_copy(update={"revision": commit})
 
 
-def read_hub_records(spec: SourceSpec) -> Iterator[dict[str, Any]]:
+def read_hub_records(spec: SourceSpec) -> Generator[dict[str, Any]]:
     """All the records, streamed. `pin(spec)` first tells which commit they are from."""
     require("datasets", extra="datasets", purpose=f"The hub dataset {spec.hub}")
     import datasets

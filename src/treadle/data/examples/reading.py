@@ -1,31 +1,19 @@
 """The examples of one source, before any tokenizer sees them."""
 
-import json
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
-from pathlib import Path
-from typing import Any, TextIO
 
-from treadle.data.cache import cache_folder
 from treadle.data.documents import TEXT_FIELDS
 from treadle.data.examples import layouts
 from treadle.data.examples.layouts import Chat, Layout, UnusableRow, check_columns, find_layout
-from treadle.data.hub_datasets import pin, read_hub_records
-from treadle.data.inputs import expand_paths
-from treadle.data.tables.cells import cell_text, find_column
-from treadle.data.tables.records import (
-    SPREADSHEET_SUFFIXES,
-    Place,
-    Record,
-    is_table,
-    iter_records,
-    table_suffix,
-)
+from treadle.data.source_records import first_columns, is_spreadsheet, source_tables
+from treadle.data.tables.cells import find_column
+from treadle.data.tables.headers import HeaderTest
+from treadle.data.tables.records import Place, Record
 from treadle.errors import InputError
-from treadle.files import atomic_file, json_sha256
 from treadle.recipe.data import SourceSpec
 
 _PEEKED_ROWS = 100
@@ -60,68 +48,22 @@ def holds_examples(spec: SourceSpec, cache_dir: str | None = None) -> bool:
         return spec.kind == "examples"
     if spec.names_columns:
         return True
-    is_spreadsheet = False
-    if spec.hub:
-        if (copy := _local_copy(spec, cache_dir)) and copy.exists():
-            return True
-        records = _hub_records(spec)
-    else:
-        tables = [path for path in expand_paths(spec.paths) if is_table(path)]
-        if not tables:
-            return False
-        is_spreadsheet = table_suffix(tables[0]) in SPREADSHEET_SUFFIXES
-        records = _file_records(tables[0], spec)
-    try:
-        columns = _columns(list(islice(records, 1 if spec.hub else 3)))
-    except InputError:
-        return is_spreadsheet  # Whichever reader gets the file will report the fault.
+    columns = first_columns(spec, cache_dir, _header_test(spec))
     if find_layout(columns, spec):
         return True
     if find_column(columns, *TEXT_FIELDS):
         return False
     halves = (*layouts.QUESTION_COLUMNS, *layouts.ANSWER_COLUMNS)
-    return is_spreadsheet or find_column(columns, *halves) is not None
+    return is_spreadsheet(spec) or find_column(columns, *halves) is not None
 
 
 def read_examples(spec: SourceSpec, cache_dir: str | None = None) -> Reading:
-    if spec.hub:
-        return _read_dataset(pin(spec), cache_dir)
-    reading = Reading(", ".join(spec.paths))
-    paths = expand_paths(spec.paths)
-    for path in [path for path in paths if is_table(path)] or paths:
-        _read_part(reading, str(path), _file_records(path, spec), spec)
+    reading = Reading(spec.hub or ", ".join(spec.paths))
+    for origin, records in source_tables(spec, cache_dir, _header_test(spec)):
+        _read_part(reading, origin, records, spec)
         if len(reading.examples) == spec.limit:
             break
     return reading
-
-
-def _read_dataset(spec: SourceSpec, cache_dir: str | None) -> Reading:
-    """A hub dataset is streamed once, and its rows are kept for nodes without a network."""
-    reading = Reading(spec.hub or "")
-    copy = _local_copy(spec, cache_dir)
-    if copy is None:
-        _read_part(reading, reading.origin, _hub_records(spec), spec)
-    elif copy.exists():
-        rows = (record.values for record in iter_records(copy))
-        _read_part(reading, reading.origin, _numbered(rows, spec), spec)
-    else:
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_file(copy) as scratch, scratch.open("w", encoding="utf-8") as file:
-            _read_part(reading, reading.origin, _copied(_hub_records(spec), file), spec)
-    return reading
-
-
-def _local_copy(spec: SourceSpec, cache_dir: str | None) -> Path | None:
-    if spec.revision is None:  # Without a commit, nothing says that a copy is still right.
-        return None
-    key = json_sha256(spec.model_dump(exclude={"weight", "kind", "loss_on", "loop_drills"}))
-    return cache_folder(cache_dir) / "examples" / f"{key}.jsonl"
-
-
-def _copied(records: Iterator[Record], file: TextIO) -> Iterator[Record]:
-    for record in records:
-        file.write(json.dumps(record.values, default=cell_text) + "\n")
-        yield record
 
 
 def _read_part(reading: Reading, origin: str, records: Iterator[Record], spec: SourceSpec) -> None:
@@ -154,14 +96,5 @@ def _columns(records: Sequence[Record]) -> list[str]:
     return list(dict.fromkeys(column for record in records for column in record.values))
 
 
-def _file_records(path: Path, spec: SourceSpec) -> Iterator[Record]:
-    return iter_records(path, lambda cells: find_layout(cells, spec) is not None)
-
-
-def _hub_records(spec: SourceSpec) -> Iterator[Record]:
-    return _numbered(read_hub_records(spec), spec)
-
-
-def _numbered(rows: Iterator[dict[str, Any]], spec: SourceSpec) -> Iterator[Record]:
-    """From 0, as the hub's viewer counts."""
-    return (Record(row, spec.hub or "", number) for number, row in enumerate(rows))
+def _header_test(spec: SourceSpec) -> HeaderTest:
+    return lambda cells: find_layout(cells, spec) is not None
