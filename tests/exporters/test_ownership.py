@@ -78,3 +78,36 @@ def test_a_full_disk_leaves_the_earlier_export(cli, tmp_path, source, format, mo
     monkeypatch.setattr(ownership, "stamp_gguf" if format == "gguf" else "stamp_folder", full)
     outcome = cli("export", source, "--format", format, "--out", tmp_path / "out", "--type", "bf16")
     assert (outcome.code, contents(tmp_path)) == (1, before)
+
+
+def while_exporting(monkeypatch, format, action):
+    """Have the next export do `action` just before it takes its name."""
+    name = "stamp_gguf" if format == "gguf" else "stamp_folder"
+    stamp = getattr(ownership, name)
+
+    def interrupted(*arguments):
+        monkeypatch.setattr(ownership, name, stamp)
+        action()
+        stamp(*arguments)
+
+    monkeypatch.setattr(ownership, name, interrupted)
+
+
+@both_formats
+def test_of_two_exports_at_once_one_wins_whole(cli, tmp_path, source, format, monkeypatch):
+    other = write_tiny_model(tmp_path / "other", shape={"layers": 1})
+    out, second = tmp_path / "out", []
+    command = ("export", other, "--format", format, "--out", out)
+    while_exporting(monkeypatch, format, lambda: second.append(cli(*command)))
+    assert export(source, out, format=format).written
+    assert (second[0].code, "in use" in second[0].err) == (2, True)
+    assert not export(source, out, format=format).written
+
+
+@both_formats
+def test_a_file_that_appears_during_an_export_is_kept(tmp_path, source, format, monkeypatch):
+    out = tmp_path / "out"
+    while_exporting(monkeypatch, format, lambda: out.write_text("mine"))
+    with pytest.raises(InputError, match="another --out"):
+        export(source, out, format=format)
+    assert out.read_text() == "mine"

@@ -13,6 +13,7 @@ from treadle.exporters.verification import SAMPLE_TEXT, Verification
 from treadle.exporters.verify_hugging_face import verify_folder
 from treadle.extras import require
 from treadle.files import atomic_file, atomic_folder, json_sha256
+from treadle.locks import name_lock
 from treadle.model.stored import StoredModel, find_model
 from treadle.text.chat import reply_stop_ids
 from treadle.text.tokenizer import Tokenizer
@@ -71,7 +72,8 @@ def export(
         raise InputError(f"Cannot write {out}, because {parent} is a file. Choose another --out.")
     write = _export_gguf if format == "gguf" else _export_folder
     type = type.lower().replace("fp", "f")
-    return write(stored, tokenizer, out, type, verify_text if verify else None)
+    with name_lock(out):
+        return write(stored, tokenizer, out, type, verify_text if verify else None)
 
 
 def _export_folder(
@@ -105,6 +107,7 @@ def _export_folder(
                 sampling=model.sampling,
             )
             ownership.stamp_folder(scratch, source)
+            ownership.source_of_folder(out)  # The user may have worked there meanwhile.
     outcome = verify_folder(out, model, tokenizer, DTYPES[dtype], verify_on) if verify_on else None
     return Export(out, "hf", type_name, 8 * DTYPES[dtype].itemsize, earlier != source, outcome)
 
@@ -122,10 +125,10 @@ def _export_gguf(
     source = _source_hash(model, tokenizer, type_name)
     if earlier != source:
         _announce(out, earlier)
-        out.parent.mkdir(parents=True, exist_ok=True)
         with atomic_file(out) as scratch:
             write_gguf(scratch, model, tokenizer, layout)
             ownership.stamp_gguf(scratch, source)
+            ownership.source_of_gguf(out)
     outcome = verify_gguf(out, model, tokenizer, verify_on) if verify_on else None
     return Export(out, "gguf", type_name, layout.bits_per_weight, earlier != source, outcome)
 
