@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from treadle.model.attention import attend, dense_mask
+from treadle.model.attention import attend
 from treadle.model.build import build_model
 from treadle.model.cpu import rows
 from treadle.model.cpu.block_products import OwnProducts, Products
@@ -18,6 +18,7 @@ from treadle.model.init import RandomWeights
 from treadle.model.kernels import Kernels
 from treadle.model.layers import linear
 from treadle.model.loss import Targets
+from treadle.model.masks import dense_mask
 from treadle.parallel.gossip import pack_workers
 from treadle.recipe.data import Data
 from treadle.recipe.model import Init, Model
@@ -55,7 +56,7 @@ def assert_is_attention(tensors, dtype, documents=None):
     tensors = [tensor.to(dtype) for tensor in tensors]
     ours = plain = None
     if documents is not None:
-        ours, plain = first_keys_mask(documents, 0), dense_mask(documents, documents.shape[1])
+        ours, plain = first_keys_mask(documents, dtype), dense_mask(documents, torch.float64)
     tolerance = 2e-5 if dtype == torch.float32 else 5e-2
     exact = results(attend, [tensor.double() for tensor in tensors], plain)
     torch.testing.assert_close(
@@ -233,7 +234,7 @@ def test_nothing_reads_a_queued_result_too_soon(gcc, dtype, **case):
 def test_the_gate_and_the_exponential_hold_at_the_extremes(gcc, dtype):
     x = torch.tensor([[-1e4, -90, -20, 0, 20, 90, 1e4] * 5], dtype=dtype)
     torch.testing.assert_close(rows.gate(torch.cat([x, x], dim=1)), x * x * x.sigmoid())
-    tops, sums = rows.exponentiate(x)
+    _, tops, sums = rows.exponentiate(x)
     assert (tops.item(), sums.item()) == (torch.tensor(1e4, dtype=dtype).item(), 5)
 
 
@@ -244,7 +245,7 @@ def test_the_row_kernels_do_not_hide_a_nan(gcc, dtype, column):
     x[0, column] = torch.nan
     assert rows.norm(x, torch.ones(40), 1e-5, dtype).isnan().all()
     assert rows.gate(x.to(dtype)).isnan().any()
-    assert rows.exponentiate(x.to(dtype))[1].isnan().all()
+    assert rows.exponentiate(x.to(dtype))[2].isnan().all()
 
 
 def test_a_second_backward_pass_through_a_fused_block_is_refused(gcc):

@@ -6,7 +6,8 @@ import torch
 import treadle
 from support.runs import metrics, train_on_ranks
 from support.tiny import tiny_recipe
-from treadle.model.attention import attend, dense_mask, document_mask
+from treadle.model.attention import attend
+from treadle.model.masks import block_mask, dense_mask
 from treadle.training.plan import plan
 
 pytestmark = pytest.mark.gpu
@@ -46,10 +47,10 @@ def test_the_block_mask_skips_blocks_and_changes_nothing():
     operands = [
         torch.randn(1, heads, 1024, 64, device="cuda", requires_grad=True) for heads in (4, 2, 2)
     ]
-    mask = document_mask(documents, 64)
+    mask = block_mask(documents, torch.float32)
     assert mask.sparsity() > 60
     results = []
-    for each in (mask, dense_mask(documents, 1024)):
+    for each in (mask, dense_mask(documents, torch.float32)):
         output = attend(*operands, each)
         results.append([output, *torch.autograd.grad(output.square().sum(), operands)])
     torch.testing.assert_close(*results, atol=2e-3, rtol=2e-3)

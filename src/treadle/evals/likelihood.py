@@ -15,6 +15,7 @@ from treadle.data.rows import IGNORED, Row
 from treadle.evals.batching import Batcher
 from treadle.model.attention import rope_frequencies, rotation_at
 from treadle.model.decoder import Decoder
+from treadle.model.masks import dense_mask
 
 MAX_BRANCH_TOKENS = 512  # Attention is quadratic in the whole sequence, masked or not.
 CHUNK_LOGITS = 1 << 24
@@ -102,8 +103,7 @@ def _score_trees(model: Decoder, trees: list[_Tree]) -> list[list[Likelihood]]:
     tokens, positions, parts = torch.from_numpy(layout).to(model.device)
     mask = None
     if any(len(tree.branches) > 1 for tree in trees):
-        keys, queries = parts[:, None, None, :], parts[:, None, :, None]
-        mask = ((keys == _TRUNK) | (keys == queries)).tril()
+        mask = dense_mask(parts, model.dtype, shared=_TRUNK)
     rotation = rotation_at(positions, rope_frequencies(model.shape).to(model.device))
     states = model.model(tokens, rotation, mask, None).flatten(0, 1)[predictors].to(model.dtype)
     branches = [branch for tree in trees for branch in tree.branches.values()]
@@ -123,8 +123,10 @@ def row_likelihoods(model: Decoder, rows: list[Row]) -> list[Likelihood]:
             layout[2, number, row.starts] = 1
     tokens, targets, starts = torch.from_numpy(layout).to(model.device)
     states = model.hidden(tokens, starts.cumsum(1) if layout[2].any() else None)
-    counted = targets != IGNORED
-    return _likelihoods(model, states[counted], targets[counted], counted.sum(1).tolist())
+    counted = layout[1] != IGNORED
+    places = torch.from_numpy(np.flatnonzero(counted)).to(model.device)
+    states, targets = states.flatten(0, 1)[places], targets.flatten()[places]
+    return _likelihoods(model, states, targets, counted.sum(1).tolist())
 
 
 def _likelihoods(

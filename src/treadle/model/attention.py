@@ -1,4 +1,4 @@
-"""Rotary positions, masks and the key-value cache."""
+"""Rotary positions, the choice of an attention kernel, and the key-value cache."""
 
 import math
 from collections.abc import Callable
@@ -8,16 +8,21 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.utils.checkpoint import checkpoint
 
+from treadle.model.chunks import MASK_QUERIES
+from treadle.model.masks import LongMask, Mask, dense_mask
 from treadle.recipe.model import Shape
 
-Mask = Tensor | BlockMask | None
-"""Which keys each query sees. None is plain causal attention."""
 Rotation = tuple[Tensor, Tensor]
 Attend = Callable[[Tensor, Tensor, Tensor, Mask], Tensor]
 
-_FLEX_HEAD_DIMS = (16, 32, 64, 128, 256)
+FLEX_HEAD_DIMS = (16, 32, 64, 128, 256)
+MOST_GRAPHS = 256
+"""Past its limit of graphs for one function, PyTorch silently runs that function uncompiled."""
+_ALL_BUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def rope_frequencies(shape: Shape) -> Tensor:
@@ -46,48 +51,79 @@ def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
-def positions_in_documents(documents: Tensor) -> Tensor:
-    index = torch.arange(documents.shape[1], device=documents.device)
-    is_start = documents != documents.roll(1, dims=1)
-    return index - (index * is_start).cummax(dim=1).values
+def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask) -> Tensor:
+    """Everything is [sequences, heads, length, head_dim]; keys and values may have fewer heads."""
+    if isinstance(mask, BlockMask):
+        return _flex(queries, keys, values, mask)
+    if isinstance(mask, LongMask):
+        return _in_chunks(queries, keys, values, mask)
+    if not queries.is_cuda:
+        return _scaled_dot_product(queries, keys, values, mask)
+    if torch.compiler.is_compiling():
+        return attend_without_math_kernel(queries, keys, values, mask)
+    # cuDNN builds a plan for each new shape, and only compiled passes keep to one.
+    with sdpa_kernel(_ALL_BUT_CUDNN):
+        return attend_without_math_kernel(queries, keys, values, mask)
 
 
-def dense_mask(documents: Tensor, queries: int) -> Tensor:
-    """[sequences, 1, queries, keys], where the queries are the last of the keys."""
-    index = torch.arange(documents.shape[1], device=documents.device)
-    earlier = index <= index[-queries:, None]
-    return (earlier & (documents[:, -queries:, None] == documents[:, None, :]))[:, None]
+def attend_without_math_kernel(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None
+) -> Tensor:
+    """On CUDA, shared key heads with a mask or in fp32 may take a kernel that holds all scores."""
+    sequences, heads, length, head_dim = queries.shape
+    group = heads // keys.shape[1]
+    if group > 1 and (mask is not None or queries.dtype == torch.float32):
+        if length == 1:  # A group's heads pass for positions, which saves copying the cache.
+            folded = queries.reshape(sequences, -1, group, head_dim)
+            return F.scaled_dot_product_attention(folded, keys, values, mask).reshape(queries.shape)
+        keys, values = (x[:, :, None].expand(-1, -1, group, -1, -1) for x in (keys, values))
+        keys, values = keys.flatten(1, 2), values.flatten(1, 2)
+    return _scaled_dot_product(queries, keys, values, mask)
 
 
-def document_mask(documents: Tensor, head_dim: int) -> Mask:
-    """On CUDA a block mask, whose empty blocks are skipped. FlexAttention has no CPU backward."""
-    sequences, length = documents.shape
-    if not (documents.is_cuda and head_dim in _FLEX_HEAD_DIMS and torch.is_grad_enabled()):
-        return dense_mask(documents, length)
+def _scaled_dot_product(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None
+) -> Tensor:
+    # A single query without a mask is the newest token of a cached sequence, and sees every key.
+    causal = mask is None and queries.shape[2] == keys.shape[2]
+    grouped = queries.shape[1] != keys.shape[1]
+    return F.scaled_dot_product_attention(
+        queries, keys, values, attn_mask=mask, is_causal=causal, enable_gqa=grouped
+    )
 
-    def sees(sequence: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (documents[sequence, query] == documents[sequence, key])
 
-    return create_block_mask(sees, sequences, None, length, length, device=documents.device)
+def _in_chunks(queries: Tensor, keys: Tensor, values: Tensor, mask: LongMask) -> Tensor:
+    def of_chunk(chunk: Tensor, keys: Tensor, values: Tensor, end: int) -> Tensor:
+        rows = mask.rows(end - chunk.shape[2], end, chunk.dtype)
+        return attend(chunk, keys[:, :, :end], values[:, :, :end], rows)
+
+    outputs, end = [], keys.shape[2] - queries.shape[2]
+    for chunk in queries.split(MASK_QUERIES, dim=2):
+        end += chunk.shape[2]
+        if torch.is_grad_enabled():  # The backward pass would keep every chunk's mask.
+            outputs.append(checkpoint(of_chunk, chunk, keys, values, end, use_reentrant=False))
+        else:
+            outputs.append(of_chunk(chunk, keys, values, end))
+    return torch.cat(outputs, dim=2)
+
+
+def _flex(queries: Tensor, keys: Tensor, values: Tensor, mask: BlockMask) -> Tensor:
+    # Left to choose, Inductor takes its decoding kernel below 128 tokens, which fails on groups.
+    options: dict[str, Any] = {"block_mask": mask, "kernel_options": {"BACKEND": "TRITON"}}
+    options["enable_gqa"] = queries.shape[1] != keys.shape[1]
+    output: Any
+    if torch.compiler.is_compiling():
+        output = flex_attention(queries, keys, values, **options)
+    else:
+        compiled = _compiled_flex()
+        with torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS):
+            output = compiled(queries, keys, values, **options)
+    return output  # type: ignore[no-any-return]
 
 
 @cache
 def _compiled_flex() -> Callable[..., Any]:
     return torch.compile(flex_attention)
-
-
-def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask) -> Tensor:
-    """Everything is [sequences, heads, length, head_dim]; keys and values may have fewer heads."""
-    grouped = queries.shape[1] != keys.shape[1]
-    if isinstance(mask, BlockMask):
-        flex: Any = flex_attention if torch.compiler.is_compiling() else _compiled_flex()
-        output: Tensor = flex(queries, keys, values, block_mask=mask, enable_gqa=grouped)
-        return output
-    # A single query without a mask is the newest token of a cached sequence, and sees every key.
-    causal = mask is None and queries.shape[2] == keys.shape[2]
-    return F.scaled_dot_product_attention(
-        queries, keys, values, attn_mask=mask, is_causal=causal, enable_gqa=grouped
-    )
 
 
 class Cache:
@@ -99,7 +135,7 @@ class Cache:
         self._documents: Tensor | None = None
         self._layers: dict[int, Tensor] = {}
 
-    def admit(self, tokens: Tensor, documents: Tensor | None) -> Mask:
+    def admit(self, tokens: Tensor, documents: Tensor | None, dtype: torch.dtype) -> Mask:
         """Make room for `tokens`, and give their mask. Without `documents` they go on the last."""
         sequences, new = tokens.shape
         start, self.length = self.length, self.length + new
@@ -112,7 +148,7 @@ class Cache:
         if documents is None:
             documents = self._documents[:, start - 1 : start].clone()
         self._documents[:, start : self.length] = documents
-        return dense_mask(self._documents[:, : self.length], new)
+        return dense_mask(self._documents[:, : self.length], dtype, new)
 
     def extend(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Store a layer's entries for the admitted tokens, and return all of that layer's."""

@@ -1,28 +1,40 @@
 """Choosing a device and a precision, and making a model for inference."""
 
+from functools import cache
+
 import torch
 
+from treadle.console import warn
 from treadle.errors import InputError
 from treadle.model.decoder import Decoder
+from treadle.model.gpus import cuda_works, has_nvidia_gpu, why_no_cuda
 from treadle.model.weights import Weights
 from treadle.recipe.model import Shape
 
 
 def pick_device(name: str = "auto") -> torch.device:
-    available = {
-        "cuda": torch.cuda.is_available(),
-        "mps": torch.backends.mps.is_available(),
-        "cpu": True,
-    }
-    if name == "auto":
-        return torch.device(next(kind for kind, present in available.items() if present))
+    if name == "cpu":
+        return torch.device(name)
+    available = {"cuda": cuda_works(), "mps": torch.backends.mps.is_available(), "cpu": True}
     names = [kind for kind, present in available.items() if present]
-    names += [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if name == "auto":
+        if not available["cuda"] and has_nvidia_gpu():
+            _tell_of_unused_gpu()
+        return torch.device(names[0])
+    if available["cuda"]:
+        names += [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     if name not in names and name.removesuffix(":0") not in names:
+        cause = f" {why_no_cuda()}" if name.startswith("cuda") and not available["cuda"] else ""
         raise InputError(
-            f"PyTorch finds no '{name}' device here. Choose auto, or one of: {', '.join(names)}."
+            f"PyTorch finds no '{name}' device here.{cause} "
+            f"Choose auto, or one of: {', '.join(names)}."
         )
     return torch.device(name)
+
+
+@cache
+def _tell_of_unused_gpu() -> None:
+    warn(f"this machine has a GPU that PyTorch cannot use, so the CPU works. {why_no_cuda()}")
 
 
 def pick_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:

@@ -1,4 +1,8 @@
-"""How many tokens' logits exist at once. The memory estimate needs this without torch."""
+"""How much of the logits and of a mask exists at once. The memory estimate reads it too."""
+
+WHOLE_MASK_QUERIES = 2048
+"""A dense mask for more queries than this is made `MASK_QUERIES` at a time."""
+MASK_QUERIES = 512
 
 # Enough rows to keep the matrix units busy, and few enough that the logits stay small.
 _LOGITS = {"cpu": 1 << 24, "mps": 1 << 26, "cuda": 1 << 28}

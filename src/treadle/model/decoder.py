@@ -3,6 +3,8 @@
 The residual stream and the norms are fp32. Matrix products run in `dtype`.
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -10,17 +12,15 @@ from torch import Tensor, nn
 from treadle.model.attention import (
     Attend,
     Cache,
-    Mask,
     Rotation,
     attend,
-    document_mask,
-    positions_in_documents,
     rope_frequencies,
     rotate,
     rotation_at,
 )
 from treadle.model.layers import Embedding, Layer, Linear, RMSNorm
 from treadle.model.loss import FusedLoss, Targets
+from treadle.model.masks import Mask, dense_mask, positions_in_documents
 from treadle.recipe.model import Shape
 
 
@@ -105,7 +105,7 @@ class Decoder(nn.Module):
         self.model = Trunk(shape, dtype)
         self.lm_head = None if shape.tie_embeddings else Layer(shape.vocab_size, shape.width)
         self.loss = FusedLoss()
-        self.mask_of = document_mask
+        self.mask_of: Callable[[Tensor, torch.dtype], Mask] = dense_mask
         self._frequencies = rope_frequencies(shape)
 
     @property
@@ -136,9 +136,9 @@ class Decoder(nn.Module):
         start = 0 if cache is None else cache.length
         mask: Mask = None
         if cache is not None:
-            mask = cache.admit(tokens, documents)
+            mask = cache.admit(tokens, documents, self.dtype)
         elif documents is not None:
-            mask = self.mask_of(documents, self.shape.head_dim)
+            mask = self.mask_of(documents, self.dtype)
             positions = positions_in_documents(documents) if positions is None else positions
         if positions is None:
             positions = torch.arange(start, start + tokens.shape[1], device=tokens.device)[None]

@@ -1,4 +1,4 @@
-"""Which of the CPU kernels a run uses."""
+"""Which kernels a run uses in place of PyTorch's plain ones."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +16,7 @@ from treadle.model.cpu.onednn import onednn_matmul
 from treadle.model.cpu.rows import add_in_place, exponentiate, rows_library
 from treadle.model.decoder import Decoder
 from treadle.model.layers import Linear, Multiply
+from treadle.model.masks import block_mask
 
 _told_of_failure = False
 
@@ -30,6 +31,8 @@ class Kernels:
     """With `blocked_attention`, whether blocks run as `fused_forward`."""
     own_products: bool = False
     """Whether products go through matmul.cpp, in place of any library."""
+    flex_attention: bool = False
+    """On CUDA, whether passes with a mask take FlexAttention."""
 
     def are_available(self, dtype: torch.dtype, head_dim: int) -> bool:
         if self.onednn and dtype != torch.float32:
@@ -59,6 +62,8 @@ class Kernels:
             model.loss.matmul = onednn_matmul
             model.loss.head_gradient_matmul = torch.mm if is_mixed else onednn_matmul
             _set_linear(model, mixed_linear if is_mixed else onednn_linear)
+        if self.flex_attention:
+            model.mask_of = block_mask
         if self.blocked_attention:
             model.mask_of = first_keys_mask
             for block in model.blocks:

@@ -40,13 +40,19 @@ class Targets:
         return cls(torch.from_numpy(positions), torch.from_numpy(ids), counts, scales)
 
 
-def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Overwrite each row with exp(row - its maximum). Return the maxima and the sums."""
+def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Overwrite each row with exp(row - its maximum). Return those, the maxima and the sums."""
     powers = logits.float()
     tops = powers.amax(dim=1, keepdim=True)
     powers.sub_(tops).mul_(math.log2(math.e)).exp2_()  # On some CPUs four times as fast as exp.
-    logits.copy_(powers)
-    return tops[:, 0], powers.sum(dim=1)
+    return logits.copy_(powers), tops[:, 0], powers.sum(dim=1)
+
+
+def _exponentiate_for_triton(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Writing in place would cost a third loop, and a float constant a kernel in C++."""
+    tops = logits.amax(dim=1, keepdim=True).float()
+    powers = (logits - tops).exp_()
+    return powers.to(logits.dtype), tops[:, 0], powers.sum(dim=1)
 
 
 def _rows_in_cache(matrix: Tensor) -> int:
@@ -54,9 +60,9 @@ def _rows_in_cache(matrix: Tensor) -> int:
     return max(1, _CACHED_VALUES // matrix.shape[1]) if matrix.is_cpu else len(matrix)
 
 
-def _exponentiate_in_cache(logits: Tensor) -> tuple[Tensor, Tensor]:
-    tops, sums = zip(*map(_exponentiate, logits.split(_rows_in_cache(logits))), strict=True)
-    return torch.cat(tops), torch.cat(sums)
+def _exponentiate_in_cache(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    _, tops, sums = zip(*map(_exponentiate, logits.split(_rows_in_cache(logits))), strict=True)
+    return logits, torch.cat(tops), torch.cat(sums)
 
 
 def _add(total: Tensor, part: Tensor) -> None:
@@ -97,8 +103,9 @@ class FusedLoss:
         self.add = _add_in_cache
         self.add_product: Callable[[Tensor, Tensor, Tensor], None] = self._add_product
 
-    def compile(self) -> None:
-        self.exponentiate = torch.compile(_exponentiate, dynamic=True)
+    def compile(self, device_type: str) -> None:
+        exponentiate = _exponentiate_for_triton if device_type == "cuda" else _exponentiate
+        self.exponentiate = torch.compile(exponentiate, dynamic=True)
         self.add = torch.compile(_add, dynamic=False)
 
     def __call__(self, hidden: Tensor, head: Tensor, targets: Targets) -> Tensor:
@@ -130,7 +137,7 @@ class FusedLoss:
         # Indexed, because on a CPU `scatter_` takes all of a bf16 tensor to fp32 and back.
         cells = torch.arange(len(ids), device=ids.device), ids * is_here
         at_target = logits[cells].float()
-        tops, sums = self.exponentiate(logits)
+        logits, tops, sums = self.exponentiate(logits)
         log_sum, chosen = self.vocabulary.combine(tops + sums.log(), at_target * is_here)
         if gradients is not None:
             # The logits' gradient is factor * exponential - one-hot. Each row's factor is applied

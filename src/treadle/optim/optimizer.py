@@ -59,8 +59,10 @@ class Optimizer:
 
     def update(self, controls: Controls, loss: Tensor) -> tuple[Tensor, Tensor]:
         """Given this rank's share of the loss, return the whole loss and the gradient's norm."""
-        norm = total_norm([part.grad for part in self._counted])
-        totals = torch.stack([loss.to(self._device), norm.to(self._device).square()])
+        counted = [part.grad for part in self._counted]
+        # The norm of nothing would lie on the host, and moving it would wait for the device.
+        norm = total_norm(counted) if counted else torch.zeros((), device=self._device)
+        totals = torch.stack([loss.to(self._device), norm.square()])
         if self._group is not None:
             dist.all_reduce(totals, group=self._group)
         loss, norm = totals[0], totals[1].sqrt()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from treadle.console import note, without_logged_warnings
+from treadle.errors import RecipeError
 from treadle.model.decoder import Decoder
 from treadle.model.layers import Linear, Multiply
 from treadle.model.steps import Controls, StepAction
@@ -26,7 +27,7 @@ class Float8Products(StepAction):
     """Switches the layers' product at each step, so that a run can end in higher precision."""
 
     def __init__(self, model: Decoder, settings: Float8, device: torch.device) -> None:
-        native = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+        native = has_float8(device)
         if not native:
             note("This device has no float8 hardware, so float8 is emulated, which is slower.")
         self._float8 = float8_multiply(settings, emulate=not native)
@@ -42,6 +43,24 @@ class Float8Products(StepAction):
         """Validation is of the model as it is exported, and free of its batches' scales."""
         for layer, plain in self._plain.items():
             layer.multiply = plain
+
+
+def has_float8(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def check_float8(settings: Float8, device: torch.device, dtype: torch.dtype) -> None:
+    """Emulation takes any pair of types and scales. What the hardware takes is found by trying."""
+    if not has_float8(device):
+        return
+    x, weight = (torch.ones(64, 64, device=device, dtype=dtype, requires_grad=True) for _ in "xw")
+    try:
+        product = float8_multiply(settings, emulate=False)(x, weight)
+        torch.autograd.grad(product, (x, weight), torch.ones_like(product))
+    except (RuntimeError, ValueError) as error:
+        raise RecipeError(
+            f"This GPU cannot multiply with the recipe's float8 settings: {error}"
+        ) from error
 
 
 def float8_multiply(settings: Float8, *, emulate: bool) -> Multiply:

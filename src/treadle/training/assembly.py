@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from treadle.model.attention import MOST_GRAPHS
 from treadle.model.decoder import Decoder
 from treadle.model.parts import Part
 from treadle.model.steps import StepAction
@@ -19,8 +20,6 @@ from treadle.recipe.training import Train
 from treadle.training.choices import Choices
 from treadle.training.feed import Readers
 from treadle.training.worker import Worker
-
-_MOST_GRAPHS = 256  # A campaign's process compiles the same block for many shapes.
 
 
 def build_worker(recipe: Recipe, choices: Choices, world: World) -> Worker:
@@ -100,8 +99,8 @@ def _recompute_and_compile(
     if choices.compile:
         from torch._functorch import config as partitioner
 
-        model.loss.compile()
-        torch._dynamo.config.recompile_limit = _MOST_GRAPHS
+        model.loss.compile(device_type)
+        torch._dynamo.config.recompile_limit = MOST_GRAPHS  # A campaign meets many shapes.
         budget = train.activation_memory_budget
         partitioner.activation_memory_budget = 1.0 if budget is None else budget
         # Norms' outputs and the gated product are a quarter of the activations, and cheap to redo.

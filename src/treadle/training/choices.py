@@ -4,17 +4,21 @@ import importlib.util
 import os
 import platform
 import shutil
+import sysconfig
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 
 from treadle.console import note
 from treadle.errors import RecipeError
+from treadle.model.attention import FLEX_HEAD_DIMS
 from treadle.model.build import pick_dtype
 from treadle.model.kernels import Kernels
 from treadle.parallel.layout import Layout, choose_layout
 from treadle.parallel.world import World
+from treadle.quantize.float8 import check_float8
 from treadle.recipe.overrides import flatten
 from treadle.recipe.schema import HARDWARE_KEYS, is_under
 from treadle.training.host_memory import host_memory_bytes
@@ -76,7 +80,8 @@ def choose(prepared: Prepared, world: World, recorded: dict[str, Any] | None) ->
         now = record(earlier, prepared, world)
         if (
             all(now[key] == recorded[key] for key in ("hardware", "asked"))
-            and (not earlier.compile or _has_compiler(world.device))
+            and (not earlier.compile or has_compiler(world.device))
+            and earlier.kernels.flex_attention == _takes_flex(prepared, world.device)
             and earlier.kernels.are_available(earlier.dtype, prepared.shape.head_dim)
         ):
             return earlier
@@ -89,14 +94,33 @@ def choose(prepared: Prepared, world: World, recorded: dict[str, Any] | None) ->
     if may_be_slow and fp32_is_faster(prepared.shape, recipe.data):
         dtype = torch.float32
     precision = "bf16" if dtype == torch.bfloat16 else "fp32"
+    if recipe.float8:
+        check_float8(recipe.float8, device, dtype)
     micro_batch_size = Setting(recipe, layout, device.type, precision).micro_batch_size(memory)
-    kernels = Kernels()
+    kernels = Kernels(flex_attention=_takes_flex(prepared, device))
     if device.type == "cpu" and recipe.train.kernels == "auto":
         kernels = fastest_kernels(prepared.shape, recipe.data, micro_batch_size, dtype)
     can_fuse = _can_fuse(prepared, layout, kernels, dtype)
     compiles = _compiles(prepared, world, can_fuse=can_fuse)
     kernels = replace(kernels, fused=can_fuse and not compiles)
     return Choices(layout, precision, micro_batch_size, compiles, kernels)
+
+
+def _takes_flex(prepared: Prepared, device: torch.device) -> bool:
+    recipe = prepared.recipe
+    is_masked = recipe.data.document_masking or prepared.corpus.has_examples
+    is_allowed = recipe.train.kernels == "auto" and recipe.train.compile is not False
+    return is_masked and is_allowed and has_flex_attention(device, prepared.shape.head_dim)
+
+
+def has_flex_attention(device: torch.device, head_dim: int) -> bool:
+    """Before Ampere its tiles outgrow the shared memory, and on a CPU it has no backward pass."""
+    return (
+        device.type == "cuda"
+        and torch.cuda.get_device_capability(device) >= (8, 0)
+        and head_dim in FLEX_HEAD_DIMS
+        and has_compiler(device)
+    )
 
 
 def _can_fuse(prepared: Prepared, layout: Layout, kernels: Kernels, dtype: torch.dtype) -> bool:
@@ -123,7 +147,7 @@ def _compiles(prepared: Prepared, world: World, *, can_fuse: bool) -> bool:
         units = world.size * (torch.get_num_threads() if device.type == "cpu" else 1)
         operations = tokens * prepared.shape.flops_per_token(recipe.data.seq_len) / units
         wanted |= operations > _WORTH_COMPILING.get(device.type, float("inf"))
-    if wanted and not _has_compiler(device):
+    if wanted and not has_compiler(device):
         if needed:
             raise RecipeError("train.activation_memory_budget needs a compiler, and there is none.")
         note(f"There is no compiler for {device.type} here, so the model runs eagerly and slower.")
@@ -131,9 +155,14 @@ def _compiles(prepared: Prepared, world: World, *, can_fuse: bool) -> bool:
     return wanted
 
 
-def _has_compiler(device: torch.device) -> bool:
+def has_compiler(device: torch.device) -> bool:
     if device.type == "cuda":
-        c_compilers = (os.environ.get("CC", "gcc"), "clang")
-        return bool(importlib.util.find_spec("triton")) and any(map(shutil.which, c_compilers))
+        # Triton builds a launcher in C for each kernel, against Python's own headers.
+        compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+        return (
+            bool(importlib.util.find_spec("triton"))
+            and any(map(shutil.which, compilers))
+            and Path(sysconfig.get_path("include"), "Python.h").exists()
+        )
     default = "clang++" if platform.system() == "Darwin" else "g++"
     return device.type == "cpu" and shutil.which(os.environ.get("CXX", default)) is not None

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from treadle.model.chunks import chunk_rows
+from treadle.model.chunks import MASK_QUERIES, WHOLE_MASK_QUERIES, chunk_rows
 from treadle.parallel.layout import Layout
 from treadle.quantize.groups import block_matrices, matching_layers
 from treadle.recipe.schema import Recipe
@@ -89,13 +89,22 @@ class Setting:
         kept = (shape.layers - recomputed) * block + (recomputed + 4) * 4 * shape.width
         head = shape.vocab_size // self.layout.tensor
         logits = min(tokens, chunk_rows(self.device_type, head, tokens)) * head * item
-        logits *= 3 if item == 2 and self.device_type != "cpu" else 1  # And their fp32 copy.
+        if self.device_type != "cpu":
+            logits += logits // item * 4  # Their exponentials in fp32.
         loss = logits + head * shape.width * (4 + 2 * item - 4 * (item == 4))
         in_backward = tokens * block * (1.5 if recomputed else 0.5) / self.layout.tensor
         peak = tokens * kept / self.layout.tensor + max(loss, in_backward)
         if self.device_type == "cpu":
             peak *= _ARENA_OVERHEAD if expects_arena(self.recipe) else _HEAP_OVERHEAD
-        return {"activations": int(peak)}
+        return {"activations": int(peak)} | self._for_masks(tokens)
+
+    def _for_masks(self, tokens: int) -> dict[str, int]:
+        """A dense one, which validation takes even where training has a kernel that needs none."""
+        data = self.recipe.data
+        if not (data.document_masking or any(s.kind == "examples" for s in data.sources.values())):
+            return {}
+        queries = data.seq_len if data.seq_len <= WHOLE_MASK_QUERIES else MASK_QUERIES
+        return {"masks": tokens * queries * (self._item_size + 1)}
 
     @property
     def _item_size(self) -> int:

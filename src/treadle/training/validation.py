@@ -66,7 +66,7 @@ class Validator(Hook):
     def measure(self, sources: Mapping[str, Source], max_rows: int | None = None) -> HeldOutLoss:
         model, of_model = self._model()
         totals = {}
-        with torch.no_grad(), eagerly():
+        with torch.no_grad(), eagerly(model):
             for name, rows in groupby(
                 sorted(validation_rows(sources, max_rows)), lambda row: row[0]
             ):

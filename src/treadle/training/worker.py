@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from treadle.model.decoder import Decoder
+from treadle.model.masks import block_mask, dense_mask
 from treadle.model.parts import Part
 from treadle.model.steps import Controls, StepAction
 from treadle.optim.optimizer import Optimizer
@@ -80,7 +81,7 @@ class Worker:
         work = self._last_work
         assert work is not None
         try:
-            with eagerly():
+            with eagerly(self.model):
                 self.accumulate(Work(work.passes[:1], work.scales, work.tokens))
             yield
         finally:
@@ -88,8 +89,14 @@ class Worker:
 
 
 @contextmanager
-def eagerly() -> Iterator[None]:
+def eagerly(model: Decoder) -> Iterator[None]:
     """Run compiled blocks as they were written, so that a side task compiles nothing new."""
     may_be_compiled = "torch._dynamo" in sys.modules  # Importing it takes seconds.
-    with torch.compiler.set_stance("force_eager") if may_be_compiled else nullcontext():
-        yield
+    mask_of = model.mask_of
+    if mask_of is block_mask:  # Uncompiled, FlexAttention holds every score.
+        model.mask_of = dense_mask
+    try:
+        with torch.compiler.set_stance("force_eager") if may_be_compiled else nullcontext():
+            yield
+    finally:
+        model.mask_of = mask_of

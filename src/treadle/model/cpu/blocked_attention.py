@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.model.attention import Mask, Rotation, attend, positions_in_documents
+from treadle.model.attention import Rotation, attend
 from treadle.model.cpu.calls import call
 from treadle.model.cpu.native import library
+from treadle.model.masks import Mask, first_keys
 
 
 class _Tensor(ctypes.Structure):
@@ -34,9 +35,9 @@ def attention_library(dtype: torch.dtype, head_dim: int) -> ctypes.CDLL:
     return library("attention.cpp", dtype, f"HEAD_DIM={head_dim}")
 
 
-def first_keys_mask(documents: Tensor, head_dim: int) -> Mask:
+def first_keys_mask(documents: Tensor, _dtype: torch.dtype) -> Mask:
     """Where each query's document begins. The kernel skips all blocks before that."""
-    return (torch.arange(documents.shape[1]) - positions_in_documents(documents)).int()
+    return first_keys(documents)
 
 
 def blocked_attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask) -> Tensor:

@@ -12,13 +12,14 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 
-from treadle.model.attention import Cache, Mask, Rotation
+from treadle.model.attention import Cache, Rotation
 from treadle.model.cpu import rows
 from treadle.model.cpu.block_products import Products, heights
 from treadle.model.cpu.blocked_attention import JoinedAttention
 from treadle.model.cpu.calls import call
 from treadle.model.decoder import Block
 from treadle.model.layers import Linear, RMSNorm
+from treadle.model.masks import Mask
 
 
 class _Gate:

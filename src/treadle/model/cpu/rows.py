@@ -61,11 +61,11 @@ def gate_backward(both: Tensor, gradient: Tensor) -> None:
     torch.autograd.graph.increment_version(both)
 
 
-def exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Overwrite each row with exp(row - its maximum). Return the maxima and the sums."""
+def exponentiate(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Overwrite each row with exp(row - its maximum). Return those, the maxima and the sums."""
     totals = logits.new_empty(len(logits), 2, dtype=torch.float32)
     _call("exponentiate", logits.dtype, logits, totals)
-    return totals[:, 0], totals[:, 1]
+    return logits, totals[:, 0], totals[:, 1]
 
 
 def _call(name: str, dtype: torch.dtype, first: Tensor, *others: Tensor | float) -> None:
