@@ -147,6 +147,8 @@ def test_olmos_schedulers(tmp_path, changes, start, after_warmup):
         ("linear", {"warmup_ratio": 0.13}, 7, None),
         ("cosine", {"warmup_steps": 0.05}, 3, None),
         ("cosine", {"warmup_steps": 4, "warmup_ratio": 0.5}, 4, None),
+        ("cosine", {"warmup_steps": 5}, 5, {"num_cycles": 0.3}),
+        ("cosine", {}, 0, {"num_cycles": 1.5}),
         ("constant", {"warmup_steps": 5}, 5, None),
         ("constant_with_warmup", {"warmup_steps": 5}, 5, None),
         ("inverse_sqrt", {"warmup_steps": 5}, 5, None),

@@ -15,14 +15,15 @@ def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def note_batch(job: Translation, each: int, devices: int | None) -> None:
+def note_batch(job: Translation, each: int, devices: int | None, assumed: int = 1) -> None:
     """Other trainers state one device's batch, and treadle that of the whole update."""
     if devices:
         text = f"{each} for each of the original's {devices} devices; the same on any number."
     else:
+        fewest = "one is" if assumed == 1 else f"{assumed}, the fewest that it allows, are"
         text = (
-            f"The file does not state the number of devices, so one is assumed. If the original "
-            f"ran on N, write {each} x N: {each * 16} for 16."
+            f"The file does not state the number of devices, so {fewest} assumed. If the original "
+            f"ran on N, write {each} x N: {each * assumed * 16} for {assumed * 16}."
         )
     job.note("train.batch_size", text)
 

@@ -6,7 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from treadle.importers.common import PRECISIONS, note_batch
-from treadle.importers.finetuning_keys import FLOAT8_OPERANDS, PROFILER_OPTIONS, RULES
+from treadle.importers.finetuning_keys import (
+    FLOAT8_OPERANDS,
+    OTHER_TRAINERS,
+    PROFILER_OPTIONS,
+    RULES,
+    TRANSFORMERS_SCRIPTS,
+    TRL_ONLY,
+    TRL_RULES,
+)
 from treadle.importers.rules import section
 from treadle.importers.translation import Format, Original, Translation, ratio
 
@@ -18,6 +26,8 @@ _TELLING_KEYS = {
     "gradient_accumulation_steps",
     "learning_rate",
     "output_dir",
+    "model_name_or_path",
+    "dataset_name",
 }
 _SCHEDULES = {
     "linear": "linear",
@@ -28,6 +38,7 @@ _SCHEDULES = {
     "inverse_sqrt": "inverse_sqrt",
 }
 _EXAMPLE_FORMATS = dict.fromkeys(("qa", "chat", "messages", "instruction"), "examples")
+_PREFERENCE_FORMATS = ("dpo", "kto", "orpo", "preference")
 _LOSS_NAMES = ("loss", "eval_loss", "val_loss")
 # Gated, so that `plan` could not otherwise look at it.
 _LLAMA_8B = re.compile(r"meta-llama/(Meta-)?Llama-3(\.1)?-8B(-Instruct)?")
@@ -52,22 +63,46 @@ def _translate(original: Original) -> list[Translation]:
     outer = dict(original.values)
     inner = outer.pop(_NESTED) if isinstance(outer.get(_NESTED), dict) else None
     if inner is None:
-        jobs = [Translation(original, outer, RULES)]
+        is_trl = _is_trl(outer)
+        jobs = [Translation(original, outer, TRL_RULES if is_trl else RULES)]
     else:
         # The outer keys describe the published model. They count where the inner ones are silent.
         nested = section(inner)
         silent = {key: value for key, value in outer.items() if nested.get(key) is None}
         repeated = {key: value for key, value in outer.items() if key not in silent}
+        is_trl = _is_trl(nested | silent)
+        rules = TRL_RULES if is_trl else RULES
         jobs = [
-            Translation(original, nested | silent, RULES, prefix=f"{_NESTED}.", outside=silent),
+            Translation(original, nested | silent, rules, prefix=f"{_NESTED}.", outside=silent),
             Translation(original, repeated, {}, kind=None),
         ]
         jobs[1].idle(f"{_NESTED} has it too, and takes precedence", *map(str, repeated))
-    for part in (_model, _data, _length, _optimizer, _schedule, _computing, _float8, _lora):
-        part(jobs[0])
-    for part in (_checkpoints, _logging):
-        part(jobs[0])
+    job = jobs[0]
+    for part in (_objective, _model, _data, _length, _optimizer, _schedule, _computing, _float8):
+        part(job)
+    for part in (_lora, _checkpoints, _logging):
+        part(job)
+    _mask(job, is_trl=is_trl)
+    if not (job.has("learning_rate") or job.has("lr")):
+        source = "TRL's SFTConfig" if is_trl else "transformers' TrainingArguments"
+        job.note("optimizer.lr", f"The file states no learning rate. This is that of {source}.")
     return jobs
+
+
+def _is_trl(values: dict[str, Any]) -> bool:
+    """Whose defaults hold. The scripts of transformers train nothing without `do_train`."""
+    if values.keys() & TRANSFORMERS_SCRIPTS:
+        return False
+    is_trl_command = "dataset_name" in values and "do_train" not in values
+    return is_trl_command or bool(values.keys() & TRL_ONLY)
+
+
+def _objective(job: Translation) -> None:
+    for method, keys in OTHER_TRAINERS.items():
+        for key in filter(job.mentions, keys.split()):
+            raise job.other_objective(key, f"it belongs to {method}")
+    if job["format"] in _PREFERENCE_FORMATS:
+        raise job.other_objective("format", f"it is {job['format']}")
 
 
 def _model(job: Translation) -> None:
@@ -114,12 +149,15 @@ def _data(job: Translation) -> None:
     job.put(f"{source}.kind", kind, "format")
     if "data.seq_len" not in job.settings:
         job.note("data.seq_len", "The file states no length of a row; treadle's default is 1024.")
-    masks = ("completion_only_loss", "assistant_only_loss")
+
+
+def _mask(job: Translation, *, is_trl: bool) -> None:
+    target, masks = "data.sources.train.loss_on", ("completion_only_loss", "assistant_only_loss")
     if stated := [job[mask] for mask in masks if job.has(mask)]:
-        job.put(f"{source}.loss_on", "answers" if any(stated) else "all", *masks)
-    elif kind != "text":
+        job.put(target, "answers" if any(stated) else "all", *masks)
+    elif job["format"] != "text":
         job.note(
-            f"{source}.loss_on",
+            target,
             "The file states neither columns, template nor mask. Assumed: the usual column names "
             "(else set `question` and `answer`), the model's chat template, and a loss on the "
             "answers (else `loss_on: all`).",
@@ -201,6 +239,7 @@ def _schedule(job: Translation) -> None:
         key = job.first("lr_scheduler_kwargs.min_lr", "lr_scheduler_kwargs.min_lr_rate")
         peak = job.settings["optimizer.lr"] if key.endswith("min_lr") else 1
         job.put("schedule.min_ratio", ratio(job.need(key), peak), key)
+    if name == "cosine":
         key = "lr_scheduler_kwargs.num_cycles"
         job.put("schedule.cosine_cycle", ratio(0.5, job[key]), key)
     job.idle("this scheduler does not use it", "lr_scheduler_kwargs.num_cycles")
@@ -217,7 +256,8 @@ def _computing(job: Translation) -> None:
         job.note("train.precision", "The original loads bf16 weights; treadle's stay in fp32.")
     if job["disable_tf32"]:
         job.put("train.tf32", False, "disable_tf32")
-    for key in ("gradient_checkpointing", "activation_checkpointing"):
+    keys = ("gradient_checkpointing", "activation_checkpointing")
+    for key in list(filter(job.has, keys)) or keys:
         job.put("train.recompute_every", 1 if job[key] else None, key)
     for key in ("use_cpu", "no_cuda"):
         job.put("train.device", "cpu" if job[key] else None, key)

@@ -1,5 +1,7 @@
 """The keys of transformers' `TrainingArguments`, and of the scripts that are built on them."""
 
+from dataclasses import replace
+
 from treadle.importers.rules import (
     KERNELS,
     LAYOUT,
@@ -17,6 +19,7 @@ from treadle.importers.rules import (
     flag,
     idle,
     number,
+    objective,
     only,
     parts,
     positive,
@@ -66,7 +69,7 @@ _TRAINING_ARGUMENTS: Rules = {
     "lr_scheduler_kwargs.num_cycles": read(positive, 0.5),
     "warmup_steps": read(number, 0, "the warm-up does not come from it"),
     "warmup_ratio": read(number, 0, "the warm-up does not come from it"),
-    "label_smoothing_factor": only(number, 0, reason="labels are not smoothed"),
+    "label_smoothing_factor": objective(number, 0, reason="labels are not smoothed"),
     "neftune_noise_alpha": only(number, 0, reason="no noise is added to the embeddings"),
     "auto_find_batch_size": only(flag, False, reason="the batch is fixed; micro-batches adapt"),
     "group_by_length": only(flag, False, reason="batches are drawn at random"),
@@ -152,38 +155,72 @@ _TRAINING_ARGUMENTS: Rules = {
     ),
 }
 
-# What the examples of transformers and TRL put beside the arguments.
+# What the example scripts of both transformers and TRL put beside the arguments.
 _SCRIPT_ARGUMENTS: Rules = {
     "model_name_or_path": read(text),
     "model_revision": read(text, unused="the model is not on the hub"),
-    "tokenizer_name": read(text),
     "trust_remote_code": read(flag, False, "treadle never runs code that comes with a model"),
     "torch_dtype": read(text, unused="the weights are kept in fp32"),
     "dtype": read(text, unused="the weights are kept in fp32"),
     "dataset_name": read(text),
     "dataset_config": read(text, unused=_NOT_HUB),
+    "load_in_4bit": _FULL_WEIGHTS,
+    "load_in_8bit": _FULL_WEIGHTS,
+    "stage": objective(text, "sft", "pt"),  # LLaMA-Factory's.
+    "rl": objective(anything, False),  # Axolotl's.
+    **idle(KERNELS, "attn_implementation"),
+}
+
+TRANSFORMERS_SCRIPTS: Rules = {
+    "tokenizer_name": read(text),
     "dataset_config_name": read(text, unused=_NOT_HUB),
-    "dataset_train_split": read(text, unused=_NOT_HUB),
-    "dataset_test_split": read(text, unused=_NO_EVAL),
     "train_file": read(text),
     "validation_file": read(text),
     "max_train_samples": read(count),
+    "block_size": copy(count, "data.seq_len"),
+    **idle(LOADER, "preprocessing_num_workers"),
+}
+
+TRL_ONLY: Rules = {
+    "dataset_train_split": read(text, unused=_NOT_HUB),
+    "dataset_test_split": read(text, unused=_NO_EVAL),
+    "dataset_text_field": only(text, "text", reason="a source's `field` names its column"),
     "max_length": copy(count, "data.seq_len"),
     "max_seq_length": copy(count, "data.seq_len"),
-    "block_size": copy(count, "data.seq_len"),
+    "truncation_mode": only(text, "keep_start", reason="no example loses its start"),
     "packing": only(flag, False, reason="a batch counts examples, not packed rows"),
     "completion_only_loss": read(flag),
     "assistant_only_loss": read(flag),
+    "loss_type": objective(anything, "nll", "chunked_nll"),
     "use_peft": read(flag, False),
+    "lora_task_type": objective(text, "CAUSAL_LM"),
     "lora_r": read(count, 16, _NO_LORA),
     "lora_alpha": read(positive, 32, _NO_LORA),
     "lora_dropout": read(number, 0.05, _NO_LORA),
     "lora_target_modules": read(each(text), ["q_proj", "v_proj"], _NO_LORA),
-    "load_in_4bit": _FULL_WEIGHTS,
-    "load_in_8bit": _FULL_WEIGHTS,
-    **idle(KERNELS, "attn_implementation"),
-    **idle(LOADER, "dataset_num_proc preprocessing_num_workers"),
+    **dict.fromkeys(("use_rslora", "use_dora"), only(flag, False, reason="LoRA is the plain kind")),
+    # A saved config hides the value of every key that ends in `_token`.
+    "eos_token": only(text, "<EOS_TOKEN>", reason="the chat template ends each turn"),
+    **idle("padding gets no loss", "pad_token"),
+    **idle("nothing is packed", "packing_strategy eval_packing"),
+    **idle(KERNELS, "padding_free pad_to_multiple_of activation_offloading"),
+    **idle(LOADER, "dataset_num_proc"),
+    **idle(ORDER, "shuffle_dataset"),
 }
+
+OTHER_TRAINERS = {
+    "preference or reinforcement learning": (
+        "beta label_smoothing max_prompt_length max_completion_length precompute_ref_log_probs "
+        "ref_model_name_or_path ref_model_init_kwargs sync_ref_model reference_free rpo_alpha "
+        "f_divergence_type desirable_weight undesirable_weight cpo_alpha simpo_gamma pref_beta "
+        "pref_loss num_generations reward_funcs reward_weights reward_model_path "
+        "reward_model_name_or_path kl_coef num_ppo_epochs"
+    ),
+    "a reward model's training": "center_rewards_coefficient",
+    "distillation": "teacher_model_name_or_path teacher_model_init_kwargs lmbda seq_kd",
+    "masked language modelling": "mlm_probability",
+}
+"""Keys, separated by spaces, that no trainer of the next token has."""
 
 # The form that newmindai publishes with its models, where these lie under `training_args`.
 _PUBLISHED_FORM: Rules = {
@@ -230,4 +267,22 @@ _PUBLISHED_FORM: Rules = {
     **idle("`model/` is always a Hugging Face folder", "checkpoint_type converted_from"),
 }
 
-RULES: Rules = {**_TRAINING_ARGUMENTS, **_SCRIPT_ARGUMENTS, **_PUBLISHED_FORM}
+RULES: Rules = {
+    **_TRAINING_ARGUMENTS,
+    **_SCRIPT_ARGUMENTS,
+    **TRANSFORMERS_SCRIPTS,
+    **TRL_ONLY,
+    **_PUBLISHED_FORM,
+}
+
+_TRL_DEFAULTS = {
+    "learning_rate": 2e-5,
+    "bf16": True,
+    "gradient_checkpointing": True,
+    "logging_steps": 10,
+    "dataset_test_split": "test",
+}
+TRL_RULES: Rules = {
+    **RULES,
+    **{key: replace(RULES[key], default=value) for key, value in _TRL_DEFAULTS.items()},
+}

@@ -17,6 +17,7 @@ from treadle.importers.lingua_keys import RULES
 from treadle.importers.places import entries
 from treadle.importers.translation import Format, Original, Translation, plain_name, ratio
 
+_SHARD = "distributed.dp_shard"
 _DEPTHS = {
     "disabled": "none",
     "current_depth": "current",
@@ -118,7 +119,9 @@ def _sources(job: Translation) -> None:
         given = [{"path": path, "weight": weight} for path, weight in given.items()]
     sources: dict[str, Any] = {}
     for source in job.read(key, as_list(given), rules.each(rules.section)):
-        if source.get("type", "pretrain") != "pretrain" or set(source) - {"path", "type", "weight"}:
+        if source.get("type", "pretrain") != "pretrain":
+            raise job.other_objective(key, "a source's type is not `pretrain`")
+        if set(source) - {"path", "type", "weight"}:
             job.refuse(key, "a source has a path, a weight and the type `pretrain`, and no more")
         if not source.get("path"):
             raise job.error(key, "a source has no path")
@@ -156,15 +159,23 @@ def _tokenizer(job: Translation) -> None:
 
 def _batch(job: Translation) -> None:
     rows = job.first("batch_size", "data.batch_size")
-    keys = [f"distributed.{key}" for key in ("dp_size", "dp_shard", "dp_replicate")]
-    readers = job[keys[0]] or job[keys[1]] * job[keys[2]]
-    if readers == 1 and job.has("distributed.gpus_per_node"):
-        keys = [f"distributed.{key}" for key in ("num_nodes", "gpus_per_node", "tp_size")]
-        readers = max(1, job[keys[0]] * job[keys[1]] // job[keys[2]])
     each = job[rows] * job["grad_acc_steps"]
-    job.put("train.batch_size", each * readers, rows, "grad_acc_steps", *keys)
+    readers, keys = _data_parallel_size(job)
+    job.put("train.batch_size", each * (readers or job[_SHARD]), rows, "grad_acc_steps", *keys)
     job.put("train.micro_batch_size", job[rows], rows)
-    note_batch(job, each, readers if readers > 1 or job.has(keys[0]) else None)
+    note_batch(job, each, readers, assumed=job[_SHARD])
+
+
+def _data_parallel_size(job: Translation) -> tuple[int | None, list[str]]:
+    """And the keys that give it. None if only the launch decides it."""
+    if job[key := "distributed.dp_size"]:
+        return job[key], [key]
+    if job.has("distributed.gpus_per_node"):
+        keys = [f"distributed.{key}" for key in ("num_nodes", "gpus_per_node", "tp_size")]
+        return max(1, job[keys[0]] * job[keys[1]] // job[keys[2]]), keys
+    # lingua raises dp_replicate at launch until it fills the devices, so 1 says nothing.
+    replicas = job[key := "distributed.dp_replicate"]
+    return (job[_SHARD] * replicas if replicas > 1 else None), [_SHARD, key]
 
 
 def _schedule(job: Translation) -> None:

@@ -14,6 +14,7 @@ ANY_NAME = "*"
 """In a dotted key: a name of the user's own."""
 LIST_ITEM = "-"
 """In a dotted key: each item of a list."""
+NEXT_TOKEN = "the loss is the cross-entropy of the next token"
 _LARGEST = 2**63
 
 Kind = Callable[[Any], Any]
@@ -91,6 +92,8 @@ class Rule:
     """The values that treadle supports. Any other changes the result."""
     reason: str | None = None
     """With `only`: what treadle does. Otherwise: why the key has no effect if nothing reads it."""
+    waivable: bool = True
+    """False where another value means another objective."""
 
 
 Rules = Mapping[str, Rule]
@@ -108,6 +111,11 @@ def copy(kind: Kind, to: str, default: Any = None) -> Rule:
 def only(kind: Kind, *values: Any, reason: str, default: Any = None) -> Rule:
     """A key of which treadle supports just `values`, and null."""
     return Rule(kind, default, only=values, reason=reason)
+
+
+def objective(kind: Kind, *values: Any, reason: str = NEXT_TOKEN) -> Rule:
+    """Like `only`, for a key that decides what is minimised. No waiver covers it."""
+    return Rule(kind, only=values, reason=reason, waivable=False)
 
 
 def idle(reason: str, keys: str, prefix: str = "") -> dict[str, Rule]:

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 from treadle.errors import RecipeError
 from treadle.importers.interpolation import interpolate
 from treadle.importers.places import Places
-from treadle.importers.rules import Kind, Rule, Rules
+from treadle.importers.rules import NEXT_TOKEN, Kind, Rule, Rules
 from treadle.recipe.schema import is_under
 from treadle.text.printable import printable
 
@@ -124,6 +124,13 @@ class Translation:
     def error(self, key: str, problem: str) -> RecipeError:
         return RecipeError(f"{self._origin}: {self._full(key)}: {problem}.")
 
+    def other_objective(self, key: str, finding: str, reason: str = NEXT_TOKEN) -> RecipeError:
+        return self.error(
+            key,
+            f"{finding}, so the original trains another objective, and no waiver covers that. "
+            f"In treadle, {reason}",
+        )
+
     def choose(self, key: str, choices: Mapping[Any, Choice]) -> Choice:
         """What the value stands for. A waived value stands for the first choice."""
         value = self[key]
@@ -175,8 +182,10 @@ class Translation:
     def _require(self, key: str, rule: Rule) -> None:
         if self[key] in (None, [], {}, *(rule.only or ())):
             self.idle(f"it agrees with treadle: {rule.reason}", key)
-        else:
+        elif rule.waivable:
             self.refuse(key, f"in treadle, {rule.reason}")
+        else:
+            raise self.other_objective(key, f"it is {_short(self._given[key])}", str(rule.reason))
 
     def _unread(self, key: str) -> tuple[Status, str]:
         wildcards = (f"{parent}.*" for parent in reversed(_parents(key)))

@@ -1,0 +1,83 @@
+"""What a file leaves unsaid means what its own trainer takes it to mean."""
+
+import pytest
+
+from support.imports import LINGUA, OLMO, TRAINING_ARGUMENTS, imported, write_config
+
+TRL_COMMAND = {"model_name_or_path": "/models/base", "dataset_name": "a/b", "output_dir": "out"}
+
+
+@pytest.mark.parametrize("more", [{}, {"max_length": 512, "do_train": True}])
+def test_a_trl_file_takes_the_defaults_of_trl(tmp_path, more):
+    from trl import SFTConfig
+
+    theirs = SFTConfig("out", use_cpu=True)
+    ours = imported(tmp_path, TRL_COMMAND | more | {"eval_strategy": "steps"})
+    assert ours.optimizer.lr == theirs.learning_rate == 2e-5
+    assert (ours.train.precision == "bf16") == theirs.bf16
+    assert ours.train.recompute_every == theirs.activation_checkpointing
+    assert (ours.logging.every, ours.train.epochs) == (
+        theirs.logging_steps,
+        theirs.num_train_epochs,
+    )
+    assert ours.data.validation.split == "test"
+
+
+@pytest.mark.parametrize("more", [{"do_train": True}, {"block_size": 512}])
+def test_a_script_of_transformers_keeps_its_own_defaults(tmp_path, more):
+    ours = imported(tmp_path, TRL_COMMAND | more)
+    assert (ours.optimizer.lr, ours.train.precision) == (5e-5, "fp32")
+
+
+@pytest.mark.parametrize("name", ["SFT", "DPO", "KTO", "GRPO", "RLOO", "Reward", "Distillation"])
+def test_of_all_that_trl_saves_only_supervised_fine_tuning_is_taken(cli, tmp_path, name):
+    import trl
+
+    file = tmp_path / "arguments.json"
+    file.write_text(getattr(trl, f"{name}Config")("out", use_cpu=True).to_json_string())
+    result = cli("import", file, *["waive=all"] * (name != "SFT"), "--out", tmp_path)
+    assert (result.code, "another objective" in result.err) == (
+        (0, False) if name == "SFT" else (2, True)
+    ), result.err
+
+
+@pytest.mark.parametrize(
+    ("values", "key", "value"),
+    [
+        (TRL_COMMAND, "beta", 0.1),
+        (TRL_COMMAND, "loss_type", "dft"),
+        (TRAINING_ARGUMENTS, "stage", "dpo"),
+        (TRAINING_ARGUMENTS, "rl", "dpo"),
+        (TRAINING_ARGUMENTS, "format", "preference"),
+        (TRAINING_ARGUMENTS, "label_smoothing_factor", 0.1),
+        (LINGUA, "model.n_future_head", 4),
+        (LINGUA, "data.sources", [{"path": "/chats", "type": "dpo"}]),
+        (OLMO, "data.label_mask_paths", ["/tokens/masks.npy"]),
+    ],
+)
+def test_no_waiver_changes_the_objective(cli, tmp_path, values, key, value):
+    file = write_config(tmp_path, values, {key: value})
+    for waiver in ([], ["waive=all"], [f"waive={key}"]):
+        refusal = cli("import", file, *waiver, "--out", tmp_path / "out.yaml")
+        assert refusal.code == 2
+        assert f"{key}: " in refusal.err
+        assert "another objective" in refusal.err
+        assert "waive=" not in refusal.err
+
+
+@pytest.mark.parametrize(
+    ("distributed", "devices", "is_stated"),
+    [
+        ({"dp_shard": 8}, 8, False),
+        ({"dp_shard": 8, "dp_replicate": 1}, 8, False),
+        ({"dp_shard": 8, "dp_replicate": 4}, 32, True),
+        ({"dp_shard": 8, "num_nodes": 4, "gpus_per_node": 8}, 32, True),
+        ({"dp_shard": 4, "num_nodes": 4, "gpus_per_node": 8, "tp_size": 2}, 16, True),
+    ],
+)
+def test_linguas_shards_are_not_all_its_devices(cli, tmp_path, distributed, devices, is_stated):
+    values = LINGUA | {"distributed": distributed}
+    assert imported(tmp_path, values).train.batch_size == 4 * devices
+    notes = cli("import", tmp_path / "config.json", "--out", tmp_path, "--json").json["notes"]
+    [note] = [note for note in notes if note.startswith("train.batch_size")]
+    assert ("does not state the number of devices" not in note) == is_stated
