@@ -7,7 +7,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -69,10 +69,19 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 def remove_folder(path: Path) -> None:
     """Delete a folder without ever leaving half of it under its name."""
     doomed = path.with_name(f".{path.name}.removed")
-    shutil.rmtree(doomed, ignore_errors=True)
-    if path.exists():
+    with suppress(OSError):
+        remove_tree(doomed)
+    if path.is_symlink() or path.exists():
         path.rename(doomed)
-        shutil.rmtree(doomed)
+        remove_tree(doomed)
+
+
+def remove_tree(path: Path) -> None:
+    """Of a link, only the link goes."""
+    if path.is_symlink():
+        path.unlink()
+    else:
+        shutil.rmtree(path)
 
 
 def write_text(path: Path, text: str) -> None:

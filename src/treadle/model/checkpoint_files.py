@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
+from treadle.console import warn
 from treadle.errors import CheckpointError, InputError
-from treadle.files import NewerFormatError, file_sha256, json_sha256, read_manifest
+from treadle.files import NewerFormatError, file_sha256, json_sha256, read_manifest, remove_folder
 from treadle.recipe.model import Shape
 from treadle.recipe.schema import Recipe
 
@@ -51,6 +52,24 @@ def open_checkpoint(path: Path) -> "StoredCheckpoint":
     if seal(manifest) != manifest:
         raise CheckpointError(f"The checkpoint {path} is damaged: {MANIFEST} fails its checksum.")
     return StoredCheckpoint(path, manifest)
+
+
+def delete_checkpoint(path: Path) -> None:
+    """A link, or a folder to which someone has added files, is theirs now, and stays.
+
+    Failing to make room is no reason to end a run.
+    """
+    if path.is_symlink() or not path.exists():
+        return
+    try:
+        written = {MANIFEST, *open_checkpoint(path).manifest["files"]}
+        names = (
+            file.relative_to(path).as_posix() for file in path.rglob("[!.]*") if file.is_file()
+        )
+        if written.issuperset(names):
+            remove_folder(path)
+    except (CheckpointError, OSError) as error:
+        warn(f"{path} was not deleted: {error}")
 
 
 @dataclass(frozen=True)

@@ -21,13 +21,19 @@ class Part:
     size: tuple[int, ...]
     """Of the whole tensor."""
     starts: tuple[int, ...]
-    is_first_copy: bool = True
-    """Of all the ranks that hold these same values, exactly one says yes."""
+    copies: int = 1
+    """How many ranks hold these same values."""
+    copy: int = 0
+    """This rank's number among them."""
     worker: int = 0
     slot: int | None = None
     """The worker's place in the parameter's leading dimension, where workers are packed."""
     state: dict[str, Tensor] = field(default_factory=dict)
     """What a checkpoint holds besides the weights, by role: scalars, or tensors like `weight`."""
+
+    @property
+    def is_first_copy(self) -> bool:
+        return self.copy == 0
 
     @property
     def weight(self) -> Tensor:

@@ -56,8 +56,10 @@ def locate_parts(
         dimension = split_dimension(name)
         if dimension is not None:
             starts[dimension] += tensor_rank * parameter.shape[dimension]
-        is_first_copy = replica == 0 and (dimension is not None or tensor_rank == 0)
-        parts.append(Part(name, parameter, sizes[name], tuple(starts), is_first_copy))
+            copies, copy = layout.replicate, replica
+        else:
+            copies, copy = layout.replicate * layout.tensor, replica * layout.tensor + tensor_rank
+        parts.append(Part(name, parameter, sizes[name], tuple(starts), copies, copy))
     return parts
 
 

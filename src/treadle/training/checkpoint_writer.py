@@ -1,4 +1,4 @@
-"""Writing one checkpoint through PyTorch's distributed checkpoint, without its pickled files.
+"""Writing one checkpoint.
 
 Each rank writes one safetensors file into a scratch folder. Once all have succeeded, rank 0
 adds the manifest and renames the folder, so a checkpoint exists whole or not at all.
@@ -7,24 +7,22 @@ adds the manifest and renames the folder, so a checkpoint exists whole or not at
 import json
 import math
 import shutil
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import torch.distributed.checkpoint as dcp
+import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
-from torch.distributed.checkpoint.storage import WriteResult
-from torch.futures import Future
 
 from treadle.errors import CheckpointError
 from treadle.files import file_sha256, partial_folder, publish_folder, sync, to_json
 from treadle.model.checkpoint_files import MANIFEST, seal, tensor_file, tensor_key
 from treadle.model.parts import Part
 from treadle.parallel.world import World
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -35,17 +33,36 @@ class Piece:
     starts: tuple[int, ...]
 
 
+@dataclass(frozen=True)
+class _Written:
+    """What the manifest needs to know of one rank's file."""
+
+    files: dict[str, dict[str, Any]]
+    slices: list[tuple[str, tuple[int, ...], tuple[int, ...], tuple[int, ...]]]
+
+
 def pieces_of(parts: Sequence[Part]) -> list[Piece]:
-    """What this rank must write. Over all ranks, each value appears once."""
-    pieces = []
+    """What this rank must write. Over all ranks, each value appears once.
+
+    The ranks that hold the same values deal them out alike: the largest left to the least loaded.
+    """
+    held = []
     for part in parts:
-        for role, values in part.tensors().items() if part.is_first_copy else ():
+        for role, values in part.tensors().items():
             key = tensor_key(part.worker, role, part.name)
             if values.dim() and values.numel():
-                pieces.append(Piece(key, values, part.size, part.starts))
+                held.append((part, Piece(key, values, part.size, part.starts)))
             elif not values.dim() and not any(part.starts):
-                pieces.append(Piece(key, values, (), ()))
-    return pieces
+                held.append((part, Piece(key, values, (), ())))
+    loads: dict[int, list[int]] = {}
+    mine = []
+    for part, piece in sorted(held, key=lambda pair: (-pair[1].values.numel(), pair[1].key)):
+        load = loads.setdefault(part.copies, [0] * part.copies)
+        writer = load.index(min(load))
+        load[writer] += piece.values.numel()
+        if writer == part.copy:
+            mine.append(piece)
+    return mine
 
 
 def write_checkpoint(
@@ -56,114 +73,77 @@ def write_checkpoint(
     world: World,
 ) -> None:
     """Call it on all ranks. If any fails, all raise an error that names it."""
-    storage = _Storage(path, pieces, manifest, add_files, world.rank)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-            dcp.save(
-                {},
-                storage_writer=storage,
-                planner=_Planner(pieces),
-                process_group=world.saving,
-                no_dist=world.size == 1,
-            )
-    except dcp.CheckpointException as error:
+    scratch = partial_folder(path)
+
+    def prepare() -> None:
         if world.is_main:
-            shutil.rmtree(partial_folder(path), ignore_errors=True)
-        rank, (cause, _) = min(error.failures.items())
-        where = f" on rank {rank}" if world.size > 1 else ""
-        raise CheckpointError(
-            f"Cannot write the checkpoint {path}{where}: {cause}. Earlier checkpoints are intact, "
-            "and the same command resumes from the newest."
-        ) from cause
+            shutil.rmtree(scratch, ignore_errors=True)
+            scratch.mkdir(parents=True)
+            add_files(scratch)
+
+    def publish() -> None:
+        if world.is_main:
+            _write_manifest(scratch, manifest, by_rank)
+            publish_folder(scratch, path)
+
+    _together(prepare, path, world)
+    mine = _together(lambda: _write(scratch / tensor_file(world.rank), pieces), path, world)
+    by_rank = [mine] * world.size
+    if world.size > 1:
+        dist.gather_object(mine, by_rank if world.is_main else None, dst=0, group=world.saving)
+    _together(publish, path, world)
 
 
-class _Planner(dcp.SavePlanner):
-    """Collects on rank 0 which slices each rank holds."""
-
-    def __init__(self, pieces: list[Piece]) -> None:
-        self._pieces = {piece.key: piece for piece in pieces}
-
-    def set_up_planner(
-        self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False
-    ) -> None:
-        pass
-
-    def create_local_plan(self) -> dcp.SavePlan:
-        held = [(p.key, p.size, p.starts, tuple(p.values.shape)) for p in self._pieces.values()]
-        return dcp.SavePlan([], planner_data=held)
-
-    def create_global_plan(
-        self, all_plans: list[dcp.SavePlan]
-    ) -> tuple[list[dcp.SavePlan], Metadata]:
-        index: dict[str, Any] = {}
-        for rank, plan in enumerate(all_plans):
-            for key, size, starts, lengths in plan.planner_data:
-                entry = index.setdefault(key, {"size": size, "slices": []})
-                entry["slices"].append([rank, starts, lengths])
-        for key, entry in index.items():
-            if sum(math.prod(held[2]) for held in entry["slices"]) != math.prod(entry["size"]):
-                raise ValueError(f"the ranks' slices do not make up {key}")
-        return [dcp.SavePlan([]) for _ in all_plans], Metadata({}, planner_data=index)
-
-    def finish_plan(self, new_plan: dcp.SavePlan) -> dcp.SavePlan:
-        return new_plan
-
-    def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
-        return self._pieces[write_item.index.fqn].values
+def _together(work: Callable[[], T], path: Path, world: World) -> T:
+    """Only the work counts as busy, so that the watchdog still sees a wait for a stuck rank."""
+    cause = None
+    try:
+        with world.busy():
+            result = work()
+    except Exception as error:
+        cause = error
+    failures = [cause and (str(cause) or repr(cause))] * world.size
+    if world.size > 1:
+        dist.all_gather_object(failures, failures[0], group=world.saving)
+    for rank, failure in enumerate(failures):
+        if failure:
+            if world.is_main:
+                shutil.rmtree(partial_folder(path), ignore_errors=True)
+            where = f" on rank {rank}" if world.size > 1 else ""
+            raise CheckpointError(
+                f"Cannot write the checkpoint {path}{where}: {failure}. Earlier checkpoints are "
+                "intact, and the same command resumes from the newest."
+            ) from cause
+    return result
 
 
-@dataclass
-class _Storage(dcp.StorageWriter):
-    path: Path
-    pieces: list[Piece]
-    manifest: dict[str, Any]
-    add_files: Callable[[Path], None]
-    rank: int
+def _write(file: Path, pieces: list[Piece]) -> _Written:
+    if not pieces:
+        return _Written({}, [])
+    save_file({piece.key: piece.values for piece in pieces}, file)
+    file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors ignores the umask.
+    sync(file)
+    slices = [(p.key, p.size, p.starts, tuple(p.values.shape)) for p in pieces]
+    return _Written({file.name: _describe(file)}, slices)
 
-    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
-        scratch = partial_folder(self.path)
-        shutil.rmtree(scratch, ignore_errors=True)
-        scratch.mkdir(parents=True)
-        self.add_files(scratch)
-        return plans
 
-    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
-        results = []
-        if self.pieces:
-            file = partial_folder(self.path) / tensor_file(self.rank)
-            save_file({piece.key: piece.values for piece in self.pieces}, file)
-            sync(file)
-            results.append(
-                WriteResult(MetadataIndex(file.name), file.stat().st_size, file_sha256(file))
-            )
-        written: Future[list[WriteResult]] = Future()
-        written.set_result(results)
-        return written
+def _describe(file: Path) -> dict[str, Any]:
+    return {"bytes": file.stat().st_size, "sha256": file_sha256(file)}
 
-    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        scratch = partial_folder(self.path)
-        files = {
-            result.index.fqn: {"bytes": result.size_in_bytes, "sha256": result.storage_data}
-            for of_rank in results
-            for result in of_rank
-        }
-        for file in sorted(scratch.rglob("*")):
-            if file.is_file() and (name := file.relative_to(scratch).as_posix()) not in files:
-                files[name] = {"bytes": file.stat().st_size, "sha256": file_sha256(file)}
-        manifest = self.manifest | {"files": files, "tensors": metadata.planner_data}
-        (scratch / MANIFEST).write_text(to_json(seal(json.loads(to_json(manifest)))), "utf-8")
-        publish_folder(scratch, self.path)
 
-    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
-        return plan
-
-    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    def reset(self, checkpoint_id: Any = None) -> None:
-        pass
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
-        return True
+def _write_manifest(scratch: Path, facts: dict[str, Any], by_rank: list[_Written]) -> None:
+    files: dict[str, Any] = {}
+    index: dict[str, Any] = {}
+    for rank, written in enumerate(by_rank):
+        files |= written.files
+        for key, size, starts, lengths in written.slices:
+            entry = index.setdefault(key, {"size": size, "slices": []})
+            entry["slices"].append([rank, starts, lengths])
+    for key, entry in index.items():
+        if sum(math.prod(held[2]) for held in entry["slices"]) != math.prod(entry["size"]):
+            raise ValueError(f"the ranks' slices do not make up {key}")
+    for file in sorted(scratch.rglob("*")):
+        if file.is_file() and (name := file.relative_to(scratch).as_posix()) not in files:
+            files[name] = _describe(file)
+    manifest = facts | {"files": files, "tensors": index}
+    (scratch / MANIFEST).write_text(to_json(seal(json.loads(to_json(manifest)))), "utf-8")

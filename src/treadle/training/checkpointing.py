@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from treadle.files import remove_folder
-from treadle.model.checkpoint_files import CHECKPOINT_FORMAT
+from treadle.files import sync
+from treadle.model.checkpoint_files import CHECKPOINT_FORMAT, delete_checkpoint
 from treadle.run_folder import RunFolder
 from treadle.training.cadence import Cadence
 from treadle.training.checkpoint_writer import Piece, pieces_of, write_checkpoint
@@ -41,17 +41,27 @@ class Checkpointer(Hook):
         self._cadence = cadence
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._saving: Future[int] | None = None
+        self._is_written = False
 
-    @property
-    def has_failed(self) -> bool:
-        return bool(self._saving and self._saving.done() and self._saving.exception())
+    def agree(self, step: int, wants_to_stop: bool) -> bool:
+        """Whether the run stops after this step. All ranks call it, before the step's hooks.
+
+        Their threads differ, so the same exchange settles whether the save under way has ended.
+        """
+        saving = self._saving
+        is_writing = bool(saving and not saving.done())
+        has_failed = bool(saving and not is_writing and saving.exception())
+        by_rank = self._worker.world.gather_counts([wants_to_stop or has_failed, is_writing])
+        stops, is_writing = map(any, zip(*by_rank, strict=True))
+        self._is_written = not is_writing
+        return stops
 
     def on_step(self, report: StepReport) -> None:
         is_best = self._is_among_best(report)
         if report.is_last or is_best or self._cadence.saves(report.step):
             # A benchmark's checkpoint is awaited, so that all ranks meet its hook together.
             self.save(in_background=not report.is_last and not self._cadence.scores(report.step))
-        elif self._saving and self._saving.done() and not self.has_failed:
+        elif self._is_written:
             self.wait()
 
     def save(self, *, in_background: bool) -> None:
@@ -61,7 +71,8 @@ class Checkpointer(Hook):
         extremes = torch.nn.utils.get_total_norm([piece.values for piece in pieces], math.inf)
         if self._worker.world.any(not extremes.isfinite()):
             raise DivergedError("the weights or the optimizer's moments overflowed")
-        copies = [replace(p, values=p.values.to("cpu", copy=in_background)) for p in pieces]
+        with self._worker.world.busy():
+            copies = [replace(p, values=p.values.to("cpu", copy=in_background)) for p in pieces]
         manifest = {"format_version": CHECKPOINT_FORMAT, **asdict(self._state), **self._facts}
         self._saving = self._thread.submit(self._write, copies, manifest)
         if not in_background:
@@ -92,10 +103,13 @@ class Checkpointer(Hook):
         world, step = self._worker.world, int(manifest["step"])
         write_checkpoint(self._folder.checkpoint(step), pieces, manifest, self._add_files, world)
         if world.is_main:
-            for expired in self._cadence.expired(self._folder, {at for _, at in manifest["best"]}):
-                remove_folder(self._folder.checkpoint(expired))
+            best = {at for _, at in manifest["best"]}
+            with world.busy():
+                for expired in self._cadence.expired(self._folder, best):
+                    delete_checkpoint(self._folder.checkpoint(expired))
         return step
 
     def _add_files(self, scratch: Path) -> None:
+        sync(self._folder.metrics)  # A checkpoint must not outlast the history before it.
         (scratch / "recipe.yaml").write_text(self._prepared.recipe.to_yaml(), encoding="utf-8")
         shutil.copytree(self._folder.tokenizer, scratch / "tokenizer")

@@ -3,7 +3,7 @@
 import shutil
 
 from treadle.console import note, warn
-from treadle.files import atomic_file, atomic_folder, remove_folder
+from treadle.files import atomic_file, atomic_folder, remove_folder, remove_tree
 from treadle.model.checkpoint_files import StoredCheckpoint, open_checkpoint
 from treadle.reports.scores import scored_steps
 from treadle.run_folder import RunFolder
@@ -32,7 +32,7 @@ def enter_folder(prepared: Prepared, folder: RunFolder, start: Start) -> None:
         with atomic_folder(folder.tokenizer) as scratch:
             prepared.tokenizer.save(scratch)
     for leftover in folder.checkpoints.glob(".step-*"):
-        shutil.rmtree(leftover)
+        remove_tree(leftover)
     history = RunFolder(start.checkpoint.parents[1]).read_metrics() if start.checkpoint else []
     folder.write_metrics([record for record in history if record["step"] <= start.step])
     if start.checkpoint:

@@ -1,6 +1,5 @@
 """Writing `metrics.jsonl`, and passing its lines on to the sinks."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,9 +51,6 @@ class MetricsLog(Hook):
         }
         with self._run.folder.metrics.open("a", encoding="utf-8") as file:
             file.write(to_json(record) + "\n")
-            if report.is_last or self._cadence.saves(report.step):
-                file.flush()
-                os.fsync(file.fileno())
         for sink in self._sinks:
             sink.write(record)
 

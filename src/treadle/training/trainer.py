@@ -123,7 +123,7 @@ class Trainer:
         world, state = self._world, self._state
 
         def should_stop(step: int) -> bool:
-            return world.any(stopper.reason(step) is not None or saver.has_failed)
+            return saver.agree(step, wants_to_stop=stopper.reason(step) is not None)
 
         try:
             if not stopper.is_past(state.step):
