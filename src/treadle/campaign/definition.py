@@ -18,9 +18,10 @@ from treadle.recipe.fields import (
     Positive,
     Section,
     Share,
+    stated_values,
 )
 from treadle.recipe.overrides import Overrides, apply_overrides, parse_overrides
-from treadle.recipe.schema import Recipe, is_under
+from treadle.recipe.schema import Recipe, is_under, with_edition
 from treadle.recipe.training import LENGTH_KEYS
 from treadle.recipe.validation import validate
 from treadle.recipe.yaml_files import read_yaml
@@ -105,6 +106,11 @@ class Execution(Section):
     """How often a failed trial is tried again, from its newest checkpoint."""
     disk: Disk = Field(default_factory=Disk)
 
+    def in_edition(self, edition: int, recipe: Recipe) -> Self:
+        """This campaign or search, and its `recipe`, with the defaults of that edition."""
+        values = stated_values(self) | {"recipe": stated_values(with_edition(recipe, edition))}
+        return validate(type(self), values, folder=None, origin="", edition=edition)
+
 
 class Campaign(Execution):
     """A grid of settings, trained over seeds and lengths."""
@@ -176,8 +182,7 @@ class Campaign(Execution):
             recipe = Recipe.from_dict(
                 campaign.recipe, of_recipe, folder=file.parent, origin=f"{file}: recipe"
             )
-        stated = recipe.model_dump(mode="json", by_alias=True, exclude_unset=True)
-        return campaign.model_copy(update={"recipe": stated})
+        return campaign.model_copy(update={"recipe": stated_values(recipe)})
 
 
 def read_definition(file: Path, kind: Literal["campaign", "search"]) -> dict[str, Any]:

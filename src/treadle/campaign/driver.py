@@ -58,6 +58,8 @@ def run_campaign(campaign: Campaign, file: Path, out: Path, slurm: SlurmOptions 
 def _lay_out(
     campaign: Campaign, file: Path, folder: CampaignFolder | None
 ) -> tuple[Layout, StoredGrid]:
+    if folder:
+        campaign = campaign.in_edition(folder.edition(), campaign.base_recipe())
     # Until a run has a receipt, the user may still be mending the recipe.
     earlier = StoredGrid.load(folder) if folder and folder.receipted() else None
     layout = lay_out(campaign, file, earlier.warmup_length if earlier else None)

@@ -14,6 +14,7 @@ from treadle.errors import InputError
 from treadle.files import read_manifest, to_json, write_json
 from treadle.launch.slurm.job import job_folder
 from treadle.model.checkpoint_files import seal
+from treadle.recipe.marks import EDITION
 from treadle.run_folder import RunFolder
 
 FORMAT = 1
@@ -85,6 +86,12 @@ class CampaignFolder:
     def manifest(self) -> Path:
         """Marks the folder as a campaign's, and gives its format."""
         return self.path / "campaign.json"
+
+    def edition(self) -> int:
+        """The edition of the defaults that it started with. The first edition recorded none."""
+        if not self.manifest.is_file():
+            return EDITION
+        return int(read_record(self.manifest).get("defaults", 1))
 
     @property
     def grid(self) -> Path:

@@ -14,15 +14,18 @@ from treadle.console import warn
 from treadle.errors import RecipeError
 from treadle.files import json_sha256
 from treadle.optim.schedule import Timeline
+from treadle.recipe.fields import stated_values
+from treadle.recipe.marks import Role
+from treadle.recipe.migration import stored_identity
 from treadle.recipe.overrides import apply_overrides, flatten
-from treadle.recipe.schema import HARDWARE_KEYS, HOUSEKEEPING_KEYS, Recipe, is_under
+from treadle.recipe.schema import Recipe, is_under, keys_with
 from treadle.recipe.training import LENGTH_KEYS
 from treadle.training.preflight import preflight
 from treadle.training.resolve import count_steps, resolve_offline, with_warmup
 
 _PER_RUN_KEYS = ("seed", *(f"train.{key}" for key in LENGTH_KEYS))
 _SCORED_ON = ("tokenizer", "data.seq_len", "data.validation", "data.validation_fraction")
-_INCIDENTAL = HARDWARE_KEYS + HOUSEKEEPING_KEYS
+_INCIDENTAL = keys_with(Role.HARDWARE, Role.HOUSEKEEPING)
 _DECAY_FROM_THE_START = ("cosine", "linear")
 
 Length = tuple[str, float]
@@ -107,13 +110,13 @@ def lay_out(campaign: Campaign, file: Path, warmup_length: Length | None = None)
 
 def shared_identity(recipe: Recipe) -> dict[str, Any]:
     """What decides a run's result, apart from its seed and its length."""
-    keys = recipe.identity().items()
+    keys = stored_identity(recipe).items()
     return {key: value for key, value in keys if value is not None and key not in _PER_RUN_KEYS}
 
 
 def _with_settings(base: Recipe, settings: dict[str, Any], file: Path) -> Recipe:
     # Through JSON, so that a path counts as the file's and not as the command line's.
-    values = json.loads(json.dumps(apply_overrides(base.to_dict(), settings)))
+    values = json.loads(json.dumps(apply_overrides(stated_values(base), settings)))
     origin = f"{file}: with {describe_settings(settings)}"
     return Recipe.from_dict(values, folder=file.parent, origin=origin)
 
@@ -158,7 +161,9 @@ def _identity(recipe: Recipe, settings: dict[str, Any], base: Recipe) -> str:
 def _places(recipe: Recipe) -> dict[str, Any]:
     """The keys that say where the data and the tokenizer lie."""
     keys = flatten(recipe.to_dict())
-    return {k: keys[k] for k in keys.keys() - recipe.identity() if not is_under(k, _INCIDENTAL)}
+    return {
+        k: keys[k] for k in keys.keys() - stored_identity(recipe) if not is_under(k, _INCIDENTAL)
+    }
 
 
 def _cells(

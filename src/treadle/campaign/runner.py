@@ -25,6 +25,8 @@ from treadle.launch.slurm.client import SlurmError
 from treadle.launch.slurm.options import SlurmOptions
 from treadle.launch.slurm.submission import submit
 from treadle.locks import folder_lock
+from treadle.recipe.marks import EDITION
+from treadle.recipe.migration import stored_identity
 from treadle.training.preflight import preflight
 
 SLURM_JOBS = 16
@@ -53,7 +55,7 @@ def open_runner(
     with ExitStack() as stack:
         stack.enter_context(folder_lock(folder.path))
         if not folder.manifest.exists():
-            write_record(folder.manifest, {})
+            write_record(folder.manifest, {"defaults": EDITION})
         runner = Runner(CampaignFolder.open(out), execution, slurm)
         stack.enter_context(handling(interrupt))
         stack.callback(runner.close)
@@ -221,7 +223,9 @@ class Runner:
         if not re.fullmatch(r"[^/.\s][^/\n\r\\]{0,150}", trial.name):
             raise InputError(f"{trial.name!r} cannot name a trial: it must be a plain file name.")
         path = self.folder.request(trial.name)
-        if path.exists() and read_record(path)["identity"] != json_sha256(trial.recipe.identity()):
+        if path.exists() and read_record(path)["identity"] != json_sha256(
+            stored_identity(trial.recipe)
+        ):
             raise InputError(
                 f"{self.folder.path} has a trial {trial.name} with another recipe. "
                 "Undo the change, or choose another folder."
@@ -237,7 +241,7 @@ class Runner:
         if path.exists() and saved_step(self.folder, trial.name):
             parent = read_record(path)["parent"]  # Its checkpoints descend from that one.
         request = {
-            "identity": json_sha256(trial.recipe.identity()),
+            "identity": json_sha256(stored_identity(trial.recipe)),
             "recipe": recipe.to_dict(),
             "parent": parent,
         }

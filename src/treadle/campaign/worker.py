@@ -18,15 +18,12 @@ from treadle.launch.local import train_here
 from treadle.launch.slurm.ranks import rank_variables
 from treadle.locks import folder_lock
 from treadle.model.checkpoint_files import open_checkpoint
+from treadle.recipe.marks import Role
 from treadle.recipe.overrides import flatten
-from treadle.recipe.schema import Recipe, is_under
-from treadle.recipe.training import LENGTH_KEYS
+from treadle.recipe.schema import Recipe, is_under, keys_with
 from treadle.run_folder import Result
 
-_NOT_COMPILED = (
-    *("seed", "optimizer", "schedule", "checkpoint", "logging", "data.sources"),
-    *(f"train.{key}" for key in LENGTH_KEYS),
-)
+_NOT_COMPILED = keys_with(Role.NOT_COMPILED)
 _own_code = functools.cache(code_sha256)
 
 

@@ -63,11 +63,12 @@ def finetune(
         Save and stop after this step, with exit code 75.
     """
     from treadle.training.finetune import finetune_recipe
+    from treadle.training.preflight import edition_at
 
     slurm.options(nproc)  # A stray flag is refused before the file is read.
     columns = {"question": question, "answer": answer, "context": context, "system": system}
     rows = {"limit": limit, "config": config, "split": split}
     source = {**columns, **rows, "loss_on": loss_on, "loop_drills": loop_drills}
     given = {key: value for key, value in source.items() if value is not None}
-    recipe = finetune_recipe(model, file, overrides, given)
+    recipe = finetune_recipe(model, file, overrides, given, edition_at(out.expanduser()))
     return run_recipe(recipe, out, nproc=nproc, stop_at=stop_at, slurm=slurm, as_json=json)

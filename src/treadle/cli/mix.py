@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import App, Parameter
 
+from treadle.campaign.folder import CampaignFolder
 from treadle.cli.output import JsonFlag, show
 from treadle.cli.slurm_options import NO_SLURM, SlurmFlags, TrialNprocFlag
 from treadle.console import short_count
@@ -101,6 +102,9 @@ def search(
     from treadle.mixture.search import run_search
 
     try:
+        if out:
+            edition = CampaignFolder(out).edition()
+            definition = definition.in_edition(edition, definition.proxy_recipe())
         setup = set_up(definition)
     except InputError as error:
         raise type(error)(f"{file}: {error}") from error

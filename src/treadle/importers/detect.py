@@ -17,6 +17,7 @@ from treadle.importers.olmo import OLMO
 from treadle.importers.places import Places
 from treadle.importers.reading import read_file
 from treadle.importers.translation import Account, Format, Note, Original, Translation, overlaps
+from treadle.recipe.migration import migrated
 from treadle.recipe.overrides import Overrides, apply_overrides
 from treadle.recipe.schema import Recipe, is_under
 from treadle.recipe.validation import dotted_keys
@@ -73,7 +74,9 @@ def read_recipe(path: str | os.PathLike[str], overrides: Overrides = ()) -> Reci
         values = as_mapping(values, file)
         if changes.waived or changes.moves:
             raise RecipeError(f"{WAIVE} and {RELOCATE} apply only to another trainer's file.")
-        return Recipe.from_dict(changes.applied(values), folder=file.parent, origin=str(file))
+        return Recipe.from_dict(
+            changes.applied(migrated(values)), folder=file.parent, origin=str(file)
+        )
     if found in (CLIMB, CAMPAIGN_RECORD):
         raise RecipeError(
             f"{file} holds many runs ({found.name}). Translate it with `treadle import`."

@@ -66,7 +66,7 @@ def check_run(
     from treadle.training.resume import check_folder
     from treadle.training.run import train
 
-    prepared = preflight(recipe, out)
+    prepared = preflight(recipe, out, continue_from)
     if check_folder(prepared, out, continue_from):
         return prepared.recipe, train(prepared.recipe, out)  # Says so, and takes in late scores.
     check_layout(prepared.recipe, devices)

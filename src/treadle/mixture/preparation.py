@@ -20,6 +20,9 @@ from treadle.mixture.proposals import sample_mixtures
 from treadle.mixture.tables import read_mixtures
 from treadle.mixture.targets import target_task, task_tokens
 from treadle.mixture.weights import Array, limit_shares, normalise, token_limits
+from treadle.recipe.fields import stated_values
+from treadle.recipe.marks import deciding_keys
+from treadle.recipe.migration import stored_identity
 from treadle.recipe.schema import Recipe
 from treadle.recipe.validation import validate
 from treadle.training.preflight import Prepared, preflight
@@ -66,9 +69,12 @@ class Setup:
         digest = hashlib.sha256()
         for ids in (ids for rows in self.target_tokens.values() for ids in rows):
             digest.update(ids.tobytes())
-        tasks = [task.model_dump(exclude={"path"}) for task in self.proxy.eval.tasks]
+        tasks = [
+            task.model_dump(include=set(deciding_keys(task)) - {"path"})
+            for task in self.proxy.eval.tasks
+        ]
         return {
-            "recipe": json_sha256(self.proxy.identity()),
+            "recipe": json_sha256(stored_identity(self.proxy)),
             "pool": json_sha256({name: one.fingerprint for name, one in self.sources.items()}),
             "set of targets": json_sha256([tasks, digest.hexdigest()]),
         }
@@ -109,7 +115,9 @@ def set_up(search: Search) -> Setup:
     if search.candidates is not None:
         read_candidates(search.candidates, list(stated.data.sources))
     base = with_weights(without_reports(stated), None)
-    larger = Recipe.from_dict(base.to_dict(), search.confirm.overrides, origin="confirm.overrides")
+    larger = Recipe.from_dict(
+        stated_values(base), search.confirm.overrides, origin="confirm.overrides"
+    )
     proxy = _scored(base, search, base.data.seq_len, for_verdict=False)
     judge = _scored(larger, search, base.data.seq_len, for_verdict=True)
     prepared, judge_prepared = preflight(proxy), preflight(judge)
@@ -139,7 +147,7 @@ def set_up(search: Search) -> Setup:
 
 def with_weights(recipe: Recipe, weights: dict[str, float] | None) -> Recipe:
     """Weights are shares of the tokens. None mixes by size."""
-    values = recipe.to_dict()
+    values = stated_values(recipe)
     values["data"]["weights_count"] = "tokens"
     for name, source in values["data"]["sources"].items():  # A name may hold a dot.
         source["weight"] = weights and weights[name]
@@ -182,7 +190,7 @@ def _check_recipe(recipe: Recipe) -> None:
 
 def _scored(recipe: Recipe, search: Search, seq_len: int, *, for_verdict: bool) -> Recipe:
     tasks = [
-        target_task(name, target, seq_len, for_verdict=for_verdict).model_dump()
+        stated_values(target_task(name, target, seq_len, for_verdict=for_verdict))
         for name, target in search.targets.items()
     ]
     return recipe.with_overrides({"eval.tasks": tasks, "eval.tasks_every": _NEVER})

@@ -28,6 +28,7 @@ from treadle.mixture.preparation import Setup, with_weights
 from treadle.mixture.proposals import propose_round
 from treadle.mixture.targets import costs, importance
 from treadle.mixture.verdict import CHOSEN, Verdict
+from treadle.recipe.migration import stored_identity
 from treadle.reports.scores import read_task_scores
 
 _Weights = dict[str, dict[str, float]]
@@ -189,7 +190,7 @@ class _Driver:
         for mixture, weights in mixtures.items():
             recipe = with_weights(setup.judge, weights)
             for seed in seeds:
-                name = f"{mixture}-{json_sha256(recipe.identity())[:6]}-seed{seed}"
+                name = f"{mixture}-{json_sha256(stored_identity(recipe))[:6]}-seed{seed}"
                 trials[mixture, seed] = Trial(name, recipe.with_overrides({"seed": seed}))
         note(f"Confirming: the chosen, natural and uniform mixtures, with {len(seeds)} seeds each.")
         results = self._runner.run(list(trials.values()))

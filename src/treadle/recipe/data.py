@@ -14,6 +14,7 @@ from treadle.recipe.fields import (
     Share,
     parse_share,
 )
+from treadle.recipe.marks import Added, Role
 
 COLUMN_KEYS = ("question", "answer", "context", "system")
 EXAMPLE_KEYS = (*COLUMN_KEYS, "loss_on", "loop_drills")
@@ -23,7 +24,7 @@ DEFAULT_SEQ_LEN = 1024
 class SourceSpec(Section):
     """Text, token files, or questions and chats. A bare path stands for `{path: ...}`."""
 
-    path: LocalPath | list[LocalPath] | None = None
+    path: Annotated[LocalPath | list[LocalPath] | None, Role.PLACE] = None
     """Files, folders or globs."""
     hub: str | None = None
     """A Hugging Face dataset, instead of `path`."""
@@ -53,7 +54,7 @@ class SourceSpec(Section):
     """The column of system messages."""
     loss_on: Literal["answers", "all"] = "answers"
     """For examples: train on the answers and their end-of-turn token, or on every token."""
-    loop_drills: Share | None = None
+    loop_drills: Annotated[Share | None, Added(1, before=None)] = None
     """The part of the training examples that also teach the model to leave a loop."""
 
     @model_validator(mode="before")
@@ -83,7 +84,7 @@ class SourceSpec(Section):
 class Data(Section):
     """What the model reads."""
 
-    sources: dict[str, SourceSpec] = Field(min_length=1)
+    sources: Annotated[dict[str, SourceSpec], Role.NOT_COMPILED] = Field(min_length=1)
     """The sources, by name."""
     seq_len: Count = DEFAULT_SEQ_LEN
     """Tokens in a row; for examples, the most that one may have."""
@@ -105,7 +106,7 @@ class Data(Section):
     """Put the tokenizer's EOS after each raw document."""
     eos_id: CountOrZero | None = None
     """The id that ends a document, where it is not the tokenizer's EOS."""
-    cache_dir: LocalPath | None = None
+    cache_dir: Annotated[LocalPath | None, Role.HOUSEKEEPING] = None
     """Where raw files are kept once tokenized. Default: $TREADLE_CACHE, else ~/.cache/treadle."""
 
     @model_validator(mode="after")

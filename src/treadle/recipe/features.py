@@ -15,6 +15,7 @@ from treadle.recipe.fields import (
     Section,
     Share,
 )
+from treadle.recipe.marks import Role
 
 
 def _regular_expression(pattern: str) -> str:
@@ -66,7 +67,7 @@ class Float8(Section):
     """Round scales down to powers of two. Default: as `recipe` has it."""
     filter: LayerPattern = r"layers\."
     """A regular expression, searched in the names of the blocks' linear layers."""
-    until: Share = 1.0
+    until: Annotated[Share, Role.TIMELINE] = 1.0
     """The part of the run after which products go back to `train.precision`."""
 
 
@@ -110,7 +111,7 @@ class Gossip(Section):
     """Who averages with whom."""
     scheme: Literal["awc", "atc"] = "awc"
     """Mix before the update (adapt while combining), or after it (adapt, then combine)."""
-    adaptive_consensus: AdaptiveConsensus | None = None
+    adaptive_consensus: Annotated[AdaptiveConsensus | None, Role.TIMELINE] = None
 
 
 class Lora(Section):

@@ -6,9 +6,10 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
 from treadle.hub import HUB_ID
+from treadle.recipe.marks import EDITION, earlier_defaults
 
 _COUNT = re.compile(r"(\d{1,30}(?:\.\d{0,30})?(?:e\+?\d{1,2})?)\s*([kmbt]?)")
 _POWERS = {"": 0, "k": 3, "m": 6, "b": 9, "t": 12}
@@ -26,6 +27,19 @@ class Section(BaseModel):
         coerce_numbers_to_str=True,
         defer_build=True,
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_the_edition(cls, values: Any, info: ValidationInfo) -> Any:
+        edition = (info.context or {}).get("edition", EDITION)
+        if edition == EDITION or not isinstance(values, dict):
+            return values
+        return earlier_defaults(cls, edition) | values
+
+
+def stated_values(section: Section) -> dict[str, Any]:
+    """The keys that were given. The others stay open to the defaults of any edition."""
+    return section.model_dump(mode="json", by_alias=True, exclude_unset=True)
 
 
 class OverrideText(str):

@@ -62,6 +62,8 @@ def apply_overrides(values: Mapping[str, Any], overrides: Overrides) -> dict[str
             if section.get(last) != value:
                 dependents = _DEPENDENTS.get(last, ())
                 outdated += [d for d in dependents if not _is_set([*parents, d], parsed)]
+            if key == "optimizer.name" and value == "adamw" and "optimizer.momentum" not in parsed:
+                outdated.append("momentum")  # It is Muon's.
             for other in outdated:
                 section.pop(other, None)
         section[last] = _plain_copy(value, text=OverrideText)

@@ -11,7 +11,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from treadle.recipe.schema import HARDWARE_KEYS, HOUSEKEEPING_KEYS, Recipe
+from treadle.recipe.marks import Role
+from treadle.recipe.schema import Recipe, keys_with
 from treadle.recipe.validation import inner_section
 from treadle.recipe.yaml_files import MAX_BYTES, MAX_DEPTH, MAX_VALUES
 
@@ -20,7 +21,8 @@ _TYPE_NAMES = {int: "whole number", float: "number", str: "text", bool: "true or
 
 def reference() -> str:
     hardware, housekeeping = (
-        ", ".join(f"`{key}`" for key in keys) for keys in (HARDWARE_KEYS, HOUSEKEEPING_KEYS)
+        ", ".join(f"`{key}`" for key in keys_with(role))
+        for role in (Role.HARDWARE, Role.HOUSEKEEPING)
     )
     introduction = f"""# Recipe reference
 

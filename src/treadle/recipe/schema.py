@@ -4,39 +4,21 @@ import os
 from collections.abc import Mapping, Sequence
 from functools import reduce
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
 from treadle.recipe.data import Data
 from treadle.recipe.features import Float8, Gossip, Lora, Parallel, Quantize
-from treadle.recipe.fields import PathOrHubId, Section
+from treadle.recipe.fields import PathOrHubId, Section, stated_values
 from treadle.recipe.housekeeping import Checkpoint, Eval, Logging
+from treadle.recipe.marks import EDITION, Role, deciding_keys
+from treadle.recipe.migration import migrated
 from treadle.recipe.model import Model
 from treadle.recipe.overrides import Overrides, apply_overrides, flatten
 from treadle.recipe.training import Optimizer, Schedule, Train
-from treadle.recipe.validation import validate
+from treadle.recipe.validation import dotted_keys, validate
 from treadle.recipe.yaml_files import dump_yaml, read_yaml
-
-HARDWARE_KEYS = (
-    "parallel",
-    "train.micro_batch_size",
-    "train.compile",
-    "train.device",
-    "train.kernels",
-    "train.recompute_every",
-    "train.activation_memory_budget",
-    "train.tf32",
-    "train.reduced_precision_reduction",
-)
-HOUSEKEEPING_KEYS = (
-    "checkpoint",
-    "eval",
-    "logging",
-    "data.cache_dir",
-    "train.time_limit",
-    "train.max_bad_steps",
-)
 
 _CONFLICTS = (
     ("gossip", "parallel.shard", "each worker keeps a whole model"),
@@ -54,22 +36,31 @@ _CONFLICTS = (
 class Recipe(Section):
     """Everything that decides a run. Only `model` and `data.sources` are required."""
 
-    seed: int = Field(42, ge=0, lt=2**63)
+    defaults: int = Field(EDITION, ge=1, le=EDITION, strict=True)
+    """The edition of the defaults for the keys that are left out. A run, campaign or search that
+    has begun keeps its own."""
+    seed: Annotated[int, Role.NOT_COMPILED] = Field(42, ge=0, lt=2**63)
     """Decides the initial weights and the order of the data."""
     model: Model
-    tokenizer: PathOrHubId | None = None
+    tokenizer: Annotated[PathOrHubId | None, Role.PLACE] = None
     """A folder, file or hub id, or `bytes`. Default: that of `model.from`, else that of prepared
     sources, else `bytes`."""
-    tokenizer_revision: str | None = None
+    tokenizer_revision: Annotated[str | None, Role.PLACE] = None
     """The hub branch, tag or commit of `tokenizer`. The saved recipe records the commit."""
     data: Data
     train: Train = Field(default_factory=Train)
-    optimizer: Optimizer = Field(default_factory=Optimizer)
-    schedule: Schedule = Field(default_factory=Schedule)
-    checkpoint: Checkpoint = Field(default_factory=Checkpoint)
-    eval: Eval = Field(default_factory=Eval)
-    logging: Logging = Field(default_factory=Logging)
-    parallel: Parallel = Field(default_factory=Parallel)
+    optimizer: Annotated[Optimizer, Role.NOT_COMPILED] = Field(default_factory=Optimizer)
+    schedule: Annotated[Schedule, Role.TIMELINE, Role.NOT_COMPILED] = Field(
+        default_factory=Schedule
+    )
+    checkpoint: Annotated[Checkpoint, Role.HOUSEKEEPING, Role.NOT_COMPILED] = Field(
+        default_factory=Checkpoint
+    )
+    eval: Annotated[Eval, Role.HOUSEKEEPING] = Field(default_factory=Eval)
+    logging: Annotated[Logging, Role.HOUSEKEEPING, Role.NOT_COMPILED] = Field(
+        default_factory=Logging
+    )
+    parallel: Annotated[Parallel, Role.HARDWARE] = Field(default_factory=Parallel)
     float8: Float8 | None = None
     quantize: Quantize | None = None
     gossip: Gossip | None = None
@@ -114,11 +105,13 @@ class Recipe(Section):
         origin: str = "recipe",
     ) -> Self:
         """Check nested values. Paths are relative to `folder`; errors start with `origin`."""
-        return validate(cls, apply_overrides(values, overrides), folder=folder, origin=origin)
+        values = apply_overrides(migrated(values), overrides)
+        edition = next((n for n in range(1, EDITION) if n == values.get("defaults")), EDITION)
+        return validate(cls, values, folder=folder, origin=origin, edition=edition)
 
     def with_overrides(self, overrides: Overrides) -> Self:
         """A copy with `["train.steps=100"]` or `{"train.steps": 100}` applied."""
-        return self.from_dict(self.to_dict(), overrides)
+        return self.from_dict(stated_values(self), overrides)
 
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json", by_alias=True)
@@ -137,15 +130,22 @@ class Recipe(Section):
 
         Where the data and the tokenizer lie is left out: fingerprints say what they are.
         """
-        ignored = (*HARDWARE_KEYS, *HOUSEKEEPING_KEYS, "tokenizer", "tokenizer_revision")
-        momentum = self.optimizer.momentum_for(from_model=self.model.from_ is not None)
-        return {
-            key: value
-            for key, value in (flatten(self.to_dict()) | {"optimizer.momentum": momentum}).items()
-            if not is_under(key, ignored)
-            and not (key.startswith("data.") and key.endswith(".path"))
-            and not (key.endswith(".loop_drills") and not value)
-        }
+        values = flatten(self.to_dict())
+        return {key: values[key] for key in deciding_keys(self) if key != "defaults"}
+
+
+def keys_with(*roles: Role) -> tuple[str, ...]:
+    """The dotted keys and sections of a recipe that are marked with one of `roles`."""
+    return tuple(key for role in roles for key in dotted_keys(Recipe, role=role))
+
+
+HARDWARE_KEYS = keys_with(Role.HARDWARE)
+
+
+def with_edition(recipe: Recipe, edition: int) -> Recipe:
+    """The recipe with that edition's defaults, unless it names an edition itself."""
+    is_named = "defaults" in recipe.model_fields_set
+    return recipe if is_named else recipe.with_overrides({"defaults": edition})
 
 
 def is_under(key: str, prefixes: Sequence[str]) -> bool:

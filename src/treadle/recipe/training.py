@@ -14,6 +14,7 @@ from treadle.recipe.fields import (
     Section,
     Share,
 )
+from treadle.recipe.marks import Role
 
 LENGTH_KEYS = ("steps", "tokens", "tokens_per_parameter", "epochs")
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -23,43 +24,43 @@ ParameterKind = Literal["matrices", "embedding", "head", "norms", "biases"]
 class Train(Section):
     """The length of the run and the work of one step."""
 
-    steps: Count | None = None
+    steps: Annotated[Count | None, Role.TIMELINE, Role.NOT_COMPILED] = None
     """The length in updates. Give one of the four lengths. Default: 20 tokens per parameter, or
     one epoch for a run that starts from a model."""
-    tokens: Count | None = None
+    tokens: Annotated[Count | None, Role.TIMELINE, Role.NOT_COMPILED] = None
     """The length in tokens, rounded to the nearest step."""
-    tokens_per_parameter: Positive | None = None
+    tokens_per_parameter: Annotated[Positive | None, Role.TIMELINE, Role.NOT_COMPILED] = None
     """The length in tokens per parameter, rounded to the nearest step."""
-    epochs: Positive | None = None
+    epochs: Annotated[Positive | None, Role.TIMELINE, Role.NOT_COMPILED] = None
     """The length in passes over all the sources' rows, rounded up to a whole step."""
     batch_size: Count = 32
     """Sequences, or examples, in one update, over all devices."""
-    micro_batch_size: Count | Auto = "auto"
+    micro_batch_size: Annotated[Count | Auto, Role.HARDWARE] = "auto"
     """Sequences that one device handles at once. It changes only rounding and float8 scales."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """The type of the matrix products; `auto` is bf16 where the hardware is faster in it. Weights,
     gradients and moments stay in fp32."""
-    compile: bool | Auto = "auto"
+    compile: Annotated[bool | Auto, Role.HARDWARE] = "auto"
     """Compile the blocks and the loss; `auto` does when the run is long enough to repay it, unless
     a CPU's blocks can be fused."""
-    device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
+    device: Annotated[Literal["auto", "cuda", "mps", "cpu"], Role.HARDWARE] = "auto"
     """`auto` takes the first of these that the machine has."""
-    kernels: Literal["auto", "plain"] = "auto"
+    kernels: Annotated[Literal["auto", "plain"], Role.HARDWARE] = "auto"
     """On a CPU, `auto` measures which kernels are fastest; `plain` keeps to PyTorch's."""
-    recompute_every: CountOrZero = 0
+    recompute_every: Annotated[CountOrZero, Role.HARDWARE] = 0
     """Recompute the activations of every n-th block in the backward pass: 1 is all, 0 none."""
-    activation_memory_budget: Share | None = None
+    activation_memory_budget: Annotated[Share | None, Role.HARDWARE] = None
     """The part of the activations that the compiler may keep; it recomputes the others."""
-    tf32: bool = False
+    tf32: Annotated[bool, Role.HARDWARE] = False
     """Allow TF32 for fp32 products on CUDA."""
-    reduced_precision_reduction: bool = True
+    reduced_precision_reduction: Annotated[bool, Role.HARDWARE] = True
     """Allow bf16 partial sums inside bf16 products on CUDA."""
     z_loss: NonNegative = 0.0
     """The weight of the squared log-partition penalty. The logged loss leaves it out."""
-    max_bad_steps: Count = 10
+    max_bad_steps: Annotated[Count, Role.HOUSEKEEPING] = 10
     """An update with a non-finite loss or gradient is skipped. This many in a row end the run
     as `diverged`."""
-    time_limit: Seconds | None = None
+    time_limit: Annotated[Seconds | None, Role.HOUSEKEEPING] = None
     """Save and stop, with exit code 75, this long after the command starts: `45m`, `4h`."""
     final_model: Literal["last", "best"] = "last"
     """Whether `model/` holds the last weights or those with the lowest validation loss."""
@@ -74,17 +75,13 @@ class Train(Section):
         return self
 
 
-_MOMENTUM = {"muon": 0.9, "adamw": 0.95}
-"""AdamW does not use it, but the identities of its stored runs include this value."""
-
-
 class Optimizer(Section):
     """How gradients become updates."""
 
     name: Literal["auto", "adamw", "muon"] = "auto"
     """`muon` orthogonalises the updates of the blocks' matrices, scaled to AdamW's size, and leaves
     the rest to AdamW. `auto` is `muon` from scratch and `adamw` from a model."""
-    lr: NonNegative | None = None
+    lr: Annotated[NonNegative | None, Role.TIMELINE] = None
     """The peak rate. Default: 0.1 / sqrt(width) from scratch, 5e-5 from a model, 3e-4 with LoRA."""
     beta1: Beta = 0.9
     """AdamW's decay of the first moment."""
@@ -94,27 +91,17 @@ class Optimizer(Section):
     """AdamW's guard against division by zero."""
     momentum: Beta | None = None
     """Muon's Nesterov momentum. Default: 0.9."""
-    weight_decay: NonNegative = 0.1
+    weight_decay: Annotated[NonNegative, Role.TIMELINE] = 0.1
     """Decoupled decay, multiplied by the rate."""
     decayed: list[ParameterKind] = ["matrices", "embedding", "head"]
     """Which parameters decay. A tied head counts as the embedding."""
-    weight_decay_until: Share = 1.0
+    weight_decay_until: Annotated[Share, Role.TIMELINE] = 1.0
     """The part of the run after which nothing decays."""
     clip: Positive | None = 1.0
     """The largest norm of the whole gradient; null for no clipping."""
 
     def name_for(self, *, from_model: bool) -> str:
         return self.name if self.name != "auto" else "adamw" if from_model else "muon"
-
-    def momentum_for(self, *, from_model: bool) -> float:
-        stated = None if self.name == "adamw" else self.momentum
-        return _MOMENTUM[self.name_for(from_model=from_model)] if stated is None else stated
-
-    @model_validator(mode="after")
-    def _momentum_is_muons(self) -> Self:
-        if self.name == "adamw" and self.momentum not in (None, *_MOMENTUM.values()):
-            raise ValueError("momentum is Muon's; AdamW's is beta1")
-        return self
 
 
 class Schedule(Section):

@@ -9,17 +9,23 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from treadle.errors import RecipeError
+from treadle.recipe.marks import EDITION, Role
 
 SectionT = TypeVar("SectionT", bound=BaseModel)
 _MOST_PROBLEMS = 10
 
 
 def validate(
-    section: type[SectionT], values: Mapping[str, Any], *, folder: Path | None, origin: str
+    section: type[SectionT],
+    values: Mapping[str, Any],
+    *,
+    folder: Path | None,
+    origin: str,
+    edition: int = EDITION,
 ) -> SectionT:
     """Build `section`. Paths are relative to `folder`, and each error starts with `origin`."""
     try:
-        return section.model_validate(values, context={"folder": folder})
+        return section.model_validate(values, context={"folder": folder, "edition": edition})
     except ValidationError as error:
         problems: dict[str, list[str]] = {}
         for detail in error.errors():
@@ -39,14 +45,17 @@ def inner_section(annotation: Any) -> type[BaseModel] | None:
     return next(filter(None, map(inner_section, get_args(annotation))), None)
 
 
-def dotted_keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
-    """Every key at or below a section. NAME stands for a name of the user's own."""
+def dotted_keys(
+    section: type[BaseModel], prefix: str = "", role: Role | None = None
+) -> Iterator[str]:
+    """Every key at or below a section, or those with `role`. NAME stands for a user's own name."""
     for name, field in section.model_fields.items():
         key = prefix + (field.alias or name)
-        yield key
+        if role is None or role in field.metadata:
+            yield key
         if inner := inner_section(field.annotation):
             named = get_origin(field.annotation) is dict
-            yield from dotted_keys(inner, f"{key}.NAME." if named else f"{key}.")
+            yield from dotted_keys(inner, f"{key}.NAME." if named else f"{key}.", role)
 
 
 def _describe(root: type[BaseModel], detail: ErrorDetails) -> tuple[str, str]:

@@ -8,20 +8,13 @@ from typing import Any
 
 from treadle.model.checkpoint_files import StoredCheckpoint
 from treadle.optim.schedule import Timeline
-from treadle.recipe.schema import is_under
+from treadle.recipe.marks import Role
+from treadle.recipe.schema import is_under, keys_with
 from treadle.recipe.training import LENGTH_KEYS
 from treadle.training.preflight import Prepared
 
 _LENGTH = tuple(f"train.{key}" for key in LENGTH_KEYS)
-_TIMELINE = (
-    *_LENGTH,
-    "schedule",
-    "optimizer.lr",
-    "optimizer.weight_decay",
-    "optimizer.weight_decay_until",
-    "float8.until",
-    "gossip.adaptive_consensus",
-)
+_TIMELINE = keys_with(Role.TIMELINE)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from treadle.data.tables.records import TABLE_SUFFIXES, table_suffix
 from treadle.hub import is_hub_id
 from treadle.model.stored import find_model
 from treadle.recipe.data import COLUMN_KEYS
+from treadle.recipe.marks import EDITION
 from treadle.recipe.overrides import Overrides, apply_overrides, flatten, parse_overrides
 from treadle.recipe.schema import Recipe
 from treadle.text.tokenizer import load_tokenizer
@@ -25,12 +26,16 @@ _VALIDATIONS = 6
 
 
 def finetune_recipe(
-    model: str, file: str, overrides: Overrides = (), source: Mapping[str, Any] | None = None
+    model: str,
+    file: str,
+    overrides: Overrides = (),
+    source: Mapping[str, Any] | None = None,
+    edition: int = EDITION,
 ) -> Recipe:
     """Train `model` on a file or hub dataset. `source` holds more keys for it, such as columns."""
     is_dataset = is_hub_id(file) and table_suffix(Path(file)) not in TABLE_SUFFIXES
     keys = {"hub" if is_dataset else "path": file, "kind": "examples", **(source or {})}
-    values = {"model": {"from": model}, "data": {"sources": {SOURCE: keys}}}
+    values = {"defaults": edition, "model": {"from": model}, "data": {"sources": {SOURCE: keys}}}
     stated = flatten(parse_overrides(overrides))
 
     def recipe_with(defaults: Mapping[str, Any]) -> Recipe:

@@ -11,13 +11,15 @@ from treadle.errors import CheckpointError, RecipeError
 from treadle.extras import require
 from treadle.files import json_sha256
 from treadle.hub import is_hub_id
-from treadle.model.checkpoint_files import StoredCheckpoint, open_checkpoint
+from treadle.model.checkpoint_files import StoredCheckpoint, is_checkpoint, open_checkpoint
 from treadle.model.stored import StoredModel, find_model
 from treadle.optim.schedule import Timeline
 from treadle.quantize.groups import check_transforms
+from treadle.recipe.marks import EDITION
+from treadle.recipe.migration import stored_identity
 from treadle.recipe.model import Carry, Init, Shape
 from treadle.recipe.overrides import flatten
-from treadle.recipe.schema import Recipe
+from treadle.recipe.schema import Recipe, with_edition
 from treadle.run_folder import RunFolder
 from treadle.text.chat import reply_stop_ids
 from treadle.text.tokenizer import Tokenizer, load_tokenizer
@@ -53,7 +55,7 @@ class Prepared:
 
     @cached_property
     def identity(self) -> dict[str, str]:
-        settings = json_sha256(self.recipe.identity())
+        settings = json_sha256(stored_identity(self.recipe))
         return {"recipe": settings, "data": json_sha256(self.fingerprints)}
 
     @property
@@ -70,8 +72,11 @@ class Prepared:
         }
 
 
-def preflight(recipe: Recipe, out: Path | None = None) -> Prepared:
-    """With `out`, a run that has begun there keeps its hub commits and outlives its base model."""
+def preflight(
+    recipe: Recipe, out: Path | None = None, continue_from: Path | None = None
+) -> Prepared:
+    """A run that has begun in `out` keeps its defaults and hub commits, and outlives its base."""
+    recipe = with_edition(recipe, edition_at(out, continue_from))
     saved = _newest_readable(RunFolder(out)) if out else None
     if saved:
         recipe = _pin(recipe, saved.recipe)
@@ -108,6 +113,19 @@ def preflight(recipe: Recipe, out: Path | None = None) -> Prepared:
     prepared = Prepared(recipe, shape, steps, tokenizer, corpus, base)
     prepared.timeline.at(steps)  # Refuses now what it would refuse late in the run.
     return prepared
+
+
+def edition_at(*places: Path | None) -> int:
+    """The edition of the defaults that the first of these runs or checkpoints started with."""
+    for path in filter(None, places):
+        folder = RunFolder(path)
+        if is_checkpoint(path):
+            return open_checkpoint(path).recipe.defaults
+        if checkpoint := _newest_readable(folder):
+            return checkpoint.recipe.defaults
+        if folder.has_saved_recipe() and folder.result.exists():
+            return Recipe.load(folder.recipe).defaults
+    return EDITION
 
 
 def _newest_readable(folder: RunFolder) -> StoredCheckpoint | None:

@@ -64,8 +64,11 @@ def with_shape(recipe: Recipe, shape: Shape) -> Recipe:
     from_model = recipe.model.from_ is not None
     changes: dict[str, Any] = {f"model.{key}": v for key, v in shape.model_dump().items()}
     changes["model.rope_scaling"] = changes["model.rope_scaling"] or "none"
-    changes["optimizer.name"] = recipe.optimizer.name_for(from_model=from_model)
-    changes["optimizer.momentum"] = recipe.optimizer.momentum_for(from_model=from_model)
+    changes["optimizer.name"] = name = recipe.optimizer.name_for(from_model=from_model)
+    if name == "muon" and recipe.optimizer.momentum is None:
+        changes["optimizer.momentum"] = 0.9
+    if name == "adamw" and recipe.optimizer.momentum is not None and recipe.defaults > 1:
+        raise RecipeError("optimizer: momentum is Muon's; AdamW's is beta1")
     if recipe.optimizer.lr is None:
         from_scratch = float(f"{0.1 / math.sqrt(shape.width):.2g}")
         changes["optimizer.lr"] = 3e-4 if recipe.lora else 5e-5 if from_model else from_scratch

@@ -42,7 +42,8 @@ def train(
         raise InputError(f"--stop-at must be a step from 1 on, not {stop_at}.")
     folder = RunFolder(Path(out).expanduser().absolute())
     earlier = None if continue_from is None else Path(continue_from).expanduser().absolute()
-    prepared = preflight(recipe if isinstance(recipe, Recipe) else Recipe.load(recipe), folder.path)
+    recipe = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
+    prepared = preflight(recipe, folder.path, earlier)
     processes = int(os.environ.get("WORLD_SIZE", "1"))
     if processes == 1 and folder.result.exists():  # A run that has ended needs no torch to say so.
         with folder_lock(folder.path):
