@@ -14,7 +14,7 @@ from support.runs import assert_identical, tensors
 from support.tiny import tiny_recipe
 from treadle.run_folder import RunFolder
 
-OFTEN = {"checkpoint.every": 2, "checkpoint.keep": 1}
+OFTEN = {"checkpoint.every": 2, "checkpoint.keep": 1, "schedule.name": "cosine"}
 
 SLOW_RANK = """
 import json, sys, time, treadle
