@@ -1,12 +1,14 @@
 """Watching real runs, with the trackers' own readers."""
 
 import json
+import shutil
 import struct
 import sys
 
 import pytest
 
 from support.evals import hellaswag_rows, write_rows
+from support.imports import offline_wandb
 from support.runs import train_on_ranks
 from support.tiny import tiny_recipe
 from treadle.errors import InputError
@@ -60,32 +62,50 @@ def wandb_records(path):
             pieces = b""
 
 
+def wandb_histories(run):
+    """What each W&B run was sent, by its id, project, group, entity and name."""
+    histories = {}
+    for path in sorted(run.path.glob("wandb/offline-run-*/*.wandb")):
+        records = list(wandb_records(path))
+        start = next(record.run for record in records if record.HasField("run"))
+        key = (start.run_id, start.project, start.run_group, start.entity, start.display_name)
+        histories.setdefault(key, []).extend(
+            {item.key or item.nested_key[0]: json.loads(item.value_json) for item in r.history.item}
+            for r in records
+            if r.HasField("history")
+        )
+    return histories
+
+
 @pytest.mark.external
 def test_weights_and_biases_sees_the_metrics_offline(tmp_path, monkeypatch):
-    import wandb
-
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    for name in ("CACHE", "CONFIG", "DATA"):
-        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
     options = {"mode": "offline", "project": "loom", "group": "weft", "entity": "mill"}
-    try:
+    with offline_wandb(monkeypatch, tmp_path):
         run = stopped_and_resumed(tmp_path, {"logging.wandb": options})
-    finally:
-        wandb.teardown()
-    files = sorted(run.path.glob("wandb/offline-run-*/*.wandb"))
-    records = [record for path in files for record in wandb_records(path)]
-    starts = [record.run for record in records if record.HasField("run")]
-    (identity,) = {(s.run_id, s.project, s.run_group, s.entity, s.display_name) for s in starts}
+    [(identity, history)] = wandb_histories(run).items()
     assert identity[1:] == ("loom", "weft", "mill", "run")
-    history = [
-        {item.key or item.nested_key[0]: json.loads(item.value_json) for item in r.history.item}
-        for r in records
-        if r.HasField("history")
-    ]
     for key in KEYS:
         assert len(curve(history, key)) >= 3
         assert curve(history, key) == pytest.approx(curve(run.read_metrics(), key))
+
+
+@pytest.mark.external
+@pytest.mark.parametrize(("steps", "wandb_runs"), [(20, 1), (30, 2)], ids=["crash", "extension"])
+def test_weights_and_biases_has_repeated_steps_once(tmp_path, monkeypatch, steps, wandb_runs):
+    keys = {"logging.wandb": {"mode": "offline"}, "checkpoint.keep_at": [4], "train.steps": 20}
+    recipe, run = tiny_recipe(tmp_path, keys), RunFolder(tmp_path / "run")
+    with offline_wandb(monkeypatch, tmp_path):
+        train(recipe, run.path, stop_at=8 if steps == 20 else None)
+        if steps == 20:
+            shutil.rmtree(run.checkpoint(8))
+        train(recipe.with_overrides({"train.steps": steps}), run.path)
+    histories = {key[0]: history for key, history in wandb_histories(run).items()}
+    assert len(histories) == wandb_runs
+    history = histories[(run.path / "wandb" / "run-id").read_text()]
+    for key in ("loss", "lr"):
+        sent = [(line["step"], line[key]) for line in history if key in line]
+        assert sent == list(curve(run.read_metrics(), key).items())
+        assert len(sent) == steps
 
 
 @pytest.mark.parametrize("method", ["__init__", "write", "close"])

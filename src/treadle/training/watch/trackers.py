@@ -1,14 +1,19 @@
 """TensorBoard and Weights & Biases, neither of which may end a run."""
 
+import json
 import uuid
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from treadle.console import warn
-from treadle.files import write_text
+from treadle.console import note, warn
+from treadle.files import to_json, write_text
 from treadle.recipe.housekeeping import Wandb
 from treadle.training.hooks import RunInfo, Sink
+
+_COURSE = {"loss", "lr"}
+"""The metrics that tell whether a step is the one that was taken before."""
 
 
 class ForgivingSink:
@@ -60,31 +65,72 @@ class TensorBoardSink:
 
 
 class WandbSink:
+    """Sends each value of each step once, since W&B cannot take one back.
+
+    Its rewind is a preview that excludes an axis of one's own. So the steps that a resumed run
+    repeats are not sent again. If they turn out otherwise, a new W&B run gets the whole history.
+    """
+
     def __init__(self, run: RunInfo, options: Wandb) -> None:
+        self._info, self._options = run, options
+        self._id_file = run.folder.path / "wandb" / "run-id"
+        if not self._id_file.exists():
+            self._choose_id()
+        self._open()
+
+    def write(self, record: dict[str, Any]) -> None:
+        sent = self._sent[record["step"]]
+        repeated = _COURSE & sent.keys() & record.keys()
+        if any(to_json(sent[key]) != to_json(record[key]) for key in repeated):  # NaN too.
+            note(f"Step {record['step']} differs from what W&B has, so a new W&B run begins.")
+            self.close()
+            self._choose_id()
+            self._open()
+            for line in self._info.folder.read_metrics():
+                self._send(line)
+        self._send(record)
+
+    def close(self) -> None:
+        self._run.finish()
+
+    def _choose_id(self) -> None:
+        self._id_file.parent.mkdir(exist_ok=True)
+        write_text(self._id_file, uuid.uuid4().hex[:12])
+
+    def _open(self) -> None:
         import wandb
 
-        id_file = run.folder.path / "wandb" / "run-id"
-        if not id_file.exists():
-            id_file.parent.mkdir(exist_ok=True)
-            write_text(id_file, uuid.uuid4().hex[:12])
+        run, options, run_id = self._info, self._options, self._id_file.read_text().strip()
+        self._journal = self._id_file.with_name(f"sent-{run_id}.jsonl")
+        self._journal.touch()
+        self._sent: defaultdict[int, dict[str, Any]] = defaultdict(dict)
+        for line in self._journal.read_bytes().splitlines():
+            with suppress(ValueError):  # Cut short by a crash.
+                record = json.loads(line)
+                self._sent[record.pop("step")] |= record
         self._run = wandb.init(
             project=options.project,
             entity=options.entity,
             name=options.name or run.folder.path.resolve().name,
             group=options.group,
             mode=options.mode,
-            id=id_file.read_text().strip(),
+            id=run_id,
             resume="allow",
             reinit="create_new",
             dir=run.folder.path,
             config=run.recipe.to_dict(),
             settings=wandb.Settings(console="off", quiet=True),
         )
-        # W&B's own counter cannot go back, as late scores and a resumed run need it to.
+        # W&B's own counter cannot go back, as late scores need it to.
         self._run.define_metric("*", step_metric="step")
 
-    def write(self, record: dict[str, Any]) -> None:
-        self._run.log(dict(record))
-
-    def close(self) -> None:
-        self._run.finish()
+    def _send(self, record: dict[str, Any]) -> None:
+        step = record["step"]
+        new = {
+            key: value for key, value in record.items() if key not in ("step", *self._sent[step])
+        }
+        if new:
+            self._run.log({"step": step, **new})
+            self._sent[step] |= new
+            with self._journal.open("a", encoding="utf-8") as journal:
+                journal.write(to_json({"step": step, **new}) + "\n")
