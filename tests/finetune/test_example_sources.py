@@ -70,6 +70,30 @@ def test_no_source_trains_on_a_question_that_any_holds_out(tmp_path):
     assert [len(s.train) + len(s.validation) for s in splits] == [90, 40]
 
 
+@pytest.mark.parametrize(
+    ("lower", "upper"),
+    [
+        ("İhbar süresi", "İHBAR SÜRESİ"),
+        ("Kıdem tazminatı", "KIDEM TAZMİNATI"),
+        ("Ποια είναι η προθεσμία", "ΠΟΙΑ ΕΙΝΑΙ Η ΠΡΟΘΕΣΜΙΑ"),
+        ("Größe", "GRÖSSE"),
+    ],
+)
+def test_a_question_in_capitals_is_held_out_with_its_twin(tmp_path, lower, upper):
+    rows = [(f"{words} {n}?", str(n)) for n in range(20) for words in (lower, upper)]
+    sides = split({"qa": str(write_csv(tmp_path / "qa.csv", rows))}, validation_fraction=0.3)["qa"]
+    training, held_out = (
+        {item.example.messages[1]["content"] for item in side.items}
+        for side in (sides.train, sides.validation)
+    )
+    assert (len(training), len(held_out)) == (14, 6)
+
+
+def test_questions_without_twins_are_split_as_stored_runs_split_them():
+    questions = [f"Kıdem {n}?" for n in range(20)]
+    assert held_out_questions(questions, 0.15) == {"kidem 10", "kidem 9", "kidem 1"}
+
+
 def test_one_request_with_many_contexts_is_still_split(tmp_path):
     rows = [("Summarize", f"Text {n}", "Short") for n in range(20)]
     path = write_csv(tmp_path / "qa.csv", rows, header=("question", "context", "answer"))

@@ -7,8 +7,9 @@ from itertools import groupby
 from typing import Any
 
 from treadle.data.examples.encoded import encode_examples
-from treadle.data.examples.reading import Example, Reading, comparable, read_examples
+from treadle.data.examples.reading import Example, Reading, read_examples
 from treadle.data.examples.source import TokenizedExample, fit_example
+from treadle.data.examples.split import comparable
 from treadle.data.tables.records import Place
 from treadle.recipe.data import SourceSpec
 from treadle.text.tokenizer import Tokenizer

@@ -1,7 +1,5 @@
 """The examples of one source, before any tokenizer sees them."""
 
-import re
-import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -23,7 +21,7 @@ _PEEKED_ROWS = 100
 class Example:
     messages: Chat
     question: str
-    """The first question, without its context, case and spacing."""
+    """The first question, without its context."""
     place: Place
 
 
@@ -34,12 +32,6 @@ class Reading:
     unusable: list[tuple[Place, str]] = field(default_factory=list)
     """Rows that give no example, each with the reason."""
     layouts: list[Layout] = field(default_factory=list)
-
-
-def comparable(text: str) -> str:
-    """Equal for texts that differ only in case, spacing or closing punctuation."""
-    words = unicodedata.normalize("NFKC", text).casefold().split()
-    return re.sub(r" ?[?.!。]{1,3}$", "", " ".join(words))
 
 
 def holds_examples(spec: SourceSpec, cache_dir: str | None = None) -> bool:
@@ -85,7 +77,7 @@ def _read_part(reading: Reading, origin: str, records: Iterator[Record], spec: S
         except UnusableRow as reason:
             reading.unusable.append((place, str(reason)))
             continue
-        reading.examples.append(Example(chat, comparable(question), place))
+        reading.examples.append(Example(chat, question, place))
         if layout not in reading.layouts:
             reading.layouts.append(layout)
         if len(reading.examples) == spec.limit:

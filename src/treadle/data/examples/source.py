@@ -13,8 +13,8 @@ from treadle.console import warn
 from treadle.data.cache import cache_folder
 from treadle.data.examples.drills import Drills
 from treadle.data.examples.encoded import encode_examples
-from treadle.data.examples.reading import Example, Reading, comparable, read_examples
-from treadle.data.examples.split import held_out_questions
+from treadle.data.examples.reading import Example, Reading, read_examples
+from treadle.data.examples.split import comparable, held_out_questions
 from treadle.data.rows import IGNORED, Row
 from treadle.data.tables.records import Place
 from treadle.errors import InputError
@@ -79,7 +79,7 @@ class ExampleSource:
         return self.drills.added_to(row) if self.drills else row
 
     def questions(self) -> list[str]:
-        return [item.example.question for item in self.items]
+        return [comparable(item.example.question) for item in self.items]
 
     def select(self, chosen: Sequence[bool]) -> Self:
         items = [item for item, keep in zip(self.items, chosen, strict=True) if keep]
@@ -141,8 +141,8 @@ def open_examples(
     held_out = set[str]().union(*(held_out_questions(q, fraction) for q in questions.values()))
     splits = {}
     for name, source in sources.items():
-        validation = source.select([question in held_out for question in questions[name]])
-        train = source.select([question not in held_out for question in questions[name]])
+        is_held_out = [comparable(question) in held_out for question in questions[name]]
+        validation, train = source.select(is_held_out), source.select([not h for h in is_held_out])
         if not train.items:
             raise InputError(
                 f"Every question of the source '{name}' is held out by another source. "
@@ -160,16 +160,15 @@ def warn_about_shared_questions(training: Sequence[object], held_out: Sequence[o
     trained = {q for s in training if isinstance(s, ExampleSource) for q in s.questions()}
     for source in held_out:
         items = source.items if isinstance(source, ExampleSource) else []
-        shared = [item.example.place for item in items if item.example.question in trained]
+        shared = [i.example.place for i in items if comparable(i.example.question) in trained]
         _warn_about(shared, "held out, yet with a question that is also trained on")
 
 
 def _split_keys(source: ExampleSource) -> list[str]:
-    questions = source.questions()
-    if len(set(questions)) > 1:
-        return questions
+    if len(set(source.questions())) > 1:
+        return [item.example.question for item in source.items]
     # One request, such as "Summarize this", with many contexts: they are what differs.
-    return [comparable(str(item.example.messages[:-1])) for item in source.items]
+    return [str(item.example.messages[:-1]) for item in source.items]
 
 
 def _warn_about(places: Sequence[Place], what: str) -> None:
