@@ -2,6 +2,7 @@
 
 import base64
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from tokenizers import Tokenizer
@@ -31,8 +32,8 @@ def holds_ranks(content: bytes) -> bool:
     return _LINE.fullmatch(content.partition(b"\n")[0]) is not None
 
 
-def convert_ranks(content: bytes, path: Path) -> Tokenizer:
-    """The ranks with Llama 3's split pattern, followed by its 256 special tokens."""
+def convert_ranks(content: bytes, path: Path, names: Mapping[int, str]) -> Tokenizer:
+    """The ranks with Llama 3's split pattern, and its special tokens unless there are `names`."""
     ranks = {}
     for number, line in enumerate(content.splitlines(), 1):
         match = _LINE.fullmatch(line)
@@ -44,7 +45,8 @@ def convert_ranks(content: bytes, path: Path) -> Tokenizer:
     if not has_every_byte or sorted(ranks.values()) != list(range(len(ranks))):
         raise InputError(f"{path} lacks some ranks or single bytes. Download it again.")
     backend = byte_level_backend(ranks, merges_by_priority(ranks))
-    backend.add_special_tokens(_SPECIALS)
+    if not names:
+        backend.add_special_tokens(_SPECIALS)
     return backend
 
 

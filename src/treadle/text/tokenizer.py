@@ -1,7 +1,8 @@
 """One tokenizer type, whatever kind of file it came from."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from json import dumps, loads
 from os import PathLike
@@ -16,13 +17,11 @@ from treadle import hub
 from treadle.errors import InputError
 from treadle.files import json_sha256, write_json, write_text
 from treadle.text import byte_level
-from treadle.text.tokenizer_files import HUB_PATTERNS, read_tokenizer, start_with
+from treadle.text import tokenizer_files as files
+from treadle.text.tokenizer_classes import PROBE
+from treadle.text.tokenizer_settings import ROLES, TOKENIZER_CONFIG, listed_tokens, token_text
 
-# The fingerprint holds this text's ids instead of the normalizer's and pre-tokenizer's settings,
-# whose spelling changes between versions of `tokenizers`.
-_PROBE = (
-    "It's 1234567.89;  WE'VE  paid\tcamelCase_x(y)!\r\n\n   \u00e9 e\u0301 \ufb01 \uff21 日本語 🙂 "
-)
+_LOOKS_LIKE_CONTROL = re.compile(r"<[|\uff5c].*[|\uff5c]>")
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +36,10 @@ class Tokenizer:
     chat_template: str | None = None
     revision: str | None = None
     """The hub commit that it came from."""
+    named_templates: Mapping[str, str] = field(default_factory=dict)
+    """Further chat templates. transformers takes `tool_use` for a chat that has tools."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """The rest of tokenizer_config.json, which a saved copy keeps."""
 
     @cached_property
     def vocab_size(self) -> int:
@@ -47,6 +50,41 @@ class Tokenizer:
     def special_tokens(self) -> dict[str, int]:
         added = self.backend.get_added_tokens_decoder()
         return {token.content: id_ for id_, token in sorted(added.items()) if token.special}
+
+    @cached_property
+    def added_tokens(self) -> dict[str, int]:
+        """Those that are matched whole before the text is split, special or not."""
+        added = self.backend.get_added_tokens_decoder()
+        return {token.content: id_ for id_, token in sorted(added.items())}
+
+    @cached_property
+    def control_tokens(self) -> dict[str, int]:
+        """The special tokens that frame chats and documents, which no message may write.
+
+        The others are markup, such as a `<cite>` that the user added.
+        """
+        framing = {self.bos_id, self.eos_id, self.pad_id, self.unk_id, *self.stop_ids}
+        templates = " ".join([self.chat_template or "", *self.named_templates.values()])
+        listed = listed_tokens(dict(self.settings))
+        return {
+            text: id_
+            for text, id_ in self.special_tokens.items()
+            if id_ in framing
+            or text in templates
+            # A template may also put a token together, as in '<|' + role + '|>'.
+            or (_LOOKS_LIKE_CONTROL.fullmatch(text) and text not in listed)
+        }
+
+    @cached_property
+    def named_tokens(self) -> dict[str, str]:
+        """`bos_token`, `pad_token` and the like, as a chat template knows them."""
+        extra = self.settings.get("extra_special_tokens")
+        stated = {**self.settings, **(extra if isinstance(extra, dict) else {})}
+        named = {key: token_text(value) for key, value in stated.items() if key.endswith("_token")}
+        for role in ROLES:
+            if (id_ := getattr(self, f"{role}_id")) is not None:
+                named[f"{role}_token"] = self.backend.id_to_token(id_)
+        return {key: text for key, text in named.items() if text}
 
     @cached_property
     def adds_bos(self) -> bool:
@@ -61,8 +99,23 @@ class Tokenizer:
     @cached_property
     def fingerprint(self) -> str:
         """Equal for tokenizers that give text the same ids, whatever their EOS or template."""
+        # A text's ids stand for the rules, whose spelling changes between versions of `tokenizers`.
         merges = loads(self._json)["model"].get("merges")
-        return json_sha256([self.backend.get_vocab(), merges, self.encode(_PROBE)])
+        return json_sha256([self.backend.get_vocab(), merges, self.encode(PROBE)])
+
+    @cached_property
+    def cache_key(self) -> str:
+        """Changes with every rule, also with those that `fingerprint` misses."""
+        rules = loads(self._json)
+        return json_sha256(
+            [rules[key] for key in ("added_tokens", "normalizer", "pre_tokenizer", "model")]
+        )
+
+    def extends(self, other: "Tokenizer") -> bool:
+        """Whether this is `other`, but for tokens that were added to it."""
+        known = other.backend.get_vocab()
+        added = [text for text in self.added_tokens if text not in known]
+        return self.without(added).fingerprint == other.fingerprint
 
     @cached_property
     def _json(self) -> str:
@@ -108,36 +161,93 @@ class Tokenizer:
         return lengths
 
     def with_chat_template(self, template: str | None) -> Self:
-        return replace(self, chat_template=template)
+        """The one template for all chats, also for those with tools."""
+        others = dict(self.named_templates)
+        if self.chat_template not in (None, template):
+            others.pop("tool_use", None)
+        return replace(self, chat_template=template, named_templates=others)
 
     def with_bos(self, adds_bos: bool) -> Self:
         """A tokenizer that does or does not start a prompt with BOS, in every runtime."""
         if adds_bos == self.adds_bos or self.bos_id is None:
             return self
-        backend = tokenizers.Tokenizer.from_str(dumps(loads(self._json) | {"post_processor": None}))
-        if adds_bos:
-            start_with(backend, self.bos_id)
+        backend = self._edited(post_processor=None)
+        files.surround(backend, self.bos_id if adds_bos else None)
         return replace(self, backend=backend)
+
+    def with_tokens(self, texts: Sequence[str], control: Collection[str] = ()) -> "Tokenizer":
+        """A tokenizer in which each of `texts` is one token, wherever a text spells it.
+
+        New ones take the next ids. Those in `control` can be written only by a chat template.
+        """
+        if not texts:
+            return self
+        added = loads(self._json)["added_tokens"]
+        backend = self._edited(
+            added_tokens=[
+                token | {"special": token["content"] in control}
+                if token["content"] in texts
+                else token
+                for token in added
+            ]
+        )
+        new = [text for text in texts if text not in self.added_tokens]
+        backend.add_tokens(
+            [tokenizers.AddedToken(text, normalized=False, special=text in control) for text in new]
+        )
+        listed = [*(self.settings.get("additional_special_tokens") or ()), *texts]
+        settings = {**self.settings, "additional_special_tokens": [*dict.fromkeys(listed)]}
+        values = {item.name: getattr(self, item.name) for item in fields(self)}
+        return Tokenizer(**values | {"backend": backend, "settings": settings})
+
+    def without(self, texts: Collection[str]) -> Self:
+        """A tokenizer that lacks these added tokens, which must be its last."""
+        if not texts:
+            return self
+        kept = [t for t in loads(self._json)["added_tokens"] if t["content"] not in texts]
+        gone = {self.added_tokens[text] for text in texts}
+        roles = {f"{role}_id": None for role in ROLES if getattr(self, f"{role}_id") in gone}
+        changes: dict[str, Any] = roles | {
+            "backend": self._edited(added_tokens=kept),
+            "stop_ids": tuple(id_ for id_ in self.stop_ids if id_ not in gone),
+            "settings": _unnamed(self.settings, list(texts)),
+        }
+        return replace(self, **changes)
+
+    def _edited(self, **rules: Any) -> tokenizers.Tokenizer:
+        return tokenizers.Tokenizer.from_str(dumps(loads(self._json) | rules))
 
     def save(self, folder: Path) -> None:
         """Write the files that `transformers` 4 and 5 load."""
-        roles = {"bos": self.bos_id, "eos": self.eos_id, "pad": self.pad_id, "unk": self.unk_id}
         config: dict[str, Any] = {
-            # The generic class uses tokenizer.json as it is; a family's class would rebuild it.
-            "tokenizer_class": "PreTrainedTokenizerFast",
             "model_input_names": ["input_ids", "attention_mask"],
             "clean_up_tokenization_spaces": False,
+            **self.settings,
+            # The generic class uses tokenizer.json as it is; a family's class would rebuild it.
+            "tokenizer_class": "PreTrainedTokenizerFast",
             "add_bos_token": self.adds_bos,
             "stop_token_ids": list(self.stop_ids),
+            **{f"{role}_token": self.named_tokens.get(f"{role}_token") for role in ROLES},
         }
-        for role, id_ in roles.items():
-            if id_ is not None:
-                config[f"{role}_token"] = self.backend.id_to_token(id_)
-        if self.chat_template is not None:
+        if getattr(self.backend.pre_tokenizer, "add_prefix_space", False):
+            config["add_prefix_space"] = True  # Or transformers 4 would switch it off.
+        templates = {"default": self.chat_template, **self.named_templates}
+        if self.named_templates:
+            config["chat_template"] = [
+                {"name": n, "template": t} for n, t in templates.items() if t
+            ]
+        elif self.chat_template is not None:
             config["chat_template"] = self.chat_template
         folder.mkdir(parents=True, exist_ok=True)
-        write_json(folder / "tokenizer_config.json", config)
+        write_json(folder / TOKENIZER_CONFIG, config)
         write_text(folder / "tokenizer.json", self._json)
+
+
+def _unnamed(value: Any, tokens: list[str]) -> Any:
+    """Settings without any mention of `tokens`, which would add them again."""
+    if isinstance(value, Mapping):
+        return {key: _unnamed(item, tokens) for key, item in value.items() if item not in tokens}
+    return [item for item in value if item not in tokens] if isinstance(value, list) else value
 
 
 class _ByteTokenizer(Tokenizer):
@@ -154,11 +264,13 @@ def load_tokenizer(name: str | PathLike[str], revision: str | None = None) -> To
         return _ByteTokenizer(byte_level.bytes_backend(), bos_id=eos, eos_id=eos, stop_ids=(eos,))
     path, commit = Path(name).expanduser(), None
     if isinstance(name, str) and hub.is_hub_id(name):
-        path = hub.snapshot(name, HUB_PATTERNS, revision)
+        path = hub.snapshot(name, files.HUB_PATTERNS, revision)
         commit = path.name
+        if not any((path / file).exists() for file in files.WHOLE_FILES):
+            hub.snapshot(name, [files.VOCABULARY, files.MERGES], commit)
     elif not path.exists():
         raise InputError(
             f"The tokenizer {name} does not exist. Give a folder, a file, a hub id or `bytes`."
         )
-    backend, settings = read_tokenizer(path)
+    backend, settings = files.read_tokenizer(path)
     return Tokenizer(backend, revision=commit, **settings)
