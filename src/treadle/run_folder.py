@@ -10,9 +10,12 @@ from typing import Any, Literal
 
 from treadle.errors import InputError
 from treadle.files import read_manifest, to_json, write_json, write_text
+from treadle.locks import LOCK_NAME
+from treadle.ownership import is_manifest, is_unchanged, require_free, write_output
 
 RESULT_FORMAT = 1
 _RECIPE_HEADER = "# Written by treadle, with every default resolved."
+_NUMBERED = ("evals/step-*", "probe/step-*", "profile/step-*", "earlier/steps-*")
 Status = Literal["finished", "stopped", "diverged", "failed"]
 
 
@@ -105,12 +108,33 @@ class RunFolder:
         return sorted(int(name[1]) for name in names if name)
 
     def save_recipe(self, text: str) -> None:
-        write_text(self.recipe, f"{_RECIPE_HEADER}\n{text}")
+        write_output(self.recipe, f"{_RECIPE_HEADER}\n{text}")
 
     def has_saved_recipe(self) -> bool:
-        """Whether `recipe.yaml` is one that treadle wrote, and not the user's own."""
+        """Whether `recipe.yaml` is a resolved one. It may be a copy from another folder."""
         header = _RECIPE_HEADER.encode()
         return self.recipe.is_file() and self.recipe.read_bytes().startswith(header)
+
+    def holds_run(self) -> bool:
+        """Whether treadle has trained here."""
+        steps = self.checkpoint_steps()
+        if any((self.checkpoint(step) / "recipe.yaml").is_file() for step in steps):
+            return True
+        if is_unchanged(self.recipe) and self.has_saved_recipe():
+            return True
+        # A run whose recipe was edited, or has no record, is known by its other files.
+        if not (self.has_saved_recipe() and self.metrics.is_file()):
+            return False
+        if is_manifest(self.result, RESULT_FORMAT, "status"):
+            return True
+        was_killed = (self.path / LOCK_NAME).exists() and not self.result.exists()
+        return was_killed and not any(path.exists() for path in self.final_outputs)
+
+    def require_usable(self) -> None:
+        """Refuse a folder that holds no run, but files under a run's names."""
+        if not self.holds_run():
+            paths = (*self.final_outputs, self.tokenizer, self.metrics, self.checkpoints)
+            require_free(self.path, [*(path.name for path in paths), *_NUMBERED], "a treadle run")
 
     def read_result(self) -> Result | None:
         """None while a process trains here, or if the last one was killed."""

@@ -15,6 +15,7 @@ from treadle.campaign.stored_grid import StoredGrid
 from treadle.campaign.summary import Summary, rankings, rough, summarise
 from treadle.console import short_count
 from treadle.errors import InputError
+from treadle.ownership import require_replaceable
 from treadle.reports import page
 from treadle.reports.tables import write_csv
 
@@ -66,6 +67,8 @@ def write_report(
         tables["comparison"] = _pairs_table(pairs)
         comparison = _comparison(pairs, folder, other)
     paths = [out, *(out.with_name(f"{name}.csv") for name in tables)]
+    if out.parent.resolve() != folder.path.resolve() or out.name != "report.html":
+        require_replaceable(*paths)
     page.write_page(
         paths[0],
         f"Campaign {folder.path.name}",

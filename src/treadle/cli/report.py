@@ -5,6 +5,7 @@ from pathlib import Path
 from treadle.campaign.folder import CampaignFolder
 from treadle.cli.output import JsonFlag, show
 from treadle.errors import InputError
+from treadle.ownership import require_replaceable
 from treadle.reports.page import SUFFIXES
 from treadle.reports.run import write_run_report, write_run_table
 from treadle.reports.tables import text_table
@@ -33,6 +34,8 @@ def report(*runs: Path, out: Path | None = None, as_json: JsonFlag = False) -> N
     out, suffix = out.expanduser(), out.suffix.lower()
     if out.is_dir() or suffix not in (*SUFFIXES, ".csv"):
         raise InputError(f"--out must name an HTML file or a CSV file, not {out}.")
+    if not any(out == run.report and run.holds_run() for run in map(RunFolder, runs)):
+        require_replaceable(out)
     summaries = (write_run_table if suffix == ".csv" else write_run_report)(runs, out)
     columns = ["status", "steps", "tokens", "val_loss"]
     rows = ([name, *(summary[key] for key in columns)] for name, summary in summaries.items())

@@ -1,5 +1,6 @@
 """Turning raw text into a folder of token files."""
 
+import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -16,6 +17,7 @@ from treadle.data.token_files import holds_tokens
 from treadle.errors import InputError
 from treadle.files import json_sha256, read_json, write_json
 from treadle.locks import folder_lock
+from treadle.ownership import output_folder, require_free, set_aside
 from treadle.text.tokenizer import Tokenizer, load_tokenizer
 
 
@@ -82,8 +84,7 @@ def finished(parts: Sequence[Part], encoder: Encoder, out: Path) -> Manifest | N
     """The manifest if this very work is done. A folder that holds other work is refused."""
     manifest = find_manifest(out)
     if manifest is None:
-        if not (out / PROGRESS).exists() and _holds_other_work(out, encoder):
-            raise InputError(f"{out} holds files that would be replaced. Choose another folder.")
+        _refuse_other_work(out, encoder)
         return None
     if manifest.inputs != signature(parts, encoder):
         raise InputError(
@@ -96,11 +97,24 @@ def finished(parts: Sequence[Part], encoder: Encoder, out: Path) -> Manifest | N
     return manifest
 
 
-def _holds_other_work(out: Path, encoder: Encoder) -> bool:
-    if (out / MANIFEST).exists() or any(out.glob("shard-*")):
-        return True
+def _refuse_other_work(out: Path, encoder: Encoder) -> None:
+    names = [MANIFEST, "shard-*", f"{PROGRESS}/*"]
+    if not _has_tokenizer(out, encoder):
+        names.append(TOKENIZER)
+    try:
+        require_free(out, names, "a folder of token files")
+    except InputError:
+        # Asked last, since another task may have started, or even ended, in the meantime.
+        if not any(out.glob(f"{PROGRESS}/task-*-of-*")) and find_manifest(out) is None:
+            raise
+
+
+def _has_tokenizer(out: Path, encoder: Encoder) -> bool:
     saved = out / TOKENIZER
-    return saved.exists() and load_tokenizer(saved).fingerprint != encoder.tokenizer.fingerprint
+    try:
+        return saved.is_dir() and load_tokenizer(saved).fingerprint == encoder.tokenizer.fingerprint
+    except InputError:
+        return False
 
 
 def _is_complete(out: Path, shard: Shard, encoder: Encoder) -> bool:
@@ -166,10 +180,13 @@ def _finish(parts: Sequence[Part], encoder: Encoder, out: Path) -> Manifest | No
     if not shards:
         raise InputError(f"There is no text in {parts[0].name}.")
     names = {shard.name for shard in shards}
-    for path in [*out.glob("shard-*-*.*"), *out.glob(".shard-*.partial")]:
+    for path in [*filter(_is_shard_file, out.iterdir()), *out.glob(".shard-*.partial")]:
         if path.stem not in names:  # Left by a killed process, or by input that has shrunk.
             path.unlink(missing_ok=True)
-    encoder.tokenizer.save(out / TOKENIZER)
+    if not _has_tokenizer(out, encoder):
+        with output_folder(out / TOKENIZER) as scratch:
+            encoder.tokenizer.save(scratch)
+    set_aside(out / MANIFEST)
     manifest = Manifest(
         encoder.tokenizer.fingerprint,
         encoder.bos_id,
@@ -180,6 +197,10 @@ def _finish(parts: Sequence[Part], encoder: Encoder, out: Path) -> Manifest | No
     )
     manifest.write(out)
     return manifest
+
+
+def _is_shard_file(path: Path) -> bool:
+    return bool(re.fullmatch(r"shard-\d{5,}-\d{5,}\.(bin|idx|keys)", path.name))
 
 
 def prepare_once(parts: Sequence[Part], encoder: Encoder, folder: Path) -> None:

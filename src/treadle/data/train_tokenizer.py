@@ -10,12 +10,14 @@ from treadle.data.token_files import holds_tokens
 from treadle.errors import InputError
 from treadle.files import json_sha256, read_manifest, write_json
 from treadle.locks import folder_lock
+from treadle.ownership import is_manifest, require_free, set_aside
 from treadle.text.bpe import check_vocab_size, learn_bpe
 from treadle.text.tokenizer import Tokenizer, load_tokenizer
 
 FORMAT = 1
 DEFAULT_CHARACTERS = 2_000_000_000
 _RECORD = "training.json"
+_SAVED = ("tokenizer.json", "tokenizer_config.json")
 
 
 def train_tokenizer(
@@ -33,10 +35,12 @@ def train_tokenizer(
         raise InputError(f"{files[0]}: these are token files, and a tokenizer learns from text.")
     check_field_applies(files, field)
     signature = json_sha256([file_stamps(files), vocab_size, field, max_characters])
+    record = out / _RECORD
+    if not is_manifest(record, FORMAT, "inputs"):
+        require_free(out, [_RECORD, *_SAVED], "a tokenizer that treadle trained")
     with folder_lock(out):
-        record = out / _RECORD
         if (out / "tokenizer.json").exists():
-            if not record.exists() or read_manifest(record, FORMAT).get("inputs") != signature:
+            if read_manifest(record, FORMAT).get("inputs") != signature:
                 raise InputError(
                     f"{out} holds a tokenizer from other files or settings, which token files "
                     "and models may rely on. Choose another folder, or delete this one."
@@ -47,6 +51,8 @@ def train_tokenizer(
         if tokenizer.vocab_size < vocab_size:
             warn(f"The text is enough for only {tokenizer.vocab_size:,} of {vocab_size:,} tokens.")
         write_json(record, {"format_version": FORMAT, "inputs": signature})
+        for name in _SAVED:
+            set_aside(out / name)
         tokenizer.save(out)
     return tokenizer
 

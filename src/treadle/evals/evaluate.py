@@ -9,7 +9,8 @@ from treadle.data.tables.cells import cell_text
 from treadle.errors import InputError
 from treadle.evals.metrics import Scores
 from treadle.evals.tasks import BENCHMARKS, LOSS, ExampleTask, LossTask, OpenTask, open_tasks
-from treadle.files import to_json, write_text
+from treadle.files import to_json
+from treadle.ownership import require_replaceable, write_output
 from treadle.recipe.housekeeping import Task
 from treadle.recipe.validation import validate
 from treadle.reports.tables import write_csv
@@ -50,6 +51,8 @@ def evaluate(
     options = _with_shared([tasks] if isinstance(tasks, str) else tasks, shared)
     if out is not None and any(task.path and Path(task.path) == out.resolve() for task in options):
         raise InputError(f"{out} is a task's own file. Choose another for the per-example output.")
+    if out is not None:
+        require_replaceable(out)
     opened = open_tasks(options)
 
     from treadle.evals.scorer import Scorer
@@ -117,7 +120,7 @@ def _check_output(path: Path) -> Path:
 def _write_examples(path: Path, scores: dict[str, Scores]) -> None:
     rows = [{"task": label, **row} for label, its in scores.items() for row in its.examples]
     if path.suffix.lower() == ".jsonl":
-        write_text(path, "".join(to_json(row) + "\n" for row in rows))
+        write_output(path, "".join(to_json(row) + "\n" for row in rows))
         return
     columns = list(dict.fromkeys(key for row in rows for key in row))
     cells = ([row.get(key) for key in columns] for row in rows)

@@ -9,13 +9,13 @@ from typing import Any
 
 from treadle.campaign.definition import Campaign
 from treadle.errors import InputError, RecipeError
-from treadle.files import write_text
 from treadle.importers.changes import Changes
 from treadle.importers.detect import FORMATS, Imported, is_recipe_key, translate
 from treadle.importers.reading import read_file
 from treadle.importers.translation import Account, Table, Translation
 from treadle.importers.writing import render, stated
 from treadle.mixture.definition import Search
+from treadle.ownership import write_output
 from treadle.recipe.overrides import Overrides, apply_overrides
 from treadle.recipe.validation import validate
 from treadle.reports.tables import write_csv
@@ -73,8 +73,7 @@ def import_file(
     for target, text in changed.items():
         if not target.parent.is_dir() and any(map(Path.is_file, target.parents)):
             raise InputError(f"{target} would lie inside a file. Choose another --out.")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        write_text(target, text)
+        write_output(target, text)
     return Conversion(found.name, outputs, imported.accounts, list(imported.messages()))
 
 

@@ -2,21 +2,22 @@
 
 from pathlib import Path
 
-from treadle.files import write_json, write_text
+from treadle.files import to_json
 from treadle.mixture.outcome import SOURCE_COLUMNS, Outcome
 from treadle.mixture.report import write_search_report
+from treadle.ownership import remove_output, write_output
 from treadle.reports.tables import write_csv
 
 FORMAT = 1
 
 
 def write_outputs(outcome: Outcome, out: Path) -> None:
-    write_text(out / "sources.yaml", outcome.sources_yaml())
+    write_output(out / "sources.yaml", outcome.sources_yaml())
     write_csv(out / "tokens.csv", SOURCE_COLUMNS, outcome.source_rows())
     if data_path := outcome.megatron_data_path():
-        write_text(out / "data-path.txt", data_path + "\n")
+        write_output(out / "data-path.txt", data_path + "\n")
     else:
-        (out / "data-path.txt").unlink(missing_ok=True)
+        remove_output(out / "data-path.txt")
     measured = outcome.analysis.measured
     for name, columns, values in (
         ("mixtures", measured.sources, measured.mixtures),
@@ -25,4 +26,5 @@ def write_outputs(outcome: Outcome, out: Path) -> None:
         rows = ([run, *row] for run, row in zip(measured.runs, values.tolist(), strict=True))
         write_csv(out / f"{name}.csv", ["run", *columns], rows)
     write_search_report(outcome, out / "report.html")
-    write_json(out / "mixture.json", {"format_version": FORMAT, **outcome.summary()})
+    summary = {"format_version": FORMAT, **outcome.summary()}
+    write_output(out / "mixture.json", to_json(summary, indent=2) + "\n")

@@ -9,7 +9,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
 
-from treadle.files import write_text
+from treadle.ownership import write_output
 
 MISSING = "–"
 SUFFIXES = (".html", ".htm")
@@ -107,6 +107,5 @@ def render_page(title: str, *parts: object) -> str:
 
 
 def write_page(path: Path, title: str, *parts: object) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
     # A path or a sample may hold half a surrogate pair, which UTF-8 cannot store.
-    write_text(path, render_page(title, *parts).encode(errors="replace").decode())
+    write_output(path, render_page(title, *parts).encode(errors="replace").decode())

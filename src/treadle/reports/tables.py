@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rich.cells import cell_len, set_cell_size
 
-from treadle.files import atomic_file
+from treadle.ownership import output_file
 from treadle.reports.page import as_text
 from treadle.text.printable import printable
 
@@ -22,8 +22,7 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
     text = table.getvalue()
     # Without the mark, Excel garbles other letters. With it, a plain reader misnames a column.
     mark = "" if text.isascii() else "\ufeff"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_file(path) as scratch:
+    with output_file(path) as scratch:
         scratch.write_bytes((mark + text).encode(errors="replace"))
 
 

@@ -56,6 +56,7 @@ def attempt(
     with ExitStack() as held:
 
         def take_folder() -> None:
+            folder.require_usable()
             if not folder.path.is_dir():  # Bad input leaves no folder behind.
                 check_folder(prepared, folder.path, continue_from)
             held.enter_context(folder_lock(folder.path))

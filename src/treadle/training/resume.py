@@ -38,7 +38,7 @@ def find_start(
     prepared: Prepared, folder: RunFolder, continue_from: Path | None, damaged: Mapping[Path, str]
 ) -> Start | Result:
     """Changes nothing. `damaged` holds the checkpoints whose checksums have failed, and why."""
-    _refuse_foreign(folder)
+    folder.require_usable()
     result = folder.read_result()
     has_ended = result is not None and result.status in ("finished", "diverged")
     if result and has_ended and result.identity == prepared.identity:
@@ -128,16 +128,3 @@ def _readable(paths: list[Path], damaged: dict[Path, str]) -> list[StoredCheckpo
             "delete it to train from the start."
         )
     return checkpoints
-
-
-def _refuse_foreign(folder: RunFolder) -> None:
-    if folder.path.exists() and not folder.path.is_dir():
-        raise InputError(f"{folder.path} is a file. Name a folder for the run with --out.")
-    if folder.has_saved_recipe() or folder.checkpoint_steps():
-        return
-    for path in (*folder.final_outputs, folder.tokenizer, folder.metrics, folder.checkpoints):
-        if path.exists():
-            raise InputError(
-                f"{folder.path} is not a treadle run, and training would overwrite {path.name}. "
-                "Choose another folder with --out."
-            )

@@ -14,11 +14,12 @@ from treadle.data.examples.source import ExampleSource
 from treadle.data.rows import Source
 from treadle.errors import InputError
 from treadle.evals.batching import is_out_of_memory
-from treadle.files import to_json, write_json, write_text
+from treadle.files import to_json
 from treadle.model.build import build_model, pick_device, pick_dtype
 from treadle.model.generate import Sampling
 from treadle.model.loading import LoadedModel, text_pieces
 from treadle.model.stored import StoredModel, find_model
+from treadle.ownership import write_output
 from treadle.recipe.schema import Recipe
 from treadle.reports.tables import write_csv
 from treadle.run_folder import RunFolder
@@ -42,7 +43,7 @@ def write_samples(recipe: Recipe, folder: RunFolder, corpus: Corpus) -> None:
     examples = [[i.example for i in s.items] for s in held_out if isinstance(s, ExampleSource)]
     if examples:
         lines = (to_json({"messages": example.messages}) + "\n" for example in chain(*examples))
-        write_text(folder.held_out, "".join(lines))
+        write_output(folder.held_out, "".join(lines))
     count = recipe.logging.samples
     questions = _spread(examples, count)
     texts = [source for source in held_out if not isinstance(source, ExampleSource)]
@@ -56,7 +57,7 @@ def write_samples(recipe: Recipe, folder: RunFolder, corpus: Corpus) -> None:
             raise
         note("The report has no samples, because the model does not fit on one device.")
         return
-    write_json(folder.samples, samples)
+    write_output(folder.samples, to_json(samples, indent=2) + "\n")
     if answers := samples.get("answers"):
         write_csv(folder.answers, list(answers[0]), (list(a.values()) for a in answers))
         note(f"Answers to {len(answers)} held-out questions: {folder.answers}")

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from treadle.errors import InputError
-from treadle.files import write_text
 from treadle.launch.frozen_code import freeze_code
 from treadle.launch.slurm.client import QueuedJob, SlurmError, call, cancel_jobs, queued_jobs
-from treadle.launch.slurm.job import Job, job_name
+from treadle.launch.slurm.job import JOB_FORMAT, Job, job_name
 from treadle.launch.slurm.script import log_path, render_script, sbatch_arguments
 from treadle.locks import folder_lock
+from treadle.ownership import is_manifest, require_replaceable, write_output
 
 _CONTROLLER_TROUBLE = ("Unable to contact", "timed out", "no answer", "Zero Bytes")
 _COMPLETING_SECONDS = 300
@@ -35,15 +35,17 @@ def submit(job: Job, *, check_queue: bool = True) -> Submission:
     """
     arguments = sbatch_arguments(job)
     script = job.folder / "job.sbatch"
+    if not is_manifest(job.folder / "job.json", JOB_FORMAT, "arguments"):
+        require_replaceable(script, *(job.folder / name for name in ("job.json", *job.files)))
     job = replace(job, code=job.code or freeze_code(job.folder))
     with folder_lock(job.folder, wait=True):
         if check_queue and (queued := _settled_job(job.folder)):
             _require_same_work(job, queued)
             return Submission(queued.id, False, queued.state, script, log_path(job, queued.id))
         for name, text in job.files.items():
-            write_text(job.folder / name, text)
+            write_output(job.folder / name, text)
         job.save()
-        write_text(script, render_script(job))
+        write_output(script, render_script(job))
         try:
             # The options go on the command line too, where they beat any SBATCH_* variable.
             answer = call("sbatch", "--parsable", *arguments, str(script))

@@ -18,11 +18,12 @@ from treadle.console import note
 from treadle.data.documents import Document, check_field_applies, read_records
 from treadle.data.inputs import expand_paths, file_stamps
 from treadle.errors import InputError
-from treadle.files import atomic_file, json_sha256, read_manifest, write_json, write_text
+from treadle.files import atomic_file, json_sha256, read_manifest, to_json, write_json
 from treadle.locks import folder_lock
 from treadle.mixture.clustering import shards
 from treadle.mixture.clustering.description import describe
 from treadle.mixture.clustering.settings import ClusterSettings
+from treadle.ownership import is_manifest, record_output, remove_output, write_output
 from treadle.recipe.yaml_files import dump_yaml
 
 if TYPE_CHECKING:
@@ -58,7 +59,8 @@ def cluster_documents(
     if next(_documents(files, settings), None) is None:
         raise InputError(f"{inputs[0]} holds no text.")
     work, summary = out / "work", out / "clusters.json"
-    if not (work / "progress.json").exists() and any(p != work for p in out.glob("[!.]*")):
+    others = [path for path in (*out.glob("[!.]*"), *work.glob("[!.]*")) if path != work]
+    if others and not is_manifest(work / "progress.json", FORMAT, "embedding"):
         raise InputError(f"{out} holds other files. Choose an empty folder.")
     model = _model_folder(settings.model)
     with folder_lock(out):
@@ -78,14 +80,14 @@ def cluster_documents(
         counts = _write_clusters(out, _documents(files, settings), paths, grouping, progress)
         clusters = describe({name: out / f"{name}.jsonl" for name in counts}, counts)
         sources = {name: {"path": str((out / f"{name}.jsonl").absolute())} for name in counts}
-        write_text(out / "sources.yaml", dump_yaml({"data": {"sources": sources}}))
+        write_output(out / "sources.yaml", dump_yaml({"data": {"sources": sources}}))
         result = {
             "format_version": FORMAT,
             "documents": progress.documents,
             "pruned": progress.documents - sum(counts.values()),
             "clusters": clusters,
         }
-        write_json(summary, result)
+        write_output(summary, to_json(result, indent=2) + "\n")
         return result
 
 
@@ -136,7 +138,7 @@ def _resume(
                 f"{out} was grouped with {json.dumps(progress.grouping)}. Add --regroup to replace "
                 "its clusters, which keeps the embeddings, or choose another folder."
             )
-        (out / "clusters.json").unlink(missing_ok=True)
+        remove_output(out / "clusters.json")
         progress = _Progress(embedding, progress.documents)
     progress.save(work)
     return progress
@@ -154,7 +156,7 @@ def _grouping(
         with atomic_file(path) as scratch:
             scratch.write_bytes(save(vars(grouping)))
         for stale in work.parent.glob("cluster-*.jsonl"):
-            stale.unlink()
+            remove_output(stale)
         progress.grouping = settings.of_grouping()
         progress.save(work)
     return Grouping(**load_file(path))
@@ -190,6 +192,8 @@ def _write_clusters(
                 os.fsync(file.fileno())
             progress.shards_written += 1
             progress.save(out / "work")
+    for name in names:
+        record_output(out / f"{name}.jsonl")
     return {name: held for name, (held, _) in sizes.items() if held}
 
 
