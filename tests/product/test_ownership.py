@@ -14,7 +14,7 @@ from support.searches import write_search
 from support.stored import ARCHIVES, unpack
 from support.tiny import tiny_recipe
 from treadle.cli.main import COMMANDS, main
-from treadle.ownership import output_file, write_output
+from treadle.ownership import write_output
 
 NAMES = """
 .lock .progress/notes answers.csv campaign.json checkpoints/step-1/notes cluster-1.jsonl
@@ -64,6 +64,9 @@ def inputs(tmp_path_factory):
     write_search(folder)
     write_encoder(folder / "encoder")
     unpack(ARCHIVES[0], folder / "stored")
+    (folder / "bin").mkdir()
+    for program in ("sbatch", "squeue", "scontrol", "sinfo"):  # No job must reach a real cluster.
+        (folder / "bin" / program).symlink_to(shutil.which("false"))
     return folder
 
 
@@ -71,6 +74,7 @@ def inputs(tmp_path_factory):
 def run(cli, inputs, tmp_path, monkeypatch):
     """Runs a command line among the inputs, in which OUT stands for `tmp_path`."""
     monkeypatch.chdir(inputs)
+    monkeypatch.setenv("PATH", f"{inputs / 'bin'}{os.pathsep}{os.environ['PATH']}")
     return lambda line: cli(*(word.replace("OUT", str(tmp_path)) for word in line.split()))
 
 
@@ -182,10 +186,10 @@ def test_a_kill_before_the_rename_leaves_the_old_output_replaceable(tmp_path, mo
         raise KeyboardInterrupt
 
     write_output(path := tmp_path / "table.csv", "old")
-    with pytest.raises(KeyboardInterrupt), output_file(path) as scratch:
-        scratch.write_text("new")
-        rename = Path.replace
-        monkeypatch.setattr(Path, "replace", lambda a, b: (killed if b == path else rename)(a, b))
+    rename = Path.replace
+    monkeypatch.setattr(Path, "replace", lambda a, b: (killed if b == path else rename)(a, b))
+    with pytest.raises(KeyboardInterrupt):
+        write_output(path, "new")
     monkeypatch.undo()
     write_output(path, "newer")
     assert sorted(os.listdir(tmp_path)) == [".table.csv.treadle", "table.csv"]  # noqa: PTH208

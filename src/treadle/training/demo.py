@@ -14,6 +14,7 @@ from treadle.errors import InputError
 from treadle.files import to_json, write_text
 from treadle.recipe.overrides import Overrides
 from treadle.recipe.schema import Recipe
+from treadle.run_folder import RunFolder
 
 _SKIPPED_FOLDERS = {
     "site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"
@@ -32,6 +33,7 @@ class Demo:
 
 def prepare_demo(out: Path, overrides: Overrides = ()) -> Demo:
     """Write the text and train its tokenizer, in `out/demo-data`."""
+    RunFolder(out).require_usable()
     documents = {"code": dict(_library_source()), "reference": _reference_manual()}
     if sum(map(len, documents["code"].values())) < _LEAST_CHARACTERS:
         raise InputError(
