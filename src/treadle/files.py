@@ -14,6 +14,8 @@ from typing import Any
 from treadle.errors import InputError
 
 MAX_JSON_BYTES = 1 << 30
+PARTIAL_FILES = f".*.{'[0-9a-f]' * 8}.partial"
+"""A glob for the scratch files that `atomic_file` leaves when it is killed."""
 
 
 def sync(path: Path) -> None:

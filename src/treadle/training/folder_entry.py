@@ -3,8 +3,9 @@
 import shutil
 
 from treadle.console import note, warn
-from treadle.files import atomic_file, atomic_folder, remove_folder, remove_tree
+from treadle.files import PARTIAL_FILES, atomic_file, remove_folder, remove_tree
 from treadle.model.checkpoint_files import StoredCheckpoint, open_checkpoint
+from treadle.ownership import output_folder, remove_output, set_aside
 from treadle.reports.scores import scored_steps
 from treadle.run_folder import RunFolder
 from treadle.training.preflight import Prepared
@@ -20,16 +21,18 @@ def enter_folder(prepared: Prepared, folder: RunFolder, start: Start) -> None:
         warn(f"{reason} It is now {aside.name}, and step {start.step} is used.")
     if start.supersedes:
         _keep_shorter_run(folder, open_checkpoint(start.supersedes), start.step)
-    leftovers = list(folder.path.glob(".*.*.partial"))
+    leftovers = list(folder.path.glob(PARTIAL_FILES))
     if not prepared.recipe.eval.separate:  # Otherwise a scorer may be writing there now.
-        leftovers += folder.scores(start.step).parent.glob(".*.*.partial")
-    for outdated in (folder.result, folder.report, *leftovers):
+        leftovers += folder.scores(start.step).parent.glob(PARTIAL_FILES)
+    for outdated in (folder.result, *leftovers):
         outdated.unlink(missing_ok=True)
+    remove_output(folder.report)
     if folder.recipe.exists() and not folder.has_saved_recipe():
-        folder.recipe.replace(folder.path / "recipe-as-given.yaml")
+        set_aside(as_given := folder.path / "recipe-as-given.yaml")
+        folder.recipe.rename(as_given)
     folder.save_recipe(prepared.recipe.to_yaml())
     if start.checkpoint is None or not folder.tokenizer.exists():
-        with atomic_folder(folder.tokenizer) as scratch:
+        with output_folder(folder.tokenizer) as scratch:
             prepared.tokenizer.save(scratch)
     for leftover in folder.checkpoints.glob(".step-*"):
         remove_tree(leftover)
@@ -56,7 +59,6 @@ def _keep_shorter_run(folder: RunFolder, last: StoredCheckpoint, branch_step: in
         if path.exists():
             target = kept.path / path.relative_to(folder.path)
             target.parent.mkdir(exist_ok=True)
-            if target.is_dir():
-                remove_folder(target)
-            path.replace(target)
+            set_aside(target)
+            path.rename(target)
     note(f"The shorter run's results are now in {kept.path}.")

@@ -10,8 +10,8 @@ from treadle.console import note, short_count, warn
 from treadle.data.stream import Stream
 from treadle.errors import TreadleError
 from treadle.exporters.hugging_face import write_model
-from treadle.files import atomic_folder
 from treadle.model.checkpoint_files import StoredCheckpoint, open_checkpoint
+from treadle.ownership import output_folder
 from treadle.parallel.world import World
 from treadle.reports.run import write_run_report
 from treadle.run_folder import Result, RunFolder
@@ -166,7 +166,7 @@ class Trainer:
 
     def _write_model(self, final: StoredCheckpoint) -> None:
         prepared = self._prepared
-        with atomic_folder(self._folder.model) as scratch:
+        with output_folder(self._folder.model) as scratch:
             weights = final.model_weights()
             write_model(scratch, prepared.shape, weights, prepared.tokenizer, **final.traits)
         try:
