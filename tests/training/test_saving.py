@@ -6,6 +6,7 @@ import shutil
 import stat
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,6 +14,7 @@ import treadle
 from support.runs import assert_identical, tensors
 from support.tiny import tiny_recipe
 from treadle.run_folder import RunFolder
+from treadle.training.checkpointing import Checkpointer
 
 OFTEN = {"checkpoint.every": 2, "checkpoint.keep": 1, "schedule.name": "cosine"}
 
@@ -55,6 +57,29 @@ def test_replicas_share_a_save_that_outlasts_the_timeout(tmp_path):
     told = [json.loads((tmp_path / f"told-{rank}.json").read_text()) for rank in range(2)]
     assert told[0] == told[1]
     assert [step for step, _ in told[0]] == [2, 9, 12]  # 9 precedes the decay.
+
+
+def test_by_default_a_crash_costs_a_quarter_of_an_hour(tmp_path, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 60 * minutes)
+    monkeypatch.setattr("treadle.training.checkpointing.time", clock)
+    minutes, saved = 0, []
+
+    class FourMinuteSteps(treadle.Hook):
+        def on_step(self, report):
+            nonlocal minutes
+            minutes += 4
+
+        def on_checkpoint(self, step, path):
+            saved.append(step)
+
+    save = Checkpointer.save
+    monkeypatch.setattr(Checkpointer, "save", lambda self, **_: save(self, in_background=False))
+    recipe = tiny_recipe(tmp_path, {"schedule.name": "cosine", "logging.every": 100})
+    treadle.train(recipe, tmp_path / "timed", hooks=[FourMinuteSteps()])
+    assert saved == [5, 10, 12]
+    treadle.train(recipe.with_overrides(["checkpoint.interval=null"]), tmp_path / "untimed")
+    assert RunFolder(tmp_path / "untimed").checkpoint_steps() == [12]
+    assert_identical(tmp_path / "timed", tmp_path / "untimed")
 
 
 def test_a_linked_checkpoint_resumes_and_is_never_pruned(tmp_path):

@@ -1,10 +1,11 @@
 """The sections that never change the weights: `checkpoint`, `eval` and `logging`."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from treadle.recipe.fields import Count, CountOrZero, LocalPath, Positive, Seconds, Section
+from treadle.recipe.marks import Added
 
 
 class Checkpoint(Section):
@@ -12,6 +13,8 @@ class Checkpoint(Section):
 
     every: Count = 500
     """Save every n steps. A run also saves when it stops or ends."""
+    interval: Annotated[Seconds | None, Added(2, before=900.0)] = 900.0
+    """Also save when this long has passed since the last save: seconds, or such as `30m`."""
     keep: Count = 2
     """How many of the newest to keep."""
     keep_best: CountOrZero = 0

@@ -11,6 +11,8 @@ class Cadence:
         recipe = prepared.recipe
         self._recipe, self._steps = recipe, prepared.steps
         self._has_validation = bool(prepared.corpus.validation)
+        self.overdue_step = 0
+        """The last step at which the ranks agreed that the clock asks for a checkpoint."""
         self._pinned = set(recipe.checkpoint.keep_at)
         if recipe.schedule.name == "wsd":  # From here the run can be extended.
             self._pinned.add(prepared.timeline.last_step_independent_of_length())
@@ -28,7 +30,7 @@ class Cadence:
         return due and bool(settings.tasks)
 
     def saves(self, step: int) -> bool:
-        periodic = step % self._recipe.checkpoint.every == 0
+        periodic = step % self._recipe.checkpoint.every == 0 or step == self.overdue_step
         return periodic or self._is_pinned(step) or self.scores(step)
 
     def logs(self, step: int) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, replace
@@ -41,19 +42,26 @@ class Checkpointer(Hook):
         self._cadence = cadence
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._saving: Future[int] | None = None
+        self._saved_at = time.monotonic()
         self._is_written = False
 
     def agree(self, step: int, wants_to_stop: bool) -> bool:
         """Whether the run stops after this step. All ranks call it, before the step's hooks.
 
-        Their threads differ, so the same exchange settles whether the save under way has ended.
+        Their clocks and threads differ, so the same exchange settles whether it is time to save,
+        and whether the save under way has ended.
         """
-        saving = self._saving
+        saving, interval = self._saving, self._prepared.recipe.checkpoint.interval
         is_writing = bool(saving and not saving.done())
         has_failed = bool(saving and not is_writing and saving.exception())
-        by_rank = self._worker.world.gather_counts([wants_to_stop or has_failed, is_writing])
-        stops, is_writing = map(any, zip(*by_rank, strict=True))
+        is_overdue = interval is not None and time.monotonic() - self._saved_at >= interval
+        by_rank = self._worker.world.gather_counts(
+            [wants_to_stop or has_failed, is_writing, is_overdue]
+        )
+        stops, is_writing, is_overdue = map(any, zip(*by_rank, strict=True))
         self._is_written = not is_writing
+        if is_overdue and not is_writing:
+            self._cadence.overdue_step = step
         return stops
 
     def on_step(self, report: StepReport) -> None:
@@ -107,6 +115,7 @@ class Checkpointer(Hook):
             with world.busy():
                 for expired in self._cadence.expired(self._folder, best):
                     delete_checkpoint(self._folder.checkpoint(expired))
+        self._saved_at = time.monotonic()
         return step
 
     def _add_files(self, scratch: Path) -> None:
