@@ -85,6 +85,7 @@ class History:
 
     def close(self, folder: CampaignFolder, name: str) -> Attempt:
         """Note how the open attempt, which is no longer active, has ended."""
+        folder.refresh(name)
         attempt, path = self.attempts[-1], folder.outcome(name, len(self.attempts))
         outcome = read_record(path) if path.exists() else {}
         attempt.ending = outcome.get("status", "lost")
@@ -117,8 +118,8 @@ def observe(folder: CampaignFolder, histories: Mapping[str, History]) -> dict[st
     queue = poll(on_slurm.values())
     active: dict[str, Activity] = {}
     for name, attempt in attempts.items():
-        has_spoken = folder.outcome(name, len(histories[name].attempts)).exists()
         if name not in on_slurm:
+            has_spoken = folder.outcome(name, len(histories[name].attempts)).exists()
             is_here = attempt.host == socket.gethostname()
             if not has_spoken and (attempt.process() if is_here else is_locked(folder.job(name))):
                 active[name] = Activity("running")

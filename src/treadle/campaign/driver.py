@@ -15,7 +15,7 @@ from treadle.campaign.runner import Runner, job_limit, open_runner
 from treadle.campaign.space import Point
 from treadle.campaign.stored_grid import StoredGrid
 from treadle.campaign.summary import ranking_record
-from treadle.campaign.trials import Trial, check_recipes
+from treadle.campaign.trials import Checks, Trial
 from treadle.console import note
 from treadle.errors import InputError, RecipeError
 from treadle.files import remove_folder
@@ -48,8 +48,9 @@ def run_campaign(campaign: Campaign, file: Path, out: Path, slurm: SlurmOptions 
     if folder.requested() and folder.manifest.exists() and not folder.grid.exists():
         raise InputError(f"{out} holds a mixture search. Choose an empty folder.")
     layout, grid = _lay_out(campaign, file, folder)
-    _check_data(layout, grid, folder, slurm)
-    with open_runner(out, campaign, slurm) as runner:
+    checks = Checks(slurm)
+    _check_data(layout, grid, folder, checks)
+    with open_runner(out, campaign, slurm, checks) as runner:
         folder.rankings.unlink(missing_ok=True)  # They may be those of another grid.
         grid.save(folder)
         runner.drive(_Driver(layout, grid, runner).supply, pilot=campaign.pilot is not False)
@@ -70,14 +71,12 @@ def _lay_out(
     return layout, grid
 
 
-def _check_data(
-    layout: Layout, grid: StoredGrid, folder: CampaignFolder, slurm: SlurmOptions | None
-) -> None:
+def _check_data(layout: Layout, grid: StoredGrid, folder: CampaignFolder, checks: Checks) -> None:
     space = layout.space
     longest = len(space.horizons) - 1
     recipes = [layout.recipe(Point(s, space.seeds[0], longest)) for s in range(len(space.settings))]
-    facts = check_recipes(recipes, slurm)
-    if not all(one.has_validation for one in facts):
+    facts = list(map(checks.facts, recipes))
+    if not all(one.validation for one in facts):
         raise RecipeError("A campaign ranks by val_loss: give the recipe's data some validation.")
     for point, receipt in grid.ended(folder.read_receipts()):
         if receipt.identity["data"] != facts[point.setting].identity:

@@ -142,6 +142,17 @@ class CampaignFolder:
     def receipt(self, name: str) -> Path:
         return self.path / "receipts" / f"{name}.json"
 
+    def refresh(self, name: str) -> None:
+        """See what another host has written of a trial.
+
+        NFS remembers for up to a minute that a name was missing, unless its folder is opened.
+        """
+        run = self.run(name)
+        folders = (self.path, self.receipt(name).parent, self.job(name), run.path.parent, run.path)
+        for folder in (*folders, run.checkpoints, run.scores(0).parent):
+            with suppress(FileNotFoundError, NotADirectoryError):
+                os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+
     def requested(self) -> list[str]:
         return sorted(path.name for path in self.path.glob("jobs/[!.]*"))
 

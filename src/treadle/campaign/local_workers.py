@@ -12,6 +12,7 @@ from treadle.launch.frozen_code import frozen_command
 from treadle.launch.processes import core_count
 
 _CORES_FOR_A_JOB = 4
+_OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}  # The driver has fetched it all.
 Process = subprocess.Popen[bytes]
 
 
@@ -42,7 +43,7 @@ class LocalWorkers:
         threads = max(1, core_count() // slots)
         if (most := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
             threads = min(threads, max(1, int(most)))
-        self._environment = inherited | {"OMP_NUM_THREADS": str(threads)}
+        self._environment = inherited | _OFFLINE | {"OMP_NUM_THREADS": str(threads)}
 
     def ready(self, slot: int) -> Process:
         """The slot's worker, started if need be."""

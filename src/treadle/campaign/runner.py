@@ -15,7 +15,7 @@ from treadle.campaign.attempts import Attempt, History, observe, saved_step, unf
 from treadle.campaign.definition import Execution
 from treadle.campaign.folder import Branch, CampaignFolder, read_record, write_record
 from treadle.campaign.local_workers import LocalWorkers, default_jobs
-from treadle.campaign.trials import Trial, TrialResult, check_recipes, stored_gib, trial_job
+from treadle.campaign.trials import Checks, Trial, TrialResult, hub_commits, stored_gib, trial_job
 from treadle.console import note, warn
 from treadle.errors import EXIT_STOPPED, InputError, TreadleError
 from treadle.files import json_sha256
@@ -27,7 +27,7 @@ from treadle.launch.slurm.submission import submit
 from treadle.locks import folder_lock
 from treadle.recipe.marks import EDITION
 from treadle.recipe.migration import stored_identity
-from treadle.training.preflight import preflight
+from treadle.recipe.schema import Recipe
 
 SLURM_JOBS = 16
 _TICK_SECONDS = 0.25
@@ -46,7 +46,7 @@ def job_limit(execution: Execution, slurm: SlurmOptions | None) -> int:
 
 @contextmanager
 def open_runner(
-    out: Path, execution: Execution, slurm: SlurmOptions | None = None
+    out: Path, execution: Execution, slurm: SlurmOptions | None = None, checks: Checks | None = None
 ) -> Iterator["Runner"]:
     """Hold a campaign's folder. On leaving, local trials save and stop; Slurm jobs go on."""
     folder = CampaignFolder(out.absolute())
@@ -56,7 +56,7 @@ def open_runner(
         stack.enter_context(folder_lock(folder.path))
         if not folder.manifest.exists():
             write_record(folder.manifest, {"defaults": EDITION})
-        runner = Runner(CampaignFolder.open(out), execution, slurm)
+        runner = Runner(CampaignFolder.open(out), execution, slurm, checks or Checks(slurm))
         stack.enter_context(handling(interrupt))
         stack.callback(runner.close)
         yield runner
@@ -67,10 +67,14 @@ class Runner:
     """All that it knows is on disk before it acts, so a new one carries on where this one died."""
 
     def __init__(
-        self, folder: CampaignFolder, execution: Execution, slurm: SlurmOptions | None
+        self,
+        folder: CampaignFolder,
+        execution: Execution,
+        slurm: SlurmOptions | None,
+        checks: Checks,
     ) -> None:
         read_record(folder.manifest)
-        self.folder = folder
+        self.folder, self.checks = folder, checks
         self.jobs = job_limit(execution, slurm)
         self._execution = execution
         self._slurm = slurm
@@ -91,7 +95,8 @@ class Runner:
         """Train those of `trials` that have not ended. A failure is a result, not an error."""
         for trial in trials:
             self._check_name(trial)
-        check_recipes([one.recipe for one in trials if one.name not in self.receipts], self._slurm)
+            if trial.name not in self.receipts:
+                self.checks.facts(trial.recipe)
         for trial in trials:  # So that `status` counts those that wait.
             self.folder.job(trial.name).mkdir(parents=True, exist_ok=True)
         self.drive(lambda: (trial for trial in trials if self.can_start(trial.name)), pilot=pilot)
@@ -207,7 +212,7 @@ class Runner:
         disk, others = self._execution.disk, len(self._open())
         each = disk.job_gib
         if each is None:
-            checkpoint_gib, model_gib = stored_gib(trial.recipe)
+            checkpoint_gib, model_gib = stored_gib(self._pinned(trial))
             each = (trial.recipe.checkpoint.keep + 3) * checkpoint_gib + model_gib
         needed = disk.reserve_gib + each * (others + 1)
         free = shutil.disk_usage(self.folder.path).free / 2**30
@@ -231,11 +236,16 @@ class Runner:
                 "Undo the change, or choose another folder."
             )
 
+    def _pinned(self, trial: Trial) -> Recipe:
+        """With the hub's commits settled, since its job will be offline."""
+        commits = self.checks.facts(trial.recipe).commits
+        if commits and saved_step(self.folder, trial.name):
+            commits = hub_commits(Recipe.load(self.folder.run(trial.name).recipe))
+        return trial.recipe.with_overrides(commits)
+
     def _request(self, trial: Trial) -> None:
         # A receipt covers the scores, so no run may leave them to a job of their own.
-        recipe = trial.recipe.with_overrides({"eval.separate": False})
-        if self._slurm:  # Its job will be offline, so the hub's commits are settled here.
-            recipe = preflight(recipe, self.folder.run(trial.name).path).recipe
+        recipe = self._pinned(trial).with_overrides({"eval.separate": False})
         parent: dict[str, Any] | None = asdict(trial.parent) if trial.parent else None
         path = self.folder.request(trial.name)
         if path.exists() and saved_step(self.folder, trial.name):

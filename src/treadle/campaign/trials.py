@@ -1,6 +1,5 @@
 """A trial is a recipe under a name. Campaigns and mixture searches both hand them to a runner."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,11 +8,16 @@ from treadle.files import json_sha256
 from treadle.launch.slurm.job import Job
 from treadle.launch.slurm.options import SlurmOptions
 from treadle.parallel.layout import check_layout
-from treadle.recipe.schema import Recipe
+from treadle.recipe.overrides import flatten
+from treadle.recipe.schema import Recipe, is_under
+from treadle.recipe.training import LENGTH_KEYS
 from treadle.run_folder import RunFolder
 from treadle.training.memory import GIB, checkpoint_bytes
 from treadle.training.preflight import preflight
 from treadle.training.resolve import resolve_offline
+
+_NO_INPUT = ("seed", "optimizer", "schedule", "checkpoint", *(f"train.{k}" for k in LENGTH_KEYS))
+"""Keys that decide nothing of what a run downloads or tokenizes."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,38 @@ class TrialResult:
 @dataclass(frozen=True)
 class DataFacts:
     identity: str
-    has_validation: bool
+    validation: list[str]
+    """The names of its sources."""
+    has_test: bool
+    commits: dict[str, str]
+    """Of what comes from the hub, by recipe key."""
+
+
+class Checks:
+    """Refuses what would fail in the queue, and downloads and tokenizes once for all the jobs."""
+
+    def __init__(self, slurm: SlurmOptions | None) -> None:
+        self._processes = slurm.processes if slurm else 1
+        self._checked: dict[str, DataFacts] = {}
+
+    def facts(self, recipe: Recipe) -> DataFacts:
+        keys = flatten(recipe.to_dict()).items()
+        key = json_sha256(
+            {k: v for k, v in keys if not (is_under(k, _NO_INPUT) or k.endswith(".weight"))}
+        )
+        if key not in self._checked:
+            prepared = preflight(recipe)
+            check_layout(prepared.recipe, self._processes)
+            corpus, commits = prepared.corpus, hub_commits(prepared.recipe)
+            self._checked[key] = DataFacts(
+                prepared.identity["data"], list(corpus.validation), bool(corpus.test), commits
+            )
+        return self._checked[key]
+
+
+def hub_commits(resolved: Recipe) -> dict[str, str]:
+    keys = flatten(resolved.to_dict()).items()
+    return {key: value for key, value in keys if key.endswith("revision") and value}
 
 
 def without_reports(recipe: Recipe) -> Recipe:
@@ -51,19 +86,6 @@ def stored_gib(recipe: Recipe) -> tuple[float, float]:
     """The size of one checkpoint, and that of `model/`."""
     recipe = resolve_offline(recipe)
     return checkpoint_bytes(recipe) / GIB, 4 * recipe.model.shape().parameters / GIB
-
-
-def check_recipes(recipes: Sequence[Recipe], slurm: SlurmOptions | None) -> list[DataFacts]:
-    """Refuse what would fail in the queue, and tokenize once for all the jobs."""
-    checked: dict[str, DataFacts] = {}
-    others = dict.fromkeys(("seed", "optimizer", "schedule"))
-    keys = [json_sha256(recipe.to_dict() | others) for recipe in recipes]
-    for key, recipe in zip(keys, recipes, strict=True):
-        if key not in checked:
-            prepared = preflight(recipe)
-            check_layout(prepared.recipe, slurm.processes if slurm else 1)
-            checked[key] = DataFacts(prepared.identity["data"], bool(prepared.corpus.validation))
-    return [checked[key] for key in keys]
 
 
 def trial_job(

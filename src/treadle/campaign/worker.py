@@ -83,10 +83,13 @@ def _attempt(folder: CampaignFolder, name: str) -> int:
 
 
 def _train(folder: CampaignFolder, name: str, leads: bool) -> tuple[str, str | None]:
+    folder.refresh(name)
     if folder.receipt(name).exists():
         return folder.read_receipt(name).status, None
     request = read_record(folder.request(name))
     parent = Branch(**request["parent"]) if request["parent"] else None
+    if parent:
+        folder.refresh(parent.run)
     checkpoint = folder.run(parent.run).checkpoint(parent.step) if parent else None
     recipe = Recipe.from_dict(request["recipe"])
     result = train_here(recipe, folder.run(name).path, continue_from=checkpoint)

@@ -57,6 +57,7 @@ class _Driver:
 
     def run(self) -> Outcome:
         self._check_identity()
+        self._runner.checks.facts(self._setup.judge)  # So that only the start needs the network.
         overlap = self._decide(
             f"overlap-{self._search.overlap_tokens or 'all'}",
             lambda: asdict(self._setup.measure_overlap()),
