@@ -13,7 +13,7 @@ recipe:
     validation: {hub: allenai/c4, config: en, split: validation}
   train: {batch_size: 128, precision: bf16, compile: true, max_bad_steps: 1}
   optimizer: {name: adamw, weight_decay: 0.1}
-  schedule: {name: wsd, warmup_steps: 312, decay_fraction: 0.1}
+  schedule: {name: wsd, warmup_steps: 312, decay_fraction: 0.1, reaches_zero: true}
   gossip: {workers: 8, topology: one_peer_exponential, scheme: awc}
   eval: {every: 78, max_rows: 1024}
   logging: {every: 20}

@@ -8,7 +8,7 @@ recipe:
     sources: {code: ../data/text}
   train: {batch_size: 16, precision: bf16, max_bad_steps: 1}  # Too short to repay compiling.
   optimizer: {name: adamw, weight_decay: 0.1}
-  schedule: {name: wsd, warmup_steps: 10, decay_fraction: 0.1}
+  schedule: {name: wsd, warmup_steps: 10, decay_fraction: 0.1, reaches_zero: true}
   gossip: {workers: 8, topology: one_peer_exponential, scheme: awc}
   eval: {every: 50, max_rows: 32}
   logging: {every: 20}

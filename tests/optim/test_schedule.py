@@ -56,7 +56,7 @@ CHECKS = {  # The length, the peak, the schedule, and rates by the trainer's own
     "wsd": (
         3113,
         1,
-        {"warmup_steps": 312, "decay_fraction": 0.1},
+        {"warmup_steps": 312, "decay_fraction": 0.1, "reaches_zero": True},
         {156: 0.5, 2801: 1, 2802: 0.968956, 3000: 0.201873, 3113: 0},
     ),
     "constant": (10, 1, {"name": "constant", "warmup_steps": 0}, {1: 1, 10: 1}),
@@ -69,6 +69,19 @@ def test_check_values(name):
     rates = timeline(steps, lr, schedule)
     shift = 1 - schedule.get("counts_from", 1)
     assert {t: rates.at(t + shift).lr for t in expected} == pytest.approx(expected, rel=3e-6)
+
+
+@pytest.mark.parametrize("name", ["wsd", "cosine", "linear", "inverse_sqrt", "constant"])
+@pytest.mark.parametrize("steps", [1, 3, 100])
+def test_every_update_counts_by_default(name, steps):
+    rates = timeline(steps, 1, {"name": name, "warmup_steps": steps // 10})
+    assert min(rates.at(step).lr for step in range(1, steps + 1)) > 0
+
+
+@pytest.mark.parametrize(("edition", "rates"), [(1, [2 / 3, 1 / 3, 0]), (2, [0.75, 0.5, 0.25])])
+def test_stored_runs_keep_their_last_rate_of_zero(edition, rates):
+    linear = timeline(3, 1, {"name": "linear"}, defaults=edition)
+    assert [linear.at(step).lr for step in (1, 2, 3)] == pytest.approx(rates)
 
 
 def test_the_rate_drops_and_the_decay_ends_at_their_fractions():
@@ -87,7 +100,10 @@ def test_the_plateau_ends_at_an_exact_fraction():
 
 def test_adaptive_consensus_needs_a_rate_to_scale_by():
     rates = timeline(
-        10, 1, {"warmup_steps": 0}, gossip={"adaptive_consensus": {"start_fraction": 0.9}}
+        10,
+        1,
+        {"warmup_steps": 0, "reaches_zero": True},
+        gossip={"adaptive_consensus": {"start_fraction": 0.9}},
     )
     with pytest.raises(RecipeError, match="start_fraction"):
         rates.at(10)

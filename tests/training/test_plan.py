@@ -32,7 +32,10 @@ def llama(*overrides):
 def test_plan_needs_neither_data_nor_tokenizer(cli, tmp_path):
     values = ABSENT | {"model": SMALL, "train": {"batch_size": 128}, "optimizer": {"lr": 1}}
     (tmp_path / "r.json").write_text(
-        json.dumps(values | {"schedule": {"warmup_steps": 312, "decay_fraction": 0.1}})
+        json.dumps(
+            values
+            | {"schedule": {"warmup_steps": 312, "decay_fraction": 0.1, "reaches_zero": True}}
+        )
     )
     found = cli("plan", tmp_path / "r.json", "--lr-at", "156,3000", "--json").json
     assert [found[key] for key in ("parameters", "steps", "tokens", "tokens_per_step")] == [

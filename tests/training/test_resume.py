@@ -7,6 +7,7 @@ from support.runs import assert_identical, metrics, tensors
 from support.tiny import tiny_recipe, write_corpus
 from treadle.errors import InputError
 from treadle.run_folder import RunFolder
+from treadle.training.resolve import resolve
 
 FEATURES = {
     "plain": {},
@@ -125,6 +126,23 @@ def test_weights_may_change_on_resume(tmp_path, capsys):
     assert shares[-1] == pytest.approx(shares[5] / 2)
 
 
+@pytest.mark.parametrize("schedule", ["wsd", "cosine", "constant"])
+def test_a_finished_run_takes_a_new_mixture_from_before_its_decay(tmp_path, schedule):
+    other = {"path": str(write_corpus(tmp_path / "other.jsonl", seed=1)), "weight": 1}
+    changes = {"data.sources.text.weight": 1, "data.sources.other": other}
+    recipe = tiny_recipe(tmp_path, changes | {"schedule.name": schedule})
+    treadle.train(recipe, tmp_path / "run")
+    mixed = recipe.with_overrides(["data.sources.text.weight=0"])
+    if schedule != "wsd":
+        with pytest.raises(InputError, match="no step would be left for the new mixture"):
+            treadle.train(mixed, tmp_path / "branch", continue_from=tmp_path / "run")
+        return
+    treadle.train(mixed, tmp_path / "branch", continue_from=tmp_path / "run")
+    before, after = (metrics(tmp_path / name, "share/text") for name in ("run", "branch"))
+    assert after[:9] == before[:9]
+    assert after[-1] == pytest.approx(before[8] * 9 / 12)
+
+
 def test_a_cooldown_follows_its_new_curve(tmp_path):
     recipe = tiny_recipe(tmp_path, {"train.steps": 100})
     cooldown = recipe.with_overrides(
@@ -134,7 +152,7 @@ def test_a_cooldown_follows_its_new_curve(tmp_path):
     treadle.train(cooldown, tmp_path / "branch", continue_from=tmp_path / "long")
     treadle.train(cooldown, tmp_path / "fresh")
     assert metrics(tmp_path / "branch", "lr")[5:] == pytest.approx(
-        [3e-3, 2.25e-3, 1.5e-3, 0.75e-3, 0]
+        [3e-3, 2.4e-3, 1.8e-3, 1.2e-3, 0.6e-3]
     )
     assert_identical(tmp_path / "branch", tmp_path / "fresh")
 
@@ -208,6 +226,21 @@ def test_carrying_everything_over_is_a_resume(tmp_path):
     from_step_one = losses("no step", optimizer=True, data=True)
     assert (len(from_step_one), from_step_one[0]) == (12, rest[0])
     assert losses("no data", optimizer=True, step=True)[0] != rest[0]
+
+
+def test_carrying_the_optimizer_carries_its_name_and_settings(tmp_path):
+    muon = {"name": "muon", "lr": 0.014, "momentum": 0.8, "beta2": 0.99, "clip": None}
+    recipe = tiny_recipe(tmp_path, {"optimizer": muon, "checkpoint.keep_at": [5]})
+    treadle.train(recipe, tmp_path / "whole")
+    carry = {"optimizer": True, "data": True, "step": True}
+    model = {"from": str(tmp_path / "whole/checkpoints/step-5"), "carry": carry}
+    branch = recipe.with_overrides({"model": model, "optimizer": {}})
+    treadle.train(branch, tmp_path / "branch")
+    assert_identical(tmp_path / "branch", tmp_path / "whole")
+    slower = resolve(branch.with_overrides(["optimizer.lr=1e-3"])).optimizer
+    assert (slower.name, slower.lr, slower.momentum) == ("muon", 1e-3, 0.8)
+    stored = resolve(branch.with_overrides(["defaults=1", "optimizer.name=muon"])).optimizer
+    assert (stored.lr, stored.momentum) == (5e-5, 0.9)
 
 
 def test_a_run_outlives_the_model_that_it_started_from(tmp_path):

@@ -162,6 +162,7 @@ def _recipe(job: Translation) -> None:
     job.put("model.tie_embeddings", True)
     job.put("optimizer.name", "adamw")
     job.put("schedule.name", "wsd", "definition.base.lr_schedule.name")
+    job.put("schedule.reaches_zero", True)
 
 
 def _run_settings(job: Translation, key: str, run_id: Any) -> list[Any]:

@@ -211,6 +211,8 @@ def _schedule(job: Translation) -> None:
         job.note("schedule.warmup_from", "A null warmup_min_lr means a tenth of the peak, not 0.")
     if name in ("cosine", "linear"):
         job.put("schedule.min_ratio", job["scheduler.alpha_f"], "scheduler.alpha_f")
+        if job["scheduler.alpha_f"] == 0:
+            job.put("schedule.reaches_zero", True)
         job.put("schedule.steps", end and round(end / unit), "scheduler.t_max")
 
 

@@ -29,6 +29,8 @@ class Timeline:
         self._warmup = self._warmup or float(schedule.warmup_steps or 0)
         plateau_end = self._length - _part(schedule.decay_fraction, self._length)
         self._decay_start = max(self._warmup, float(plateau_end))
+        would_waste_a_step = schedule.counts_from == 1 and schedule.min_ratio == 0
+        self._decay_end = self._length + int(would_waste_a_step and not schedule.reaches_zero)
         self._consensus = recipe.gossip.adaptive_consensus if recipe.gossip else None
         # The last step of each phase.
         self._undropped = self._last_step_within(schedule.drop_at)
@@ -87,9 +89,9 @@ class Timeline:
         start = self._decay_start if schedule.name == "wsd" else self._warmup
         if t <= start:
             return 1.0
-        if t > self._length:
+        if t > self._decay_end:
             return floor
-        progress = (t - start) / (self._length - start)
+        progress = (t - start) / (self._decay_end - start)
         shape = schedule.decay_shape if schedule.name == "wsd" else schedule.name
         if shape == "inverse":
             return 1 / (progress / floor + 1 - progress)

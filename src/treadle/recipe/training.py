@@ -14,7 +14,7 @@ from treadle.recipe.fields import (
     Section,
     Share,
 )
-from treadle.recipe.marks import Role
+from treadle.recipe.marks import Added, Role
 
 LENGTH_KEYS = ("steps", "tokens", "tokens_per_parameter", "epochs")
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -132,6 +132,9 @@ class Schedule(Section):
     """The schedule's length, where it is not the run's."""
     counts_from: Literal[0, 1] = 1
     """The t of the first update: 1 as in OLMo, or 0 as in transformers, Megatron and lingua."""
+    reaches_zero: Annotated[bool, Added(2, before=True)] = False
+    """With `counts_from: 1` and `min_ratio: 0`: whether the last update has a rate of 0, as in
+    OLMo. Otherwise the decay ends one step later, and every update counts."""
     drop_at: Share | None = None
     """The part of the run after which the rate is multiplied by `drop_to`."""
     drop_to: Share = 1.0

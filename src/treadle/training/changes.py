@@ -35,7 +35,8 @@ def compare(checkpoint: StoredCheckpoint, prepared: Prepared) -> Changes:
     described = {
         key: f"{key} was {_shown(old.get(key))}, now {_shown(new.get(key))}" for key in keys
     }
-    safe = (*_TIMELINE, *_mixture_keys(checkpoint, prepared))
+    mixture = _mixture_keys(checkpoint, prepared)
+    safe = (*_TIMELINE, *mixture)
     unsafe = [text for key, text in described.items() if not is_under(key, safe)]
     if not unsafe:  # Otherwise the settings explain the data's change.
         before = checkpoint.manifest["fingerprints"]
@@ -48,6 +49,11 @@ def compare(checkpoint: StoredCheckpoint, prepared: Prepared) -> Changes:
         described["train.epochs"] = f"the length was {steps} steps, now {prepared.steps}"
     if not unsafe and any(is_under(key, _TIMELINE) for key in described):
         same_until, difference = _compare_timelines(checkpoint, prepared)
+    if same_until >= prepared.steps and any(is_under(key, mixture) for key in described):
+        # As for a greater length: a new mixture starts where the decay does.
+        before_decay = prepared.timeline.last_step_independent_of_length()
+        same_until = before_decay if before_decay < prepared.steps else 0
+        difference = "no step would be left for the new mixture"
     return Changes([*dict.fromkeys([*described.values(), *unsafe])], unsafe, same_until, difference)
 
 

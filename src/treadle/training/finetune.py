@@ -69,6 +69,8 @@ def finetune_recipe(
         "checkpoint.keep": 1,
         "logging.samples": 10,
     }
+    if recipe.model.carry.optimizer and recipe.defaults > 1:
+        del defaults["optimizer.lr"], defaults["optimizer.weight_decay"]
     steps = count_steps(resolve(recipe_with(defaults)), corpus) or 1
     defaults["eval.every"] = min(200, max(5, math.ceil(steps / _VALIDATIONS)))
     defaults["logging.every"] = 1 if steps < 50 else 10

@@ -8,6 +8,7 @@ from typing import Any
 from treadle.console import note
 from treadle.data.corpus import Corpus, prepared_tokenizer
 from treadle.errors import InputError, RecipeError
+from treadle.model.checkpoint_files import open_checkpoint
 from treadle.model.stored import StoredModel, find_model
 from treadle.recipe.model import Shape
 from treadle.recipe.schema import Recipe
@@ -32,6 +33,7 @@ def resolve(recipe: Recipe, stored: StoredModel | None = None) -> Recipe:
         revision = revision or stored.revision
     if stored:
         shape = _shape_from(recipe, stored)
+        recipe = _with_carried_optimizer(recipe, stored)
     else:
         shape = model.shape(
             model.vocab_size or 64 * math.ceil(load_tokenizer(tokenizer, revision).vocab_size / 64)
@@ -75,6 +77,18 @@ def with_shape(recipe: Recipe, shape: Shape) -> Recipe:
     if all(getattr(recipe.train, key) is None for key in LENGTH_KEYS):
         changes |= {"train.epochs": 1} if from_model else {"train.tokens_per_parameter": 20}
     return recipe.with_overrides(changes)
+
+
+def _with_carried_optimizer(recipe: Recipe, stored: StoredModel) -> Recipe:
+    """The moments were gathered under their run's settings, which are therefore the defaults."""
+    if not (recipe.model.carry.optimizer and stored.checkpoint and recipe.defaults > 1):
+        return recipe
+    own, carried = recipe.optimizer, open_checkpoint(stored.checkpoint).recipe.optimizer
+    if own.name not in ("auto", carried.name):
+        return recipe  # `preflight` refuses it.
+    left_open = {key for key in ("name", "lr", "momentum") if getattr(own, key) in ("auto", None)}
+    stated = own.model_dump(include=own.model_fields_set - left_open)
+    return recipe.with_overrides({"optimizer": carried.model_dump() | stated})
 
 
 def _shape_from(recipe: Recipe, stored: StoredModel) -> Shape:
