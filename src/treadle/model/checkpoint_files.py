@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from treadle.console import warn
 from treadle.errors import CheckpointError, InputError
 from treadle.files import NewerFormatError, file_sha256, json_sha256, read_manifest, remove_folder
+from treadle.recipe.features import ROW_SCALE
 from treadle.recipe.model import Shape
 from treadle.recipe.schema import Recipe
 
@@ -174,4 +175,10 @@ class _ModelWeights:
             up = stored.read(f"{layer}lora_b", region[:1])
             down = stored.read(f"{layer}lora_a")[:, *region[1:]]
             total.addmm_(up, down, alpha=stored.recipe.lora.scale)
+        if stored.recipe.lora and stored.has(f"{layer}lora_rows"):
+            added = stored.read(f"{layer}lora_rows")[:, *region[1:]]
+            first = region[0].start if region else 0
+            for id_, row in zip(stored.recipe.lora.row_ids, added, strict=True):
+                if first <= id_ < first + len(total):
+                    total[id_ - first].add_(row, alpha=ROW_SCALE)
         return total.div_(stored.workers)

@@ -151,4 +151,4 @@ class Decoder(nn.Module):
         return F.linear(hidden, self._head().to(hidden.dtype)).float()
 
     def _head(self) -> Tensor:
-        return (self.lm_head or self.model.embed_tokens).weight
+        return (self.lm_head or self.model.embed_tokens).table()

@@ -27,7 +27,7 @@ class RandomWeights:
 
     def read(self, name: str, region: Region = ()) -> Tensor:
         size = self._sizes[name]
-        if name.endswith(("bias", "lora_b")):
+        if name.endswith(("bias", "lora_b", "lora_rows")):
             return torch.zeros(size)[region]
         if len(size) == 1:
             return torch.ones(size)[region]

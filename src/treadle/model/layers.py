@@ -31,6 +31,10 @@ class Layer(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.empty(size))
 
+    def table(self) -> Tensor:
+        """The weight as a head multiplies with it."""
+        return self.weight
+
 
 class Linear(Layer):
     """Computes in the type of its input, whatever the type of its weight."""

@@ -17,7 +17,7 @@ from treadle.text.tokenizer import Tokenizer, load_tokenizer
 if TYPE_CHECKING:
     from treadle.model.weights import Weights
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _OTHER_TRAINERS = {
     "a Megatron checkpoint": ("latest_checkpointed_iteration.txt", "mp_rank_*"),
     "a PyTorch distributed checkpoint": (".metadata", "*.distcp"),
@@ -50,11 +50,12 @@ class StoredModel(Description):
                 f"{self.name} has no tokenizer. Put its tokenizer.json or tokenizer.model into "
                 "the folder."
             )
-        tokenizer = load_tokenizer(self.tokenizer, self.revision)
+        tokenizer = load_tokenizer(self.tokenizer, self.revision).within(self.shape.vocab_size)
         if tokenizer.vocab_size > self.shape.vocab_size:
             raise InputError(
                 f"The tokenizer of {self.name} has {tokenizer.vocab_size} tokens, and the model "
-                f"only {self.shape.vocab_size}. Put the model's own tokenizer into the folder."
+                f"only {self.shape.vocab_size}. Put the model's own tokenizer into the folder, "
+                "or train the model, which grows its embedding."
             )
         return tokenizer
 

@@ -15,7 +15,7 @@ from treadle.recipe.fields import (
     Section,
     Share,
 )
-from treadle.recipe.marks import Role
+from treadle.recipe.marks import Added, Role
 
 
 def _regular_expression(pattern: str) -> str:
@@ -114,6 +114,10 @@ class Gossip(Section):
     adaptive_consensus: Annotated[AdaptiveConsensus | None, Role.TIMELINE] = None
 
 
+ROW_SCALE = 10.0
+"""Of LoRA's additions to rows, which have further to go in a short run than its rate allows."""
+
+
 class Lora(Section):
     """Train low-rank additions to frozen weights. `model/` and exports hold them merged."""
 
@@ -123,6 +127,13 @@ class Lora(Section):
     """Additions are scaled by `alpha` / `rank`. Default: twice the rank."""
     filter: LayerPattern = r"layers\."
     """A regular expression, searched in the names of the blocks' linear layers."""
+    rows: Annotated[list[CountOrZero] | Auto, Added(2, before=[])] = "auto"
+    """The ids of the tokens whose rows of the embedding and head are trained too. `auto`: new
+    tokens, and those in the data that the base model was never trained on."""
+
+    @property
+    def row_ids(self) -> list[int]:
+        return [] if self.rows == "auto" else sorted(set(self.rows))
 
     @property
     def scale(self) -> float:

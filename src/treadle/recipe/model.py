@@ -148,7 +148,8 @@ class Model(Section):
     """The hidden size of the SwiGLU. Default: 8/3 of `width`, rounded up to a multiple of 128."""
     vocab_size: Count | None = None
     """Rows of the embedding; may exceed the tokenizer's. Default: the tokenizer's size, rounded
-    up to a multiple of 64."""
+    up to a multiple of 64, or the rows of `from` where those suffice. More than `from` has grow
+    its embedding."""
     tie_embeddings: bool | None = None
     """Use the embedding as the head. Default: true."""
     qkv_bias: bool | None = None

@@ -12,13 +12,15 @@ from treadle.recipe.data import Data
 from treadle.recipe.features import Float8, Gossip, Lora, Parallel, Quantize
 from treadle.recipe.fields import PathOrHubId, Section, stated_values
 from treadle.recipe.housekeeping import Checkpoint, Eval, Logging
-from treadle.recipe.marks import EDITION, Role, deciding_keys
+from treadle.recipe.marks import EDITION, Added, Role, deciding_keys
 from treadle.recipe.migration import migrated
 from treadle.recipe.model import Model
 from treadle.recipe.overrides import Overrides, apply_overrides, flatten
 from treadle.recipe.training import Optimizer, Schedule, Train
 from treadle.recipe.validation import dotted_keys, validate
 from treadle.recipe.yaml_files import dump_yaml, read_yaml
+
+TokenText = Annotated[str, Field(pattern=r"\S", max_length=256)]
 
 _CONFLICTS = (
     ("gossip", "parallel.shard", "each worker keeps a whole model"),
@@ -47,6 +49,9 @@ class Recipe(Section):
     sources, else `bytes`."""
     tokenizer_revision: Annotated[str | None, Role.PLACE] = None
     """The hub branch, tag or commit of `tokenizer`. The saved recipe records the commit."""
+    special_tokens: Annotated[list[TokenText], Added(2, before=[])] = Field(default_factory=list)
+    """Texts that each become one token, in the data and in the chat template. The embedding grows
+    to hold them."""
     data: Data
     train: Train = Field(default_factory=Train)
     optimizer: Annotated[Optimizer, Role.NOT_COMPILED] = Field(default_factory=Optimizer)

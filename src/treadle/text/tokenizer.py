@@ -19,7 +19,13 @@ from treadle.files import json_sha256, write_json, write_text
 from treadle.text import byte_level
 from treadle.text import tokenizer_files as files
 from treadle.text.tokenizer_classes import PROBE
-from treadle.text.tokenizer_settings import ROLES, TOKENIZER_CONFIG, listed_tokens, token_text
+from treadle.text.tokenizer_settings import (
+    ROLES,
+    TOKENIZER_CONFIG,
+    listed_tokens,
+    token_text,
+    warn_once,
+)
 
 _LOOKS_LIKE_CONTROL = re.compile(r"<[|\uff5c].*[|\uff5c]>")
 
@@ -40,6 +46,8 @@ class Tokenizer:
     """Further chat templates. transformers takes `tool_use` for a chat that has tools."""
     settings: Mapping[str, Any] = field(default_factory=dict)
     """The rest of tokenizer_config.json, which a saved copy keeps."""
+    from_side_files: tuple[str, ...] = ()
+    """The last tokens, which the vocabulary's own file lacks."""
 
     @cached_property
     def vocab_size(self) -> int:
@@ -110,6 +118,10 @@ class Tokenizer:
         return json_sha256(
             [rules[key] for key in ("added_tokens", "normalizer", "pre_tokenizer", "model")]
         )
+
+    def added_from(self, first_id: int) -> list[str]:
+        """The added tokens with this id or a higher one."""
+        return [text for text, id_ in self.added_tokens.items() if id_ >= first_id]
 
     def extends(self, other: "Tokenizer") -> bool:
         """Whether this is `other`, but for tokens that were added to it."""
@@ -200,6 +212,19 @@ class Tokenizer:
         values = {item.name: getattr(self, item.name) for item in fields(self)}
         return Tokenizer(**values | {"backend": backend, "settings": settings})
 
+    def within(self, rows: int) -> Self:
+        """Without the tokens that side files add beyond a model's `rows`, if it can do without."""
+        surplus = self.added_from(rows)
+        needed = f"{self.named_tokens.get('eos_token')} {self.chat_template}"
+        if not surplus or any(
+            text in needed or text not in self.from_side_files for text in surplus
+        ):
+            return self
+        warn_once(
+            f"The model has no row for {', '.join(surplus[:5])}, so that stays ordinary text."
+        )
+        return self.without(surplus)
+
     def without(self, texts: Collection[str]) -> Self:
         """A tokenizer that lacks these added tokens, which must be its last."""
         if not texts:
@@ -211,6 +236,7 @@ class Tokenizer:
             "backend": self._edited(added_tokens=kept),
             "stop_ids": tuple(id_ for id_ in self.stop_ids if id_ not in gone),
             "settings": _unnamed(self.settings, list(texts)),
+            "from_side_files": tuple(text for text in self.from_side_files if text not in texts),
         }
         return replace(self, **changes)
 

@@ -38,6 +38,7 @@ def read_tokenizer(path: Path) -> tuple[Tokenizer, dict[str, Any]]:
         backend, roles = _converted(content, file, side)
     classes.apply_class(backend, side)
     side = replace(side, config=roles | classes.default_tokens(backend, side) | side.config)
+    size = backend.get_vocab_size()
     add_stated_tokens(backend, side, match_raw_text=not is_json and bool(backend.normalizer))
     side.name_unknown()
 
@@ -64,6 +65,7 @@ def read_tokenizer(path: Path) -> tuple[Tokenizer, dict[str, Any]]:
         "chat_template": templates.pop("default", None),
         "named_templates": templates,
         "settings": side.passed_on(),
+        "from_side_files": tuple(map(backend.id_to_token, range(size, backend.get_vocab_size()))),
     }
 
 

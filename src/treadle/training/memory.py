@@ -120,6 +120,7 @@ def stored_values(recipe: Recipe) -> tuple[int, int, int]:
     if recipe.lora:
         layers = matching_layers(shape, recipe.lora.filter, "lora.filter")
         trained = in_matrices = recipe.lora.rank * sum(sum(sizes[f"{n}.weight"]) for n in layers)
+        trained += len(recipe.lora.row_ids) * shape.width * (1 if shape.tie_embeddings else 2)
         weights += trained
     optimizer = 2 * trained
     optimizer -= in_matrices if recipe.optimizer.name == "muon" else 0

@@ -10,9 +10,9 @@ from treadle.optim.schedule import Timeline
 from treadle.parallel.layout import choose_layout
 from treadle.quantize.groups import check_transforms
 from treadle.recipe.schema import Recipe
-from treadle.text.tokenizer import load_tokenizer
 from treadle.training.memory import GIB, Setting, checkpoint_bytes
 from treadle.training.resolve import count_steps, resolve, resolve_offline, with_warmup
+from treadle.training.vocabulary import recipe_tokenizer
 
 _DEVICES_PER_NODE = 8
 _H100_TFLOPS = 989.0
@@ -98,7 +98,7 @@ def plan(
 def _steps_from_data(recipe: Recipe, notes: list[str]) -> int | None:
     try:
         recipe = resolve(recipe)
-        tokenizer = load_tokenizer(recipe.tokenizer or "bytes", recipe.tokenizer_revision)
+        tokenizer = recipe_tokenizer(recipe)
         corpus = open_corpus(recipe, tokenizer)
     except InputError as error:
         notes.append(f"A length in epochs depends on the data, which is not at hand: {error}")

@@ -6,8 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from treadle.console import warn
 from treadle.data.corpus import Corpus, open_corpus
-from treadle.errors import CheckpointError, RecipeError
+from treadle.errors import CheckpointError, InputError, RecipeError
 from treadle.extras import require
 from treadle.files import json_sha256
 from treadle.hub import is_hub_id
@@ -25,6 +26,7 @@ from treadle.text.chat import reply_stop_ids
 from treadle.text.tokenizer import Tokenizer, load_tokenizer
 from treadle.training.benchmarks import check_tasks
 from treadle.training.resolve import count_steps, resolve, with_warmup
+from treadle.training.vocabulary import as_identified, recipe_tokenizer, rows_to_train
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Prepared:
         """What the data is, wherever it lies."""
         corpus = self.corpus
         splits = {"source": corpus.sources, "validation": corpus.validation, "test": corpus.test}
-        return {"the tokenizer": self.tokenizer.fingerprint} | {
+        return {"the tokenizer": as_identified(self.tokenizer, self.recipe).fingerprint} | {
             f"the {split} data '{name}'": source.fingerprint
             for split, sources in splits.items()
             for name, source in sources.items()
@@ -92,6 +94,9 @@ def preflight(
         _check_carry(recipe, base)
     tokenizer = _load_tokenizer(recipe, saved)
     revision = tokenizer.revision
+    if recipe.defaults == 1:
+        tokenizer = tokenizer.within(shape.vocab_size)
+        _tell_of_misreading(tokenizer, saved)
     _check_vocabulary(recipe, shape, tokenizer)
     check_tasks(recipe, tokenizer)
     if base:
@@ -108,7 +113,9 @@ def preflight(
     assert steps is not None
     if base and not saved:
         _check_steps_left(recipe, base, steps)
-    pins = {**corpus.pins, "tokenizer_revision": revision}
+    pins: dict[str, Any] = {**corpus.pins, "tokenizer_revision": revision}
+    if base and recipe.lora and recipe.lora.rows == "auto":
+        pins["lora.rows"] = _lora_rows(recipe, tokenizer, corpus, base, saved)
     recipe = with_warmup(recipe.with_overrides(pins), steps)
     prepared = Prepared(recipe, shape, steps, tokenizer, corpus, base)
     prepared.timeline.at(steps)  # Refuses now what it would refuse late in the run.
@@ -145,6 +152,8 @@ def _pin(recipe: Recipe, saved: Recipe) -> Recipe:
         for key, place in places.items()
         if new[key] is None and new[place] is not None and old.get(place) == new[place]
     }
+    if recipe.model.vocab_size is None and saved.tokenizer and _is_gone(saved.tokenizer):
+        pins["model.vocab_size"] = saved.model.vocab_size
     return recipe.with_overrides(pins)
 
 
@@ -167,7 +176,32 @@ def _load_tokenizer(recipe: Recipe, saved: StoredCheckpoint | None) -> Tokenizer
         return load_tokenizer(str(saved.path.parents[1] / "tokenizer"))
     if recipe.tokenizer_revision and not is_hub_id(name):
         raise RecipeError(f"tokenizer_revision applies only to a hub id, and not to {name}.")
-    return load_tokenizer(name, recipe.tokenizer_revision)
+    return recipe_tokenizer(recipe)
+
+
+def _tell_of_misreading(tokenizer: Tokenizer, saved: StoredCheckpoint | None) -> None:
+    with suppress(InputError):  # Damage is for the checksums to find.
+        if saved and load_tokenizer(saved.path / "tokenizer").cache_key != tokenizer.cache_key:
+            warn(
+                "This run began with a tokenizer that lacked some of the added tokens or settings "
+                "in its files. It can go on only if that changed none of its data's tokens. "
+                "Otherwise it was trained on wrong tokens, and should be started again."
+            )
+
+
+def _lora_rows(
+    recipe: Recipe,
+    tokenizer: Tokenizer,
+    corpus: Corpus,
+    base: StoredModel,
+    saved: StoredCheckpoint | None,
+) -> list[int]:
+    """A run keeps the rows that it began with, or whose optimizer state it takes over."""
+    if not saved and recipe.model.carry.optimizer and base.checkpoint:
+        saved = open_checkpoint(base.checkpoint)
+    if saved and saved.recipe.lora:
+        return saved.recipe.lora.row_ids
+    return rows_to_train(recipe, tokenizer, corpus, base)
 
 
 def _check_extras(recipe: Recipe) -> None:
@@ -185,6 +219,8 @@ def _check_vocabulary(recipe: Recipe, shape: Shape, tokenizer: Tokenizer) -> Non
             f"model.vocab_size is {shape.vocab_size}, but the tokenizer {recipe.tokenizer} and its "
             f"end-of-document id need {needed}. Use the model's own tokenizer, or a larger size."
         )
+    if recipe.lora and max(recipe.lora.row_ids, default=0) >= shape.vocab_size:
+        raise RecipeError(f"lora.rows must be ids below model.vocab_size, {shape.vocab_size}.")
 
 
 def _check_steps_left(recipe: Recipe, base: StoredModel, steps: int) -> None:
@@ -207,7 +243,11 @@ def _check_carry(recipe: Recipe, base: StoredModel) -> None:
         )
     earlier = open_checkpoint(base.checkpoint).recipe.identity()
     needs = {
-        "optimizer": ("optimizer.name", "gossip.workers", "lora.rank", "lora.alpha", "lora.filter"),
+        "optimizer": (
+            *("optimizer.name", "gossip.workers", "model.vocab_size", "special_tokens"),
+            *("lora.rank", "lora.alpha", "lora.filter"),
+            *["lora.rows"] * bool(recipe.lora and recipe.lora.rows != "auto"),
+        ),
         "data": ("data.seq_len",),
     }
     for carried, keys in needs.items():

@@ -5,8 +5,12 @@ from treadle.data.stream import Stream
 from treadle.model.checkpoint_files import WEIGHTS, StoredCheckpoint, open_checkpoint, tensor_key
 from treadle.model.init import RandomWeights
 from treadle.model.parts import LATENT
+from treadle.model.stored import StoredModel
+from treadle.model.token_rows import GrownWeights
+from treadle.model.weights import Weights
 from treadle.training.preflight import Prepared
 from treadle.training.state import RunState
+from treadle.training.vocabulary import new_ids
 from treadle.training.worker import Worker
 
 
@@ -32,7 +36,9 @@ def set_first_tensors(worker: Worker, prepared: Prepared) -> None:
         return
     sizes = {part.name: part.size for part in worker.parts}
     random = RandomWeights(prepared.shape, recipe.model.init, recipe.seed, sizes)
-    trained, in_base = (base.weights(), prepared.shape.tensors()) if base else (random, {})
+    trained, in_base = (
+        (_base_weights(prepared, base), prepared.shape.tensors()) if base else (random, {})
+    )
     for part in worker.parts:
         part.master.copy_(
             (trained if part.name in in_base else random).read(part.name, part.region)
@@ -40,6 +46,16 @@ def set_first_tensors(worker: Worker, prepared: Prepared) -> None:
     if earlier and earlier.recipe.quantize and recipe.quantize:
         earlier.verify(world.rank, world.size)
         _take_over_latents(worker, earlier)
+
+
+def _base_weights(prepared: Prepared, base: StoredModel) -> Weights:
+    recipe, rows = prepared.recipe, prepared.shape.vocab_size
+    new = new_ids(recipe, prepared.tokenizer, base)
+    if rows > base.shape.vocab_size:
+        note(f"The embedding grows from {base.shape.vocab_size:,} to {rows:,} rows.")
+    elif not new:
+        return base.weights()
+    return GrownWeights(base.weights(), base.shape, rows, new, recipe.seed)
 
 
 def _take_over_latents(worker: Worker, checkpoint: StoredCheckpoint) -> None:
