@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from cyclopts import App, CycloptsError
 
+from treadle.console import outliving
 from treadle.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_STOPPED, TreadleError
 from treadle.version import __version__
 
@@ -45,6 +46,7 @@ def build_app() -> App:
     return app
 
 
+@outliving("stderr")
 def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
         sys.stdout.reconfigure(encoding="utf-8")  # Jobs often run under the C locale.
