@@ -4,12 +4,21 @@ import difflib
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
-from treadle.errors import InputError
+from treadle.errors import InputError, TreadleError
 
 HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}")
+_PASSING = (408, 429, 500, 502, 503, 504)
+_ATTEMPTS = 8
+
+T = TypeVar("T")
+
+
+class HubBusyError(TreadleError):
+    """The hub goes on answering with an error that says nothing about what it was asked for."""
 
 
 def is_hub_id(name: str) -> bool:
@@ -29,10 +38,17 @@ def snapshot(hub_id: str, patterns: Sequence[str], revision: str | None = None) 
         disable_progress_bars()
     # Beside a folder `runs`, `runs/nope` is a slip, and must not fetch a stranger's model.
     is_slip = Path(hub_id).parent.is_dir()
-    try:
-        folder = snapshot_download(
+
+    def download() -> str:
+        folder: str = snapshot_download(
             hub_id, revision=revision, allow_patterns=list(patterns), local_files_only=is_slip
         )
+        return folder
+
+    try:
+        return Path(retried(download))
+    except HubBusyError:
+        raise
     except Exception as error:  # The hub's client raises its HTTP library's errors too.
         if is_slip:
             raise InputError(
@@ -44,7 +60,76 @@ def snapshot(hub_id: str, patterns: Sequence[str], revision: str | None = None) 
             f"There is no folder {hub_id}, and the Hugging Face hub did not deliver a model of "
             f"that name ({reason}). Check the name; for a gated model, run `hf auth login` first."
         ) from error
-    return Path(folder)
+
+
+def retried(call: Callable[[], T]) -> T:
+    """The result of a call to the hub's clients during which no request ended in a passing error.
+
+    They retry only some of their requests. After others they raise, fall back on an older cached
+    commit, or go on as if the file did not exist, so their answers are watched here.
+    """
+    from huggingface_hub.utils import get_session
+
+    failures: dict[tuple[str, str], Any] = {}
+
+    def watch(answer: Any) -> None:
+        request = answer.request.method, str(answer.url)
+        failures.pop(request, None)
+        if answer.status_code in _PASSING:
+            failures[request] = answer
+
+    for _ in range(_ATTEMPTS):
+        failures.clear()
+        hooks = get_session().event_hooks["response"]
+        hooks.append(watch)
+        try:
+            result = call()
+            if not failures:
+                return result
+        except Exception:
+            if not failures:
+                raise
+        finally:
+            hooks.remove(watch)
+        _wait_for(answer := next(iter(failures.values())))
+    raise _busy(answer)
+
+
+def raise_if_busy(error: BaseException | None) -> None:
+    """Report a passing error as such, in whatever other error a client has wrapped it."""
+    while error is not None:
+        answer = getattr(error, "response", None)
+        if getattr(answer, "status_code", None) in _PASSING:
+            raise _busy(answer) from error
+        error = error.__cause__ or error.__context__
+
+
+def _wait_for(answer: Any) -> None:
+    """Repeat a request with the client's own back-off, which obeys the hub's rate limits."""
+    from huggingface_hub.errors import HfHubHTTPError
+    from huggingface_hub.utils import http_stream_backoff
+
+    request = answer.request
+    try:
+        with http_stream_backoff(
+            request.method,
+            str(request.url),
+            headers=request.headers,
+            content=request.content,
+            follow_redirects=False,
+            timeout=60,
+            retry_on_status_codes=_PASSING,
+        ):
+            pass
+    except HfHubHTTPError as error:
+        raise _busy(error.response) from error
+
+
+def _busy(answer: Any) -> HubBusyError:
+    return HubBusyError(
+        f"The Hugging Face hub keeps answering {answer.status_code} ({answer.reason_phrase}) for "
+        f"{answer.url.path}. Repeat the command later: the files that have arrived are kept."
+    )
 
 
 def no_such_folder(name: str) -> str:

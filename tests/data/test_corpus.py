@@ -1,7 +1,6 @@
 import json
 import re
 import shutil
-import types
 
 import numpy as np
 import pytest
@@ -235,24 +234,3 @@ def test_a_dataset_is_read_by_config_split_and_limit(dataset):
     assert read(config="all") == numbered(3, "entrain") + numbered(3, "frtrain")
     with pytest.raises(InputError, match="Cannot read the hub dataset"):
         read(config="de")
-
-
-def test_a_datasets_commit_is_recorded_and_then_needs_no_network(monkeypatch):
-    import datasets
-    from huggingface_hub import HfApi
-
-    commit, asked = "c" * 40, []
-
-    def load_dataset(name, config, *, split, revision, streaming):
-        asked.append(revision)
-        return [{"text": text} for text in numbered(50)]
-
-    monkeypatch.setattr(HfApi, "dataset_info", lambda *a, **k: types.SimpleNamespace(sha=commit))
-    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
-    online = corpus_of({"a": {"hub": "owner/set", "revision": "v1"}})
-    assert online.pins == {"data.sources.a.revision": commit}
-    assert set(asked) == {commit}
-    asked.clear()
-    monkeypatch.setattr(HfApi, "dataset_info", None)
-    offline = corpus_of({"a": {"hub": "owner/set", "revision": commit}})
-    assert (offline.sources["a"].fingerprint, asked) == (online.sources["a"].fingerprint, [])

@@ -147,7 +147,7 @@ def test_raw_text_is_tokenized_once_until_it_changes(raw, tmp_path, monkeypatch)
         return corpus_of(raw, cache_dir=tmp_path / "cache").sources["a"].fingerprint
 
     first = fingerprint()
-    assert len(list((tmp_path / "cache" / "tokens").iterdir())) == 1
+    assert len(list(tmp_path.glob("cache/tokens/*/manifest.json"))) == 1
     with monkeypatch.context() as patch:
         patch.setattr(preparing, "write_shard", None)
         assert fingerprint() == first

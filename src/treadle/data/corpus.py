@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from treadle.console import warn
+from treadle.data.copies import Copies
 from treadle.data.examples.source import (
     open_all_examples,
     open_examples,
@@ -18,7 +19,6 @@ from treadle.data.manifest import TOKENIZER, find_manifest
 from treadle.data.rows import Source
 from treadle.data.shuffle import window_extents
 from treadle.data.text_sources import (
-    is_cached_dataset,
     kind_of,
     open_text,
     source_files,
@@ -44,8 +44,8 @@ class Corpus:
     has_examples: bool
     tokens: dict[str, int]
     """How many each source has for training."""
-    pins: dict[str, str]
-    """Overrides that record the commits of hub datasets in the recipe."""
+    pins: dict[str, str | bool]
+    """Overrides that record the commits of hub datasets, and the choice of BOS, in the recipe."""
     has_bos: bool | None
     """Whether documents begin with BOS. Examples and others' token files do not tell."""
 
@@ -72,14 +72,19 @@ def open_corpus(recipe: Recipe, tokenizer: Tokenizer) -> Corpus:
     for key, spec in specs.items():  # Find every wrong path before tokenizing anything.
         with _about(key):
             specs[key] = pin(spec)
-            holds[key] = _holds(specs[key], data, tokenizer)
+            holds[key] = _holds(specs[key], data)
+    expects_bos = data.bos is None and bool(recipe.model.from_ and tokenizer.adds_bos)
+    data = data.model_copy(update={"bos": data.bos or (expects_bos and "text" in holds.values())})
     texts = {}
     for key in (key for key in specs if holds[key] != "examples"):
         with _about(key):
             texts[key] = open_text(specs[key], data, tokenizer, vocab_size)
+            if expects_bos:
+                _check_has_bos(texts[key])
     _check_text_options(data, texts, is_raw="text" in holds.values())
 
-    held = {key: hold_out_all(text) for key, text in texts.items() if key not in keys.values()}
+    named = (key for key in (f"data.{VALIDATION}", f"data.{TEST}") if key in texts)
+    held = {key: hold_out_all(texts[key]) for key in named}
     if data.validation is None:
         for key in (key for key in keys.values() if key in texts):
             held[key] = hold_out_part(texts[key], data.validation_fraction)
@@ -102,7 +107,9 @@ def open_corpus(recipe: Recipe, tokenizer: Tokenizer) -> Corpus:
         else:
             rest = withheld.cut_from(texts[key])
             _check_enough(key, texts[key], rest, held[key].text if key in held else None, data)
-            sources[name], tokens[name] = _rows(rest, data, window_extents(len(keys))), rest.tokens
+            copies = withheld.copies_in(rest) if data.mask_held_out else None
+            sources[name] = _rows(rest, data, window_extents(len(keys)), copies)
+            tokens[name] = rest.tokens
             part = _rows(held[key].text, data) if key in held else None
         if part:
             validation[name] = part
@@ -123,7 +130,8 @@ def open_corpus(recipe: Recipe, tokenizer: Tokenizer) -> Corpus:
         test,
         has_examples="examples" in holds.values(),
         tokens=tokens,
-        pins={f"{key}.revision": spec.revision for key, spec in specs.items() if spec.revision},
+        pins={f"{key}.revision": spec.revision for key, spec in specs.items() if spec.revision}
+        | {"data.bos": data.bos or (expects_bos and _has_bos([*texts.values()]) is True)},
         has_bos=_has_bos([texts[key] for key in keys.values() if key in texts]),
     )
 
@@ -133,7 +141,7 @@ def open_held_out(
 ) -> Source:
     """All of `spec`, to be scored. `vocab_size` is the model's, if it exceeds the tokenizer's."""
     spec = pin(spec)
-    if _holds(spec, data, tokenizer) == "examples":
+    if _holds(spec, data) == "examples":
         return open_all_examples(spec, data, tokenizer)
     text = open_text(spec, data, tokenizer, _vocab_size(data, tokenizer, vocab_size))
     return _held_out_rows(text, data)
@@ -174,9 +182,7 @@ def _about(key: str) -> Iterator[None]:
         raise type(error)(f"{key}: {error}") from error
 
 
-def _holds(spec: SourceSpec, data: Data, tokenizer: Tokenizer) -> str:
-    if is_cached_dataset(spec, data, tokenizer):
-        return "text"
+def _holds(spec: SourceSpec, data: Data) -> str:
     return kind_of(spec, source_files(spec, data), data.cache_dir)
 
 
@@ -217,6 +223,14 @@ def _check_text_options(data: Data, texts: Mapping[str, Text], *, is_raw: bool) 
         raise RecipeError("data.eos_id does not apply to examples. Leave it out.")
 
 
+def _check_has_bos(text: Text) -> None:
+    if _has_bos([text]) is False:
+        raise RecipeError(
+            "the base model expects BOS before each document, and these files were prepared "
+            "without it. Prepare them with --bos, or set data.bos=false."
+        )
+
+
 def _has_bos(texts: Sequence[Text]) -> bool | None:
     manifests = [manifest for text in texts if (manifest := text.files[0].manifest)]
     return any(manifest.bos_id is not None for manifest in manifests) if manifests else None
@@ -233,8 +247,11 @@ def _check_enough(key: str, text: Text, rest: Text, part: Text | None, data: Dat
         warn(f"{key}: {cut:,} tokens are also in the held-out data, and are not trained on.")
 
 
-def _rows(text: Text, data: Data, window: int | None = None) -> TokenSource:
-    return TokenSource(text, data.seq_len, masking=data.document_masking, window=window)
+def _rows(
+    text: Text, data: Data, window: int | None = None, copies: Copies | None = None
+) -> TokenSource:
+    read = copies.among if copies else None
+    return TokenSource(text, data.seq_len, masking=data.document_masking, window=window, read=read)
 
 
 def _held_out_rows(text: Text, data: Data) -> TokenSource:

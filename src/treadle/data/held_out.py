@@ -2,26 +2,29 @@
 
 `prepare` records a hash of each passage. The passages with the lowest hashes are held out, and
 every passage with such a hash is cut from every source. Token files from elsewhere have no
-hashes, and give their tails; those documents are then looked for in every source that is small
-enough to read at start-up.
+hashes, and give their tails. Those documents are cut from every source that is small enough to
+read at start-up, and any copy that remains is found as rows are read, and gets no loss.
 """
 
-import filecmp
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.data.copies import Copies
 from treadle.data.manifest import read_keys
 from treadle.data.token_files import TokenFile
 from treadle.data.token_source import Spans, Text
 from treadle.errors import InputError
+from treadle.files import file_sha256
 
 Keys = NDArray[np.uint64]
+_Taken = tuple[TokenFile, list[NDArray[np.int64]]]
+"""A file, and the stretches that are held out of it."""
 
 MOST_DEFAULT_TOKENS = 1 << 20
 _FEWEST_DEFAULT_TOKENS = 8192
@@ -38,13 +41,6 @@ class HeldOut:
     """The hashes of its passages, in rising order."""
     tail: int = _WHOLE
     """How many tokens, at most, it takes from the end of each."""
-
-    @cached_property
-    def files_by_likeness(self) -> dict[tuple[int, bytes], list[int]]:
-        numbers = defaultdict(list)
-        for number in np.unique(self.text.spans[:, 0]).tolist():
-            numbers[self.text.files[number].likeness].append(number)
-        return numbers
 
 
 def hold_out_all(text: Text) -> HeldOut:
@@ -80,7 +76,7 @@ class Withheld:
         """What remains of a source for training."""
         kept = [np.zeros((0, 3), np.int64)]
         for number, start, end in text.spans.tolist():
-            found = [*_cuts(text.files[number], self.parts)]
+            found = [*self._cuts(text.files[number])]
             if text.tokens <= LARGEST_COMPARED_TOKENS:
                 found.append(self._copies(text, number, start, end))
             cuts = np.concatenate([[[end, end]], *found]).clip(start, end)
@@ -90,28 +86,84 @@ class Withheld:
             kept.append(spans[starts < cuts[:, 0]])
         return replace(text, spans=np.concatenate(kept))
 
+    def copies_in(self, text: Text) -> Copies | None:
+        """What finds the held-out text that no recorded hash has cut from a source."""
+        if not all(file.manifest for file in text.files):
+            return self._of_all.copies
+        return self._without_keys.copies
+
+    def _cuts(self, file: TokenFile) -> Iterator[NDArray[np.int64]]:
+        """The stretches of `file` that are held out, as lines of (start, end)."""
+        if file.manifest is None:
+            yield from self._of_all.spans_in(file)
+            return
+        yield from self._without_keys.spans_in(file)
+        (keys, tails), table = self._keys, _keys(file)
+        if len(keys):
+            found = _find(keys, table[0])
+            starts, lengths = table[1:, found].astype(np.int64)
+            tail = tails[keys.searchsorted(table[0, found]).clip(max=len(keys) - 1)]
+            yield np.stack([starts + np.maximum(lengths - tail, 0), starts + lengths], axis=1)
+
+    @cached_property
+    def _keys(self) -> tuple[Keys, NDArray[np.int64]]:
+        """The hashes of all held-out passages in rising order, and the tail that each gives."""
+        keys = np.concatenate([np.zeros(0, np.uint64), *(part.keys for part in self.parts)])
+        tails = np.array([part.tail for part in self.parts], np.int64)
+        tails = tails.repeat([len(part.keys) for part in self.parts])
+        order = np.lexsort([-tails, keys])
+        keys, first = np.unique(keys[order], return_index=True)
+        return keys, tails[order][first]
+
+    @cached_property
+    def _of_all(self) -> "_Texts":
+        return _Texts([part.text for part in self.parts])
+
+    @cached_property
+    def _without_keys(self) -> "_Texts":
+        return _Texts([part.text for part in self.parts if not len(part.keys)])
+
     def _copies(self, text: Text, number: int, start: int, end: int) -> NDArray[np.int64]:
         """The documents in a span that are held out, where no recorded hashes could tell."""
-        wanted = self._documents_without_keys
-        if text.files[number].manifest is None:
-            wanted = self._all_documents
+        wanted = (self._without_keys if text.files[number].manifest else self._of_all).documents
         span = replace(text, spans=np.array([[number, start, end]]))
         copies = [place for place, key in _documents(span) if key in wanted] if wanted else []
         return np.array(copies, np.int64).reshape(-1, 2) + start
 
-    @cached_property
-    def _documents_without_keys(self) -> set[bytes]:
-        return _document_keys(part.text for part in self.parts if not len(part.keys))
+
+class _Texts:
+    """Held-out texts, indexed so that a look-up does not grow with their number."""
+
+    def __init__(self, texts: Sequence[Text]) -> None:
+        self._texts = [text for text in texts if text.tokens]
+        self.copies = Copies(self._texts) if self._texts else None
+        self._by_content: dict[tuple[int, bytes], dict[str, list[NDArray[np.int64]]]] = {}
 
     @cached_property
-    def _all_documents(self) -> set[bytes]:
-        others = _document_keys(part.text for part in self.parts if len(part.keys))
-        return self._documents_without_keys | others
+    def documents(self) -> set[bytes]:
+        small = (text for text in self._texts if text.tokens <= LARGEST_COMPARED_TOKENS)
+        return {key for text in small for _, key in _documents(text)}
 
+    def spans_in(self, file: TokenFile) -> list[NDArray[np.int64]]:
+        """The stretches that are held out of `file`, or of a small file that it is a copy of."""
+        alike = self._by_likeness.get(file.likeness, {}) if self._texts else {}
+        if file.tokens > LARGEST_COMPARED_TOKENS or alike.keys() <= {file.inode}:
+            return alike.get(file.inode, (file, []))[1]
+        if file.likeness not in self._by_content:
+            by_content = self._by_content[file.likeness] = defaultdict(list)
+            for other, spans in alike.values():
+                by_content[file_sha256(other.path)] += spans
+        return self._by_content[file.likeness].get(file_sha256(file.path), [])
 
-def _document_keys(texts: Iterable[Text]) -> set[bytes]:
-    small = (text for text in texts if text.tokens <= LARGEST_COMPARED_TOKENS)
-    return {key for text in small for _, key in _documents(text)}
+    @cached_property
+    def _by_likeness(self) -> dict[tuple[int, bytes], dict[tuple[int, int], _Taken]]:
+        found: dict[tuple[int, bytes], dict[tuple[int, int], _Taken]] = defaultdict(dict)
+        for text in self._texts:
+            numbers, firsts = np.unique(text.spans[:, 0], return_index=True)
+            for number, spans in zip(numbers, np.split(text.spans[:, 1:], firsts[1:]), strict=True):
+                file = text.files[number]
+                found[file.likeness].setdefault(file.inode, (file, []))[1].append(spans)
+        return found
 
 
 def _documents(text: Text) -> Iterator[tuple[tuple[int, int], bytes]]:
@@ -129,28 +181,14 @@ def _keys(file: TokenFile) -> Keys:
     return read_keys(file.path.with_suffix(".keys"))
 
 
-def _cuts(file: TokenFile, held_out: Sequence[HeldOut]) -> Iterable[NDArray[np.int64]]:
-    """The stretches of `file` that are held out, as lines of (start, end)."""
-    table = _keys(file) if file.manifest else None
-    for held in held_out:
-        if table is not None and len(held.keys):
-            first, last = (table[0].searchsorted(held.keys, side) for side in ("left", "right"))
-            copies = last - first
-            found = np.repeat(last - copies.cumsum(), copies) + np.arange(copies.sum())
-            starts, lengths = table[1:, found].astype(np.int64)
-            ends = starts + lengths
-            yield np.stack([np.maximum(starts, ends - held.tail), ends], axis=1)
-        else:
-            for number in held.files_by_likeness.get(file.likeness, ()):
-                if _is_copy(file, held.text.files[number]):
-                    yield held.text.spans[held.text.spans[:, 0] == number, 1:]
-
-
-def _is_copy(file: TokenFile, other: TokenFile) -> bool:
-    if file.inode == other.inode:
-        return True
-    is_small = file.tokens <= LARGEST_COMPARED_TOKENS
-    return is_small and filecmp.cmp(file.path, other.path, shallow=False)
+def _find(keys: Keys, table: Keys) -> NDArray[np.int64]:
+    """Where `table` holds one of `keys`. Both rise, and the shorter is sought in the longer."""
+    table = table[: table.searchsorted(keys[-1], "right")]
+    if len(table) < len(keys):
+        return np.flatnonzero(keys.searchsorted(table) < keys.searchsorted(table, "right"))
+    first, last = (table.searchsorted(keys, side) for side in ("left", "right"))
+    copies = last - first
+    return np.repeat(last - copies.cumsum(), copies) + np.arange(copies.sum())
 
 
 def _lowest_passages(text: Text, wanted: int) -> HeldOut:

@@ -77,11 +77,17 @@ def file_parts(files: Sequence[Path], field: str | None, limit: int | None) -> l
     ]
 
 
-def hub_part(spec: SourceSpec) -> Part:
+def hub_part(spec: SourceSpec, cache_dir: str | None) -> Part:
     """The dataset of a pinned `spec`."""
     assert spec.hub is not None
     version = spec.revision or file_stamps(expand_paths([spec.hub]))
     identity = [spec.hub, version, spec.config, spec.split or "train", spec.field, spec.limit]
+    if spec.config == "all":
+        identity.append("each record once")
     return Part(
-        spec.hub, identity, lambda: passages_of(read_hub_texts(spec)), _LARGEST_SHARD, spec.limit
+        spec.hub,
+        identity,
+        lambda: passages_of(read_hub_texts(spec, cache_dir)),
+        _LARGEST_SHARD,
+        spec.limit,
     )

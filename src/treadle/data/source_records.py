@@ -5,7 +5,7 @@ from contextlib import closing
 from itertools import islice
 from pathlib import Path
 
-from treadle.data.hub_datasets import pin, read_hub_records
+from treadle.data.hub_datasets import hub_columns, read_hub_records
 from treadle.data.inputs import expand_paths
 from treadle.data.tables.headers import HeaderTest
 from treadle.data.tables.records import (
@@ -24,7 +24,7 @@ def source_tables(
 ) -> Iterator[tuple[str, Iterator[Record]]]:
     """The name and the records of each file, or of the hub dataset."""
     if spec.hub:
-        with closing(read_hub_records(pin(spec))) as rows:
+        with closing(read_hub_records(spec, cache_dir)) as rows:
             # From 0, as the hub's viewer counts.
             yield spec.hub, (Record(row, spec.hub, number) for number, row in enumerate(rows))
         return
@@ -35,7 +35,7 @@ def source_tables(
 def first_columns(spec: SourceSpec, cache_dir: str | None, is_header: HeaderTest) -> list[str]:
     """The columns of a source's first records. Plain text has none."""
     if spec.hub:
-        return list(next(read_hub_records(pin(spec)), {}))
+        return hub_columns(spec, cache_dir)
     for path in _tables(spec)[:1]:
         try:
             records = list(islice(iter_records(path, is_header), 3))

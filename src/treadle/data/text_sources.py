@@ -8,9 +8,11 @@ import numpy as np
 
 from treadle.data.cache import cache_folder
 from treadle.data.examples.reading import holds_examples
+from treadle.data.hub_datasets import discard_download
 from treadle.data.inputs import expand_paths, total_bytes
+from treadle.data.manifest import find_manifest
 from treadle.data.parts import Part, file_parts, hub_part
-from treadle.data.prepare import finished, prepare_once, signature
+from treadle.data.prepare import prepare_once, signature
 from treadle.data.shard_writer import Encoder
 from treadle.data.tables.records import is_table
 from treadle.data.token_files import TokenFile, holds_tokens, open_token_files
@@ -59,22 +61,20 @@ def open_text(spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: in
         return open_tokens(spec, files, tokenizer, vocab_size, eos_id)
     refuse_keys(spec, ["dtype", *EXAMPLE_KEYS], "raw text")
     parts, encoder, folder = _raw_work(spec, files, data, tokenizer)
+    is_new = find_manifest(folder) is None
     prepare_once(parts, encoder, folder)
+    if is_new and spec.hub:
+        discard_download(spec, data.cache_dir)
     return Text.whole(open_token_files(sorted(folder.glob("*.bin")), vocab_size), eos_id)
-
-
-def is_cached_dataset(spec: SourceSpec, data: Data, tokenizer: Tokenizer) -> bool:
-    """Whether a pinned hub dataset has been tokenized as text, and so needs no network."""
-    if not spec.hub or spec.kind not in ("auto", "text") or spec.names_columns:
-        return False
-    return finished(*_raw_work(spec, [], data, tokenizer)) is not None
 
 
 def _raw_work(
     spec: SourceSpec, files: Sequence[Path], data: Data, tokenizer: Tokenizer
 ) -> tuple[list[Part], Encoder, Path]:
-    encoder = Encoder.of(tokenizer, bos=data.bos, eos=data.eos, eos_id=data.eos_id)
-    parts = [hub_part(spec)] if spec.hub else file_parts(files, spec.field, spec.limit)
+    encoder = Encoder.of(tokenizer, bos=bool(data.bos), eos=data.eos, eos_id=data.eos_id)
+    parts = (
+        [hub_part(spec, data.cache_dir)] if spec.hub else file_parts(files, spec.field, spec.limit)
+    )
     # Unlike the time of modification, this one cannot be set back by the program that writes.
     changed = [path.stat().st_ctime_ns for path in files]
     name = json_sha256([signature(parts, encoder), changed])[:24]

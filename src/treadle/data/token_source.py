@@ -1,7 +1,7 @@
 """Rows of text, cut from stretches of token files that are joined end to end."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -19,7 +19,8 @@ Spans = NDArray[np.int64]
 EXTENT_TOKENS = 160 * 1024
 """Part of the stored order. At 16 bits an extent is one read of 320 KiB."""
 _GAP_TOKENS = 32 * 1024  # Reading across a smaller gap is cheaper than a second read.
-_Extent = tuple[NDArray[Any], Ids | None]
+Extent = tuple[NDArray[Any], Ids | None, NDArray[np.bool_] | None]
+"""Ids, the offsets among them where documents begin, and which of them get no loss."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,9 @@ class Text:
             return file.index.documents
         return file.tokens * float(np.mean(np.concatenate(file.samples()) == self.eos_id))
 
-    def read(self, start: int, end: int, *, with_documents: bool) -> _Extent:
+    def read(
+        self, start: int, end: int, *, with_documents: bool
+    ) -> tuple[NDArray[Any], Ids | None]:
         """The ids in [start, end), and if asked the offsets among them where documents begin."""
         pieces, openings = [], []
         for number, spans in self._reads(start, end):
@@ -99,17 +102,26 @@ class TokenSource:
 
     For training, `window` large extents are kept in memory, and the last row is padded, which
     keeps every batch the same shape. Without a window, rows are read one by one and the last is
-    short.
+    short. `read` replaces the plain reading of a stretch, to leave some tokens without loss.
     """
 
-    def __init__(self, text: Text, seq_len: int, *, masking: bool, window: int | None) -> None:
+    def __init__(
+        self,
+        text: Text,
+        seq_len: int,
+        *,
+        masking: bool,
+        window: int | None,
+        read: Callable[[Text, int, int], Extent] | None = None,
+    ) -> None:
         self.text, self.seq_len = text, seq_len
         self.token_count = text.tokens
         self._rows = max(-(-(self.token_count - 1) // seq_len), 0)
         self.extent_rows = -(-EXTENT_TOKENS // seq_len) if window else 1
         self._masking, self._padded = masking, window is not None
-        read = partial(_read_extent, text, self.extent_rows * seq_len, masking)
-        self._extent = lru_cache(window or 1)(read)
+        read = read or partial(_read_plainly, with_documents=masking)
+        extent = partial(_read_extent, read, text, self.extent_rows * seq_len)
+        self._extent = lru_cache(window or 1)(extent)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -124,12 +136,14 @@ class TokenSource:
         if not 0 <= index < self._rows:
             raise IndexError(index)
         extent, place = divmod(index, self.extent_rows)
-        ids, openings = self._extent(extent)
+        ids, openings, without_loss = self._extent(extent)
         start = place * self.seq_len
         window = ids[start : start + self.seq_len + 1].astype(np.int64)
         tokens, targets = window[:-1], window[1:]
+        if without_loss is not None:
+            targets = np.where(without_loss[start + 1 : start + len(window)], IGNORED, targets)
         starts = None
-        if openings is not None:
+        if self._masking and openings is not None:
             low, high = openings.searchsorted([start + 1, start + len(tokens)])
             starts = openings[low:high] - start
         if self._padded and (missing := self.seq_len - len(tokens)):
@@ -138,6 +152,11 @@ class TokenSource:
         return Row(tokens, targets, starts)
 
 
-def _read_extent(text: Text, size: int, masking: bool, extent: int) -> _Extent:
-    end = min((extent + 1) * size + 1, text.tokens)
-    return text.read(extent * size, end, with_documents=masking)
+def _read_plainly(text: Text, start: int, end: int, *, with_documents: bool) -> Extent:
+    return *text.read(start, end, with_documents=with_documents), None
+
+
+def _read_extent(
+    read: Callable[[Text, int, int], Extent], text: Text, size: int, extent: int
+) -> Extent:
+    return read(text, extent * size, min((extent + 1) * size + 1, text.tokens))

@@ -14,7 +14,7 @@ from treadle.recipe.fields import (
     Share,
     parse_share,
 )
-from treadle.recipe.marks import Added, Role
+from treadle.recipe.marks import Added, Changed, Role
 
 COLUMN_KEYS = ("question", "answer", "context", "system")
 EXAMPLE_KEYS = (*COLUMN_KEYS, "loss_on", "loop_drills")
@@ -100,8 +100,10 @@ class Data(Section):
     """Whether a weight is a share of the tokens or of the documents."""
     document_masking: bool = False
     """Attend only within each document. Examples never see each other, whatever this says."""
-    bos: bool = False
-    """Put the tokenizer's BOS before each raw document."""
+    mask_held_out: Annotated[bool, Added(2, before=False)] = True
+    """Give no loss to copies of held-out text that cannot be cut out before training starts."""
+    bos: Annotated[bool | None, Changed(2, before=False)] = None
+    """Put BOS before each raw document. Default: if the tokenizer of `model.from` adds one."""
     eos: bool = True
     """Put the tokenizer's EOS after each raw document."""
     eos_id: CountOrZero | None = None
