@@ -1,13 +1,13 @@
 """`campaign audit`: checks the files against the receipts, and the rankings against the files."""
 
-import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from treadle.campaign.folder import CampaignFolder, Receipt, read_record
+from treadle.campaign.progress import Progress
 from treadle.campaign.stored_grid import StoredGrid
 from treadle.campaign.summary import ranking_record
 from treadle.errors import InputError
@@ -113,14 +113,14 @@ def _ranking_problems(
     receipts: dict[str, Receipt],
     stored: list[dict[str, Any]],
 ) -> Iterator[str]:
-    """Rank again, from each run's own `result.json`, the runs that the driver ranked."""
+    """Rank again, from each run's own results, the runs that the driver ranked."""
     space = grid.space
     ranked = {
         (row["horizon"], json_sha256(row["settings"]), seed)
         for row in stored
         for seed in row["seeds"]
     }
-    from_results = {}
+    progress = Progress(space)
     for name, point in grid.points.items():
         key = (
             space.horizons[point.horizon],
@@ -131,14 +131,14 @@ def _ranking_problems(
             continue
         try:
             result = folder.run(name).read_result()
+            cost = space.metric.cost_of(folder.run(name), result) if result else None
         except (InputError, TypeError):
-            result = None
-        if result is None or name not in receipts:
+            cost = None
+        if cost is None or name not in receipts:
             yield f"{folder.rankings} ranks {name}, which has no sound receipt and result."
             return
-        loss = result.val_loss if result.status == "finished" else math.inf
-        from_results[name] = replace(receipts[name], val_loss=loss)
-    recomputed = ranking_record(grid.progress(from_results))
+        progress.add(point, cost, receipts[name].tokens_trained, set())
+    recomputed = ranking_record(progress)
     if recomputed != stored:
         rows = (row for row, again in zip(stored, recomputed, strict=False) if row != again)
         horizon = next(rows, stored[-1])["horizon"]

@@ -20,6 +20,7 @@ from treadle.recipe.fields import (
     Share,
     stated_values,
 )
+from treadle.recipe.marks import Added
 from treadle.recipe.overrides import Overrides, apply_overrides, parse_overrides
 from treadle.recipe.schema import Recipe, is_under, with_edition
 from treadle.recipe.training import LENGTH_KEYS
@@ -77,7 +78,7 @@ class Race(Section):
     """The thresholds of the `race` policy."""
 
     margin: NonNegative = 0.01
-    """Settings whose first seed comes this close to the best loss get the other seeds."""
+    """Settings whose first seed comes this close to the best one get the other seeds."""
     noise_margin: NonNegative = 2.0
     """The margin widens to this many of the standard deviations measured between seeds."""
     keep_fraction: Share = 0.5
@@ -125,6 +126,11 @@ class Campaign(Execution):
     """Default: the recipe's length."""
     branch_every: BranchEvery | None = None
     """Default: a run is continued from its last step before the decay."""
+    metric: Annotated[str | None, Added(2, before="val_loss")] = None
+    """What runs are ranked by: `val_loss`, `val_bits_per_byte`, `test_loss`, `val_loss/SOURCE` or
+    `eval/TASK/SCORE`. Default: `val_loss`, or bits per byte if the tokenizers differ."""
+    maximize: Annotated[bool | None, Added(2, before=None)] = None
+    """Whether more of the metric is better. Default: as its name says."""
     policy: PolicyName = "full"
     """Which runs are trained."""
     race: Race = Field(default_factory=Race)

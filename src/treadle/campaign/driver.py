@@ -8,6 +8,7 @@ from treadle.campaign.definition import Campaign
 from treadle.campaign.estimate import Cost, estimate
 from treadle.campaign.folder import Branch, CampaignFolder, Receipt, write_record
 from treadle.campaign.layout import Layout, lay_out
+from treadle.campaign.metric import TEST_LOSS, Metric
 from treadle.campaign.policies import Decision
 from treadle.campaign.progress import Progress
 from treadle.campaign.retention import expendable
@@ -15,7 +16,7 @@ from treadle.campaign.runner import Runner, job_limit, open_runner
 from treadle.campaign.space import Point
 from treadle.campaign.stored_grid import StoredGrid
 from treadle.campaign.summary import ranking_record
-from treadle.campaign.trials import Checks, Trial
+from treadle.campaign.trials import Checks, DataFacts, Trial
 from treadle.console import note
 from treadle.errors import InputError, RecipeError
 from treadle.files import remove_folder
@@ -76,14 +77,26 @@ def _check_data(layout: Layout, grid: StoredGrid, folder: CampaignFolder, checks
     longest = len(space.horizons) - 1
     recipes = [layout.recipe(Point(s, space.seeds[0], longest)) for s in range(len(space.settings))]
     facts = list(map(checks.facts, recipes))
-    if not all(one.validation for one in facts):
-        raise RecipeError("A campaign ranks by val_loss: give the recipe's data some validation.")
+    for one in facts:
+        _check_measured(space.metric, one)
     for point, receipt in grid.ended(folder.read_receipts()):
         if receipt.identity["data"] != facts[point.setting].identity:
             raise InputError(
                 f"The data has changed since {receipt.name} was trained, so new runs would not "
                 f"compare with those in {folder.path}. Restore it, or choose another folder."
             )
+
+
+def _check_measured(metric: Metric, facts: DataFacts) -> None:
+    if metric.name == TEST_LOSS:
+        if not facts.has_test:
+            raise RecipeError(f"The campaign ranks by {TEST_LOSS}: give the recipe a data.test.")
+    elif not (metric.task or facts.validation):
+        raise RecipeError(
+            f"The campaign ranks by {metric.name}: give the recipe's data some validation."
+        )
+    elif metric.source and metric.source not in facts.validation:
+        raise RecipeError(f"metric: the validation sources are {', '.join(facts.validation)}.")
 
 
 def _pilot(layout: Layout) -> Point:
@@ -123,7 +136,8 @@ class _Driver:
     def _take_in(self, point: Point, receipt: Receipt) -> None:
         kept = set(self._folder.run(receipt.name).checkpoint_steps())
         kept &= set(receipt.checkpoint_steps)
-        self._progress.add(point, receipt.loss, receipt.tokens_trained, kept)
+        cost = self._folder.cost(receipt, self._layout.space.metric)
+        self._progress.add(point, cost, receipt.tokens_trained, kept)
 
     def _trial(self, point: Point) -> Trial:
         parent = self._progress.parent(point)

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from treadle.campaign.metric import VAL_LOSS, Metric
 from treadle.errors import InputError
 from treadle.files import read_manifest, to_json, write_json
 from treadle.launch.slurm.job import job_folder
@@ -48,6 +49,7 @@ class Receipt:
     val_loss: float | None
     steps: int
     tokens: int
+    """Less those that `model.carry.step` takes over from outside the campaign."""
     tokens_trained: int
     """Less those that it took over from `parent`."""
     train_seconds: float
@@ -59,11 +61,6 @@ class Receipt:
     checkpoint_steps: list[int]
     files: dict[str, dict[str, Any]]
     """`sha256` and `bytes`, by path within the run folder."""
-
-    @property
-    def loss(self) -> float:
-        """What it is ranked by."""
-        return math.inf if self.status == "diverged" or self.val_loss is None else self.val_loss
 
     def checkpoint_files(self, step: int) -> dict[str, dict[str, Any]]:
         prefix = f"checkpoints/step-{step}/"
@@ -169,6 +166,17 @@ class CampaignFolder:
 
     def read_receipts(self) -> dict[str, Receipt]:
         return {name: self.read_receipt(name) for name in self.receipted()}
+
+    def cost(self, receipt: Receipt, metric: Metric) -> float:
+        """What a run is ranked by."""
+        if receipt.status == "diverged":
+            return math.inf
+        if metric.name == VAL_LOSS:
+            return metric.cost(receipt.val_loss)
+        run = self.run(receipt.name)
+        if (result := run.read_result()) is None:
+            raise InputError(f"{run.result} is missing, and holds the run's {metric.name}.")
+        return metric.cost_of(run, result)
 
     def write_receipt(self, receipt: Receipt) -> None:
         write_record(self.receipt(receipt.name), seal(asdict(receipt)))

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from treadle.campaign.definition import BranchEvery, Campaign, Retention, plain_number
+from treadle.campaign.fairness import choose_metric, unfairness
 from treadle.campaign.space import Cell, Point, Space, combinations, describe_settings
-from treadle.campaign.trials import stored_gib, without_reports
+from treadle.campaign.trials import carried, stored_gib, without_reports
 from treadle.console import warn
 from treadle.errors import RecipeError
 from treadle.files import json_sha256
@@ -24,7 +25,6 @@ from treadle.training.preflight import preflight
 from treadle.training.resolve import count_steps, resolve_offline, with_warmup
 
 _PER_RUN_KEYS = ("seed", *(f"train.{key}" for key in LENGTH_KEYS))
-_SCORED_ON = ("tokenizer", "data.seq_len", "data.validation", "data.validation_fraction")
 _INCIDENTAL = keys_with(Role.HARDWARE, Role.HOUSEKEEPING)
 _DECAY_FROM_THE_START = ("cosine", "linear")
 
@@ -71,14 +71,8 @@ class Layout:
                     )
                 elif not all(cell.branch_step for cell in cells[:-1]):
                     notes.append("A horizon ends before the first branch point; none continues it.")
-        if scored := [key for key in self.space.grid if is_under(key, _SCORED_ON)]:
-            notes.append(f"{scored[0]} changes what val_loss measures, yet runs are ranked by it.")
-        split = (recipe.data.sources for recipe in self.recipes if not recipe.data.validation)
-        if len({repr([(one.path, one.hub) for one in pool.values()]) for pool in split}) > 1:
-            notes.append(
-                "The settings read different data, and each is scored on a part of its own. "
-                "Give data.validation, so that their losses compare."
-            )
+        if reason := unfairness(self.space.metric, self.recipes, len(self.space.seeds)):
+            notes.append(reason)  # Only a campaign of the first edition gets this far.
         if self.retention != self.campaign.retention:
             notes.append("The recipe keeps checkpoints for good, so the campaign deletes none.")
         for message in dict.fromkeys(notes):
@@ -103,7 +97,10 @@ def lay_out(campaign: Campaign, file: Path, warmup_length: Length | None = None)
         _cells(recipe, _identity(recipe, setting, base), lengths, campaign.branch_every)
         for recipe, setting in zip(recipes, settings, strict=True)
     ]
-    space = Space(campaign.grid, campaign.seeds or [base.seed], unit, horizons, cells)
+    seeds, metric = campaign.seeds or [base.seed], choose_metric(campaign, recipes)
+    if base.defaults > 1 and (reason := unfairness(metric, recipes, len(seeds))):
+        raise RecipeError(f"{file}: {reason}")
+    space = Space(campaign.grid, seeds, unit, horizons, cells, metric)
     _check_distinct(space, file)
     return Layout(campaign, space, recipes, warmup_length)
 
@@ -170,20 +167,28 @@ def _cells(
     recipe: Recipe, identity: str, lengths: list[Length], every: BranchEvery | None
 ) -> list[Cell]:
     checkpoint_gib, model_gib = stored_gib(recipe)
+    carried_steps, _ = carried(recipe)
     cells = []
     for steps in (_steps(recipe, length) for length in lengths):
+        if steps <= carried_steps:
+            raise RecipeError(
+                f"model.carry.step: {recipe.model.from_} is at step {carried_steps}, so a horizon "
+                f"of {steps} steps has nothing left. Give a greater length."
+            )
         shared = 0
         if not _obstacle(recipe):
             shared = Timeline(recipe, steps).last_step_independent_of_length()
+        branch = _last_branch(recipe, shared, every) if every else shared
         cells.append(
             Cell(
                 identity=json_sha256([identity, steps]),
                 steps=steps,
                 tokens_per_step=recipe.train.batch_size * recipe.data.seq_len,
                 shared_steps=shared,
-                branch_step=_last_branch(recipe, shared, every) if every else shared,
+                branch_step=branch if branch > carried_steps else 0,
                 checkpoint_gib=checkpoint_gib,
                 model_gib=model_gib,
+                carried_steps=carried_steps,
             )
         )
     return cells

@@ -28,25 +28,28 @@ def main_key(space: Space) -> str | None:
 
 
 def response_plot(space: Space, ranking: Sequence[Standing], horizon: int, key: str) -> Html:
-    """The loss against one key, with a curve for each of the best combinations of the others."""
+    """The metric against one key, with a curve for each of the best combinations of the others."""
     if not all(map(is_number, space.grid[key])):
         return Html()
     curves = list(_by_other_keys(space, ranking, key).items())[: len(COLORS)]
     colors = list(dict.fromkeys(_other_keys(space, s, key) for s in range(len(space.settings))))
-    series = []
+    series, value = [], space.metric.value
     for label, standings in curves:
-        points = sorted((space.settings[s.setting][key], s.mean, s.spread or 0) for s in standings)
+        points = sorted(
+            (space.settings[s.setting][key], value(s.mean), s.spread or 0) for s in standings
+        )
         x, y, error = zip(*points, strict=True)
         color = colors.index(label) if len(colors) <= len(COLORS) else None
         series.append(Series(label, x, y, "joined", error, color))
     log_x = min(space.grid[key]) > 0 and max(space.grid[key]) >= 2 * min(space.grid[key])
+    low, high = (limit and value(limit) for limit in _without_outliers([s.mean for s in ranking]))
     return line_plot(
         f"Horizon {space.horizons[horizon]:,}",
         series,
         x_label=key,
-        y_label="validation loss",
+        y_label=space.metric.name,
         log_x=log_x,
-        y_limits=_without_outliers([standing.mean for standing in ranking]),
+        y_limits=(high, low) if space.metric.maximize else (low, high),
     )
 
 
@@ -61,7 +64,7 @@ def _without_outliers(losses: Sequence[float]) -> tuple[float | None, float | No
 
 
 def heat_map(space: Space, ranking: Sequence[Standing], horizon: int, key: str) -> Html:
-    """Each setting's mean loss. An empty cell was not run."""
+    """Each setting's mean score. An empty cell was not run."""
     finite = [standing.mean for standing in ranking if math.isfinite(standing.mean)]
     if not finite:
         return Html()
@@ -83,7 +86,8 @@ def heat_map(space: Space, ranking: Sequence[Standing], horizon: int, key: str) 
         for (row, column), standing in cells.items():
             means[row, column] = min(standing.mean, high)
             if len(columns) <= _MOST_HEAT_COLUMNS:
-                text = f"{standing.mean:.3f}" if math.isfinite(standing.mean) else "diverged"
+                score = space.metric.value(standing.mean)
+                text = f"{score:.3f}" if math.isfinite(score) else "diverged"
                 axes.text(
                     column + 0.5,
                     row + 0.5,

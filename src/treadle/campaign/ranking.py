@@ -33,6 +33,8 @@ class Standing:
         mean = self.mean
         if len(self.losses) < 2 or math.isinf(mean):
             return None
+        if len(set(self.losses.values())) == 1:  # Their mean may be rounded.
+            return 0.0
         squares = math.fsum((loss - mean) ** 2 for loss in self.losses.values())
         return math.sqrt(squares / (len(self.losses) - 1))
 
@@ -76,13 +78,13 @@ def paired_spread(standings: Sequence[Standing]) -> float | None:
 class Winner:
     horizon: float
     settings: dict[str, Any]
-    val_loss: float
-    """The mean over seeds."""
+    score: float
+    """The metric's mean over seeds."""
     spread: float | None
     runner_up: dict[str, Any] | None
     lead: float | None
     within_noise: bool | None
-    """None if there is no runner-up, or one seed only."""
+    """None if there is no runner-up, or no two seeds that differ."""
     on_edge: dict[str, str]
     """The keys whose winning value is the `lowest`, `highest` or `only` one tried here."""
 
@@ -91,7 +93,10 @@ class Winner:
         notes = [f"edge of the grid: {', '.join(edges)}"] if edges else []
         if self.within_noise:
             return ["within seed noise", *notes]
-        return ["one seed: noise unknown", *notes] if self.spread is None else notes
+        if self.spread is None:
+            return ["one seed: noise unknown", *notes]
+        is_untested = self.spread == 0 and self.within_noise is None
+        return ["all seeds alike: noise unknown", *notes] if is_untested else notes
 
 
 def find_winner(space: Space, ranking: Sequence[Standing], horizon: int) -> Winner | None:
@@ -100,13 +105,13 @@ def find_winner(space: Space, ranking: Sequence[Standing], horizon: int) -> Winn
         return None
     second = next((s for s in ranking[1:2] if math.isfinite(s.mean)), None)
     within_noise = None
-    if second and (noise := pooled_spread([best, second])) is not None:
+    if second and (noise := pooled_spread([best, second])):
         error = noise * math.sqrt(1 / len(best.losses) + 1 / len(second.losses))
         within_noise = second.mean - best.mean <= NOISE_ERRORS * error
     return Winner(
         horizon=space.horizons[horizon],
         settings=space.settings[best.setting],
-        val_loss=best.mean,
+        score=space.metric.value(best.mean),
         spread=best.spread,
         runner_up=space.settings[second.setting] if second else None,
         lead=second.mean - best.mean if second else None,

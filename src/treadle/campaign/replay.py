@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from treadle.campaign.metric import Metric
 from treadle.campaign.numbers import has_decimal_comma, number_text
 from treadle.campaign.policies import Policy
 from treadle.campaign.progress import Progress
@@ -38,7 +39,7 @@ def replay(space: Space, policy: Policy, table: Path) -> Progress:
 
 def read_losses(space: Space, path: Path) -> tuple[dict[Point, float], str | None]:
     """The table's rows that lie in the space, and a description of the first that does not."""
-    names = [*space.grid, "seed", "horizon", "val_loss"]
+    names = [*space.grid, "seed", "horizon", space.metric.name]
     table = read_table(path, lambda row: all(find_column(row, name) for name in names))
     if not table.records:
         raise InputError(f"{path} has no rows of results.")
@@ -61,7 +62,7 @@ def read_losses(space: Space, path: Path) -> tuple[dict[Point, float], str | Non
                 f"{axis} '{cell_text(cell)[:40]}'" for axis, cell in zip(axes, cells, strict=True)
             )
             outside = f"{record.unit} {record.number} ({', '.join(shown)})"
-        if point is None or (loss := _loss(record, loss_column)) is None:
+        if point is None or (loss := _cost(record, loss_column, space.metric)) is None:
             continue
         if losses.setdefault(point, loss) != loss:
             raise InputError(
@@ -98,7 +99,7 @@ def _spelling(value: Any) -> float | str:
     return text
 
 
-def _loss(record: Record, column: str) -> float | None:
+def _cost(record: Record, column: str, metric: Metric) -> float | None:
     """None for a blank cell."""
     value = record.values.get(column)
     text = "" if value is None else str(value).strip()
@@ -107,8 +108,9 @@ def _loss(record: Record, column: str) -> float | None:
     if not text:
         return None
     loss = _number(text.replace(",", "."))  # No loss runs into the thousands.
-    if loss is None or not 0 <= loss < math.inf:
+    if loss is None or not math.isfinite(loss) or (loss < 0 and not metric.task):
         raise InputError(
-            f"{record.place}: val_loss is '{text[:40]}'. Write a number, `diverged`, or nothing."
+            f"{record.place}: {metric.name} is '{text[:40]}'. "
+            "Write a number, `diverged`, or nothing."
         )
-    return loss
+    return metric.cost(loss)

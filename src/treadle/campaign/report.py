@@ -1,13 +1,15 @@
 """`campaign report`: one HTML page, and its tables as CSV files."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 from treadle.campaign.comparison import Pair, pair_runs, verdicts
 from treadle.campaign.folder import CampaignFolder, Receipt
+from treadle.campaign.metric import BITS_PER_BYTE, Metric
 from treadle.campaign.plots import heat_map, loss_curves, main_key, response_plot
+from treadle.campaign.policies import Policy
 from treadle.campaign.progress import Progress
 from treadle.campaign.ranking import Standing, leader
 from treadle.campaign.space import Point, describe_settings, setting_cells
@@ -20,6 +22,7 @@ from treadle.reports import page
 from treadle.reports.tables import write_csv
 
 _MOST_RANKED_ROWS = 50  # On the page. The CSV file has them all.
+_TOKENIZER = "tokenizer/tokenizer.json"
 
 Table = tuple[list[str], list[list[Any]]]
 
@@ -41,9 +44,18 @@ class _Results:
                 f"{folder.path} has no grid. A search writes its own report.html as it ends."
             )
         receipts = folder.read_receipts()
-        progress = grid.progress(receipts)
+        progress = grid.progress(folder, receipts)
         summary = summarise(progress, grid.policy)
         return cls(folder, grid, receipts, progress, rankings(progress), summary)
+
+    @property
+    def tokenizers(self) -> set[str]:
+        files = (receipt.files for _, receipt in self.grid.ended(self.receipts))
+        return {one[_TOKENIZER]["sha256"] for one in files if _TOKENIZER in one}
+
+    def by(self, metric: Metric) -> tuple[Progress, Policy]:
+        grid = replace(self.grid, space=replace(self.grid.space, metric=metric))
+        return grid.progress(self.folder, self.receipts), grid.policy
 
 
 def write_report(
@@ -61,11 +73,12 @@ def write_report(
     comparison = page.Html()
     if other is not None:
         theirs = _Results.load(other)
-        pairs = pair_runs(
-            (results.progress, results.grid.policy), (theirs.progress, theirs.grid.policy)
-        )
-        tables["comparison"] = _pairs_table(pairs)
-        comparison = _comparison(pairs, folder, other)
+        metric = results.grid.space.metric
+        if metric.is_per_token and results.tokenizers != theirs.tokenizers:
+            metric = Metric(BITS_PER_BYTE)
+        pairs = pair_runs(results.by(metric), theirs.by(metric))
+        tables["comparison"] = _pairs_table(pairs, metric)
+        comparison = _comparison(pairs, metric, folder, other)
     paths = [out, *(out.with_name(f"{name}.csv") for name in tables)]
     if out.parent.resolve() != folder.path.resolve() or out.name != "report.html":
         require_replaceable(*paths)
@@ -84,8 +97,8 @@ def write_report(
     return paths
 
 
-def _loss_cell(loss: float) -> float | str:
-    return loss if math.isfinite(loss) else "diverged"
+def _score_cell(metric: Metric, cost: float) -> float | str:
+    return metric.value(cost) if math.isfinite(cost) else "diverged"
 
 
 def _rankings_table(results: _Results) -> Table:
@@ -93,12 +106,12 @@ def _rankings_table(results: _Results) -> Table:
     rows = [
         [
             *(space.horizons[horizon], place, *setting_cells(space.settings[standing.setting])),
-            *(len(standing.losses), _loss_cell(standing.mean), standing.spread),
+            *(len(standing.losses), _score_cell(space.metric, standing.mean), standing.spread),
         ]
         for horizon, ranking in enumerate(results.rankings)
         for place, standing in enumerate(ranking, 1)
     ]
-    return ["horizon", "rank", *space.grid, "seeds", "val_loss", "spread"], rows
+    return ["horizon", "rank", *space.grid, "seeds", space.metric.name, "spread"], rows
 
 
 def _runs_table(results: _Results) -> Table:
@@ -107,16 +120,17 @@ def _runs_table(results: _Results) -> Table:
     rows = []
     for point, receipt in results.grid.ended(results.receipts):
         parent = receipt.parent or {}
+        score = _score_cell(space.metric, results.progress.losses[point])
         rows.append(
             [
                 *(*setting_cells(space.settings[point.setting]), point.seed),
-                *(space.horizons[point.horizon], _loss_cell(receipt.loss), receipt.steps),
+                *(space.horizons[point.horizon], score, receipt.steps),
                 *(receipt.tokens_trained, receipt.train_seconds, receipt.name),
                 *(parent.get("run"), parent.get("step")),
             ]
         )
     further = ["steps", "tokens_trained", "train_seconds", "run", "parent", "parent_step"]
-    return [*space.grid, "seed", "horizon", "val_loss", *further], rows
+    return [*space.grid, "seed", "horizon", space.metric.name, *further], rows
 
 
 def _tokens_table(results: _Results) -> Table:
@@ -138,12 +152,15 @@ def _tokens_table(results: _Results) -> Table:
     return ["horizon", "steps", "runs", "tokens_trained", *saved], rows
 
 
-def _pairs_table(pairs: list[Pair]) -> Table:
+def _pairs_table(pairs: list[Pair], metric: Metric) -> Table:
     rows = [
-        [p.horizon, p.kind, p.seed, *map(describe_settings, p.settings), *p.losses, p.difference]
+        [
+            *(p.horizon, p.kind, p.seed, *map(describe_settings, p.settings)),
+            *map(metric.value, (*p.losses, p.difference)),
+        ]
         for p in pairs
     ]
-    sides = ["settings", "other_settings", "val_loss", "other_val_loss"]
+    sides = ["settings", "other_settings", metric.name, f"other_{metric.name}"]
     return ["horizon", "pairing", "seed", *sides, "difference"], rows
 
 
@@ -163,8 +180,8 @@ def _headline(summary: Summary) -> page.Html:
 
 def _winners(summary: Summary) -> page.Html:
     explanation = (
-        f"Horizons are in {summary.unit.replace('_', ' ')}. The loss is the mean over seeds, the "
-        "spread their standard deviation, and the lead the distance to the runner-up."
+        f"Horizons are in {summary.unit.replace('_', ' ')}. {summary.metric} is the mean over "
+        "seeds, the spread their standard deviation, and the lead the distance to the runner-up."
     )
     if not summary.winners:
         explanation = "No horizon has a winner yet."
@@ -173,7 +190,9 @@ def _winners(summary: Summary) -> page.Html:
     )
 
 
-def _comparison(pairs: list[Pair], folder: CampaignFolder, other: CampaignFolder) -> page.Html:
+def _comparison(
+    pairs: list[Pair], metric: Metric, folder: CampaignFolder, other: CampaignFolder
+) -> page.Html:
     header = ["horizon", "pairing", "pairs", "won", "difference", "standard error", "within noise"]
     rows = [
         [
@@ -181,7 +200,7 @@ def _comparison(pairs: list[Pair], folder: CampaignFolder, other: CampaignFolder
             v.kind,
             v.pairs,
             v.first_wins,
-            rough(v.difference),
+            rough(metric.value(v.difference)),
             rough(v.error),
             v.within_noise,
         ]
@@ -191,8 +210,8 @@ def _comparison(pairs: list[Pair], folder: CampaignFolder, other: CampaignFolder
         f"Against {other.path.name}",
         page.table(header, rows),
         page.paragraph(
-            "Runs are paired by horizon and seed. A difference below zero, and a pair that is won, "
-            f"mean a lower loss for {folder.path.name}."
+            f"Runs are paired by horizon and seed. The difference is {folder.path.name}'s "
+            f"{metric.name} less the other's, and a pair is won where that is the better."
         ),
     )
 

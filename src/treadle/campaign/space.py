@@ -3,11 +3,12 @@
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from treadle.campaign.definition import RATE_KEY
+from treadle.campaign.metric import Metric
 
 
 class Point(NamedTuple):
@@ -19,7 +20,7 @@ class Point(NamedTuple):
 
 
 Losses = Mapping[Point, float]
-"""The final validation loss of the runs that have ended; infinite for those that diverged."""
+"""The metric of the runs that have ended, as a cost. It is infinite for those that diverged."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Cell:
     """The one of them that is saved for it."""
     checkpoint_gib: float
     model_gib: float
+    carried_steps: int = 0
+    """Those of `steps` that `model.carry.step` takes over from outside the campaign."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class Space:
     horizons: list[float]
     cells: list[list[Cell]]
     """By setting, then horizon."""
+    metric: Metric = field(default_factory=Metric)
 
     @cached_property
     def settings(self) -> list[dict[str, Any]]:
@@ -63,7 +67,7 @@ class Space:
 
     def tokens(self, point: Point, start_step: int = 0) -> int:
         cell = self.cell(point)
-        return (cell.steps - start_step) * cell.tokens_per_step
+        return (cell.steps - max(start_step, cell.carried_steps)) * cell.tokens_per_step
 
     def full_tokens(self) -> int:
         """The cost of the whole grid from scratch."""
@@ -98,7 +102,7 @@ class Space:
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
         cells = [[Cell(**cell) for cell in row] for row in stored["cells"]]
-        return cls(**{**stored, "cells": cells})
+        return cls(**{**stored, "cells": cells, "metric": Metric(**stored.get("metric", {}))})
 
 
 def combinations(grid: Mapping[str, list[Any]]) -> list[dict[str, Any]]:

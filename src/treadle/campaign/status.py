@@ -76,7 +76,7 @@ def campaign_status(folder: CampaignFolder) -> Status:
     runs |= {name: RunState(receipt.status) for name, receipt in receipts.items()}
     summary, best_run = None, None
     if grid := StoredGrid.load(folder):
-        progress = grid.progress(receipts)
+        progress = grid.progress(folder, receipts)
         summary = summarise(progress, grid.policy)
         for winner in summary.winners[-1:]:
             space = grid.space

@@ -39,11 +39,13 @@ class StoredGrid:
         """Runs of values that have left the grid are no longer part of it."""
         return ((point, receipts[name]) for name, point in self.points.items() if name in receipts)
 
-    def progress(self, receipts: Mapping[str, Receipt]) -> Progress:
+    def progress(self, folder: CampaignFolder, receipts: Mapping[str, Receipt]) -> Progress:
         """Losses and tokens, without a look at which checkpoints are left."""
         progress = Progress(self.space)
         for point, receipt in self.ended(receipts):
-            progress.add(point, receipt.loss, receipt.tokens_trained, set())
+            progress.add(
+                point, folder.cost(receipt, self.space.metric), receipt.tokens_trained, set()
+            )
         return progress
 
     @classmethod

@@ -1,5 +1,6 @@
 """What a campaign has found and spent."""
 
+import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from treadle.campaign.space import setting_cells
 @dataclass(frozen=True)
 class Summary:
     policy: str
+    metric: str
     unit: str
     runs: int
     """That have ended."""
@@ -25,19 +27,23 @@ class Summary:
     """Of the decided horizons."""
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        """A winner's score stands under the metric's name."""
+        values = asdict(self)
+        for winner in values["winners"]:
+            winner[self.metric] = winner.pop("score")
+        return values
 
     def winners_table(self, *, exact: bool = False) -> tuple[list[str], list[list[Any]]]:
         keys = self.winners[0].settings if self.winners else ()
         rows = [
             [
-                *(winner.horizon, *setting_cells(winner.settings), winner.val_loss),
+                *(winner.horizon, *setting_cells(winner.settings), winner.score),
                 *(gap if exact else rough(gap) for gap in (winner.spread, winner.lead)),
                 "; ".join(winner.caveats()),
             ]
             for winner in self.winners
         ]
-        return ["horizon", *keys, "val_loss", "spread", "lead", "caveats"], rows
+        return ["horizon", *keys, self.metric, "spread", "lead", "caveats"], rows
 
 
 def rough(gap: float | None) -> float | None:
@@ -70,7 +76,16 @@ def summarise(progress: Progress, policy: Policy) -> Summary:
             winners.append(winner)
     tokens_trained = sum(progress.tokens.values())
     runs, full_tokens = len(progress.losses), space.full_tokens()
-    return Summary(policy.name, space.unit, runs, tokens_trained, full_tokens, horizons, winners)
+    return Summary(
+        policy.name,
+        space.metric.name,
+        space.unit,
+        runs,
+        tokens_trained,
+        full_tokens,
+        horizons,
+        winners,
+    )
 
 
 def ranking_record(progress: Progress) -> list[dict[str, Any]]:
@@ -82,7 +97,9 @@ def ranking_record(progress: Progress) -> list[dict[str, Any]]:
             "rank": place,
             "settings": space.settings[standing.setting],
             "seeds": list(standing.losses),
-            "val_loss": standing.mean if standing.mean < float("inf") else None,
+            space.metric.name: space.metric.value(standing.mean)
+            if standing.mean < math.inf
+            else None,
         }
         for horizon, ranking in enumerate(rankings(progress))
         for place, standing in enumerate(ranking, 1)

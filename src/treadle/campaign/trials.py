@@ -7,6 +7,8 @@ from treadle.campaign.folder import Branch, CampaignFolder, Receipt
 from treadle.files import json_sha256
 from treadle.launch.slurm.job import Job
 from treadle.launch.slurm.options import SlurmOptions
+from treadle.model.checkpoint_files import open_checkpoint
+from treadle.model.stored import find_model
 from treadle.parallel.layout import check_layout
 from treadle.recipe.overrides import flatten
 from treadle.recipe.schema import Recipe, is_under
@@ -80,6 +82,16 @@ def without_reports(recipe: Recipe) -> Recipe:
     off = {"report": False, "samples": 0}
     asked = recipe.logging.model_fields_set
     return recipe.with_overrides({f"logging.{key}": off[key] for key in off.keys() - asked})
+
+
+def carried(recipe: Recipe) -> tuple[int, int]:
+    """The steps and the tokens that a run counts, and that `model.from` has trained for it."""
+    model = recipe.model
+    path = find_model(model.from_).checkpoint if model.from_ and model.carry.step else None
+    if path is None:
+        return 0, 0
+    earlier = open_checkpoint(path)
+    return earlier.step, earlier.manifest["tokens"]
 
 
 def stored_gib(recipe: Recipe) -> tuple[float, float]:

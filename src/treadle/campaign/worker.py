@@ -11,6 +11,7 @@ from typing import Any
 
 from treadle.campaign.attempts import History
 from treadle.campaign.folder import Branch, CampaignFolder, Receipt, read_record, write_record
+from treadle.campaign.trials import carried
 from treadle.errors import EXIT_FAILED, EXIT_STOPPED, TreadleError
 from treadle.files import file_sha256, json_sha256
 from treadle.launch.frozen_code import code_sha256
@@ -92,16 +93,19 @@ def _train(folder: CampaignFolder, name: str, leads: bool) -> tuple[str, str | N
         folder.refresh(parent.run)
     checkpoint = folder.run(parent.run).checkpoint(parent.step) if parent else None
     recipe = Recipe.from_dict(request["recipe"])
+    _, carried_tokens = carried(recipe)
     result = train_here(recipe, folder.run(name).path, continue_from=checkpoint)
     if leads and result.status in ("finished", "diverged"):
-        folder.write_receipt(_receipt(folder, name, result, parent))
+        folder.write_receipt(_receipt(folder, name, result, parent, carried_tokens))
     return result.status, result.reason
 
 
-def _receipt(folder: CampaignFolder, name: str, result: Result, parent: Branch | None) -> Receipt:
+def _receipt(
+    folder: CampaignFolder, name: str, result: Result, parent: Branch | None, carried_tokens: int
+) -> Receipt:
     run = folder.run(name)
     link = None
-    inherited: dict[str, Any] = {"tokens": 0, "train_seconds": 0.0}
+    inherited: dict[str, Any] = {"tokens": carried_tokens, "train_seconds": 0.0}
     if parent:
         source = folder.run(parent.run)
         checksum = json_sha256(folder.read_receipt(parent.run).checkpoint_files(parent.step))
@@ -112,7 +116,7 @@ def _receipt(folder: CampaignFolder, name: str, result: Result, parent: Branch |
         status="finished" if result.status == "finished" else "diverged",
         val_loss=result.val_loss,
         steps=result.steps,
-        tokens=result.tokens,
+        tokens=result.tokens - carried_tokens,
         tokens_trained=result.tokens - inherited["tokens"],
         train_seconds=result.train_seconds - inherited["train_seconds"],
         identity=result.identity | {"code": _own_code()},

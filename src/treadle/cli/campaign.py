@@ -142,7 +142,7 @@ def replay(
     file
         The campaign file.
     table
-        One column for each key of the grid, then seed, horizon and val_loss.
+        One column for each key of the grid, then seed, horizon and the metric.
     overrides
         Changes to the campaign or to its recipe, as KEY=VALUE.
     policy

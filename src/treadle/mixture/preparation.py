@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from treadle.campaign.trials import without_reports
+from treadle.campaign.fairness import why_seeds_agree
+from treadle.campaign.trials import carried, without_reports
 from treadle.console import note, short_count, warn
 from treadle.data.rows import Ids
 from treadle.data.token_source import TokenSource
@@ -118,6 +119,8 @@ def set_up(search: Search) -> Setup:
     larger = Recipe.from_dict(
         stated_values(base), search.confirm.overrides, origin="confirm.overrides"
     )
+    if larger.defaults > 1 and (reason := why_seeds_agree(larger)):
+        raise RecipeError(f"recipe: {reason}")
     proxy = _scored(base, search, base.data.seq_len, for_verdict=False)
     judge = _scored(larger, search, base.data.seq_len, for_verdict=True)
     prepared, judge_prepared = preflight(proxy), preflight(judge)
@@ -209,4 +212,5 @@ def _text_sources(prepared: Prepared) -> dict[str, TokenSource]:
 
 
 def _run_tokens(prepared: Prepared) -> int:
-    return prepared.steps * prepared.recipe.train.batch_size * prepared.recipe.data.seq_len
+    steps = prepared.steps - carried(prepared.recipe)[0]
+    return steps * prepared.recipe.train.batch_size * prepared.recipe.data.seq_len

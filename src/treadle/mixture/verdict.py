@@ -24,7 +24,7 @@ class Verdict:
 
     def against(self, baseline: str) -> dict[str, Any]:
         spreads = [self.spread(CHOSEN), self.spread(baseline)]
-        if None in spreads:
+        if None in spreads or not any(spreads):
             return {"outcome": "unknown", "gain": None, "spread": None}
         spread = max(filter(None, spreads), default=0.0)
         gain = fmean(self.scores[baseline].values()) - fmean(self.scores[CHOSEN].values())
@@ -46,7 +46,7 @@ class Verdict:
     @staticmethod
     def _sentence(baseline: str, outcome: str, gain: float | None, spread: float | None) -> str:
         if outcome == "unknown":
-            return f"Not compared with {baseline}: each needs two seeds that finished."
+            return f"Not compared with {baseline}: each needs two seeds that finished, and differ."
         return (
             f"{outcome.capitalize()} than {baseline}: the gain is {gain:.4f}, "
             f"and seeds differ by up to {spread:.4f}."

@@ -54,7 +54,7 @@ class Carry(Section):
     optimizer: bool = False
     """The optimizer's moments."""
     data: bool = False
-    """The position in each source."""
+    """The position in each source, and the order of the rows, whatever `seed` is."""
     step: bool = False
     """The step, and with it the place in this recipe's schedule."""
 

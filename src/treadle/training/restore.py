@@ -79,6 +79,9 @@ def first_position(
     elif prepared.base and prepared.base.checkpoint:
         earlier = open_checkpoint(prepared.base.checkpoint)
         reader = earlier if carry.data else None
+        seed = earlier.manifest["stream"]["seed"]
+        if carry.data and seed != recipe.seed and "seed" in recipe.model_fields_set:
+            note(f"model.carry.data: the rows go on in the order of seed {seed}.")
         if carry.step:
             state = RunState(earlier.step, earlier.step + 1, earlier.manifest["tokens"])
     row, history = 0, None
