@@ -1,6 +1,7 @@
 """The plots of a run's report. Each is left out when no run has its metric."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Literal
 
 from treadle.files import read_manifest
@@ -68,8 +69,8 @@ class Curves:
             validation = self._metric("Validation loss", "val_loss", "joined")
             return [self._metric("Training loss", "loss"), validation]
         series = [
-            self._series(self._runs[0], "loss", "training", "line"),
-            self._series(self._runs[0], "val_loss", "validation", "joined"),
+            *self._series(self._runs[0], "loss", "training", "line", 0),
+            *self._series(self._runs[0], "val_loss", "validation", "joined", 1),
         ]
         return [line_plot("Loss", series, x_label=self._x, y_label="nats per token")]
 
@@ -83,7 +84,11 @@ class Curves:
         from_zero: bool = False,
     ) -> Html:
         named = len(self._runs) > 1
-        series = [self._series(run, key, run.name if named else "", style) for run in self._runs]
+        series = [
+            part
+            for color, run in enumerate(self._runs)
+            for part in self._series(run, key, run.name if named else "", style, color)
+        ]
         highest = max((y for one in series for y in one.y if y is not None), default=0)
         if from_zero and highest <= 0:
             return Html()
@@ -97,14 +102,24 @@ class Curves:
         if len(self._runs) > 1:
             plots = (self._metric(f"{title}: {name}", prefix + name, style) for name in names)
             return Html("".join(plots))
-        series = [self._series(self._runs[0], prefix + name, name, style) for name in names]
+        series = [
+            part
+            for color, name in enumerate(names)
+            for part in self._series(self._runs[0], prefix + name, name, style, color)
+        ]
         return line_plot(f"{title} by source", series, x_label=self._x)
 
-    def _series(self, run: RunData, key: str, label: str, style: Style) -> Series:
-        records = run.having(key)
-        errors = [record.get(f"{key}_stderr") for record in records]
-        x, y = [record[self._x] for record in records], [record[key] for record in records]
-        return Series(label, x, y, style, errors if any(errors) else None)
+    def _series(self, run: RunData, key: str, label: str, style: Style, color: int) -> list[Series]:
+        """One line, which breaks where the validation's rows changed."""
+        lines = []
+        for _, group in groupby(
+            run.having(key), lambda r: key.startswith("val_") and r.get("val_set")
+        ):
+            records = list(group)
+            errors = [record.get(f"{key}_stderr") for record in records]
+            x, y = [record[self._x] for record in records], [record[key] for record in records]
+            lines.append(Series(label, x, y, style, errors if any(errors) else None, color))
+        return lines
 
 
 def score_names(runs: Sequence[RunData]) -> list[str]:

@@ -69,13 +69,21 @@ def _figures(run: RunData) -> dict[str, object]:
         "status": tag("span", run.status, style=run.status),
         "steps": summary["steps"],
         "tokens": summary["tokens"] and short_count(summary["tokens"]),
-        "validation loss before": run.last("initial_val_loss"),
+        **_before_and_after(run),
         "validation loss": summary["val_loss"],
         "bits per byte": summary["val_bits_per_byte"],
         "test loss": summary["test_loss"],
         "tokens per second": summary["tokens_per_second"],
         "training time": duration(summary["train_seconds"]) if summary["train_seconds"] else None,
     }
+
+
+def _before_and_after(run: RunData) -> dict[str, object]:
+    """The loss before training is measured on the curve's rows, and compares only with those."""
+    before, step = run.last("initial_val_loss"), run.last("model_step")
+    after = next((r["val_loss"] for r in run.having("val_loss") if r["step"] == step), None)
+    differs = before is not None and after != run.last("val_loss")
+    return {"validation loss before": before, "after, on the same rows": after if differs else None}
 
 
 def _overview(run: RunData) -> Html:
@@ -98,7 +106,7 @@ def _comparison(runs: Sequence[RunData]) -> Html:
 
 
 def _final_validation_hint(runs: Sequence[RunData]) -> Html:
-    hint = "A run's final validation uses all the held-out rows, and earlier ones eval.max_rows."
+    hint = "Curves use eval.max_rows of the held-out rows, and a finished run's figures use all."
     return tag("p", hint, style="soft") if any(run.having("val_loss") for run in runs) else Html()
 
 

@@ -52,17 +52,26 @@ def read_runs(paths: Sequence[Path]) -> list[RunData]:
     return [_read_run(str(place.relative_to(parent)), RunFolder(place)) for place in places]
 
 
+def _with_full_loss_apart(record: dict[str, Any]) -> dict[str, Any]:
+    """The first edition put the loss on all the rows at the end of the curve."""
+    return {f"full_{key}" if key.startswith("val_") else key: v for key, v in record.items()}
+
+
 def _read_run(name: str, folder: RunFolder) -> RunData:
     if not folder.recipe.is_file() and not folder.metrics.is_file():
         raise InputError(
             f"{folder.path} is not a run: it has no {folder.metrics.name}. "
             "Name the folder that was given to --out, once the run has started."
         )
+    records, result = metrics_with_scores(folder), folder.read_result()
+    settings = flatten(read_yaml(folder.recipe)) if folder.recipe.is_file() else {}
+    if result and result.model_step == result.steps and settings and "defaults" not in settings:
+        records = [_with_full_loss_apart(r) if r["step"] == result.steps else r for r in records]
     return RunData(
         name=name,
         folder=folder,
-        records=metrics_with_scores(folder),
-        result=folder.read_result(),
-        settings=flatten(read_yaml(folder.recipe)) if folder.recipe.is_file() else {},
+        records=records,
+        result=result,
+        settings=settings,
         samples=read_json(folder.samples) if folder.samples.is_file() else {},
     )

@@ -17,6 +17,7 @@ from treadle.parallel.world import World, join_world
 from treadle.recipe.training import Train
 from treadle.run_folder import Result, RunFolder
 from treadle.training.benchmark_hook import Spawn
+from treadle.training.best import bring_best
 from treadle.training.choices import choose
 from treadle.training.disk_room import check_room
 from treadle.training.folder_entry import enter_folder
@@ -71,6 +72,8 @@ def attempt(
         choices = world.on_main(partial(choose, prepared, world, recorded))
         state, stream = first_position(prepared, checkpoint)
         world.on_main(partial(enter_folder, prepared, folder, start))
+        if checkpoint and recipe.train.final_model == "best":
+            world.on_main(partial(bring_best, checkpoint, folder))
         state.best = [best for best in state.best if folder.checkpoint(best[1]).exists()]
 
         results = Results(prepared, state, world, choices)

@@ -1,7 +1,10 @@
 """On which steps a run logs, validates, scores and saves, and which checkpoints it keeps."""
 
 from collections.abc import Container
+from pathlib import Path
 
+from treadle.errors import CheckpointError
+from treadle.model.checkpoint_files import open_checkpoint
 from treadle.run_folder import RunFolder
 from treadle.training.preflight import Prepared
 
@@ -18,9 +21,7 @@ class Cadence:
             self._pinned.add(prepared.timeline.last_step_independent_of_length())
 
     def validates(self, step: int) -> bool:
-        """The last step is validated in full afterwards, and here only to compete for best."""
-        competes = self._recipe.best_checkpoints > 0
-        due = competes if step == self._steps else step % self._recipe.eval.every == 0
+        due = step == self._steps or step % self._recipe.eval.every == 0
         return due and self._has_validation
 
     def scores(self, step: int) -> bool:
@@ -38,10 +39,15 @@ class Cadence:
 
     def expired(self, folder: RunFolder, best_steps: Container[int]) -> list[int]:
         """The checkpoints that may go."""
+        steps = folder.checkpoint_steps()
+        kept = {*steps[-self._recipe.checkpoint.keep :], *filter(self._is_pinned, steps)}
+        if self._recipe.train.final_model == "best":
+            # A run that goes on from a checkpoint needs the step that was the best there.
+            kept |= {best for step in kept for best in _best_at(folder.checkpoint(step))}
         return [
             step
-            for step in folder.checkpoint_steps()[: -self._recipe.checkpoint.keep]
-            if not self._is_pinned(step)
+            for step in steps
+            if step not in kept
             and step not in best_steps
             and (not self.scores(step) or folder.scores(step).exists())
         ]
@@ -49,3 +55,10 @@ class Cadence:
     def _is_pinned(self, step: int) -> bool:
         every = self._recipe.checkpoint.keep_every
         return step in self._pinned or (every is not None and step % every == 0)
+
+
+def _best_at(checkpoint: Path) -> list[int]:
+    try:
+        return [step for _, step in open_checkpoint(checkpoint).manifest["best"][:1]]
+    except CheckpointError:
+        return []

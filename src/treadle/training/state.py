@@ -16,9 +16,11 @@ class RunState:
     skipped_steps: int = 0
     bad_steps_in_a_row: int = 0
     initial_val_loss: float | None = None
+    val_set: int = 1
+    """Counts the sets of rows that the periodic validation has had."""
     best: list[list[Any]] = field(default_factory=list)
     """[validation loss, step] of the best checkpoints, the lowest loss first."""
 
     @classmethod
     def from_manifest(cls, manifest: dict[str, Any]) -> Self:
-        return cls(**{key.name: manifest[key.name] for key in fields(cls)})
+        return cls(**{key.name: manifest[key.name] for key in fields(cls) if key.name in manifest})

@@ -17,6 +17,7 @@ from treadle.reports.run import write_run_report
 from treadle.run_folder import Result, RunFolder
 from treadle.training.assembly import build_worker
 from treadle.training.benchmark_hook import BenchmarkHook, Spawn
+from treadle.training.best import validated_on_other_rows
 from treadle.training.cadence import Cadence
 from treadle.training.checkpointing import Checkpointer
 from treadle.training.choices import Choices, record
@@ -58,11 +59,15 @@ class Trainer:
             fixed_size=choices.compile and is_masked,
         )
         self._cadence = Cadence(prepared)
-        self._validator = Validator(self._worker, prepared, choices, self._packing, self._cadence)
+        self._validator = Validator(
+            self._worker, prepared, choices, self._packing, self._cadence, state
+        )
 
     def restore(self, checkpoint: StoredCheckpoint | None) -> None:
+        if checkpoint and validated_on_other_rows(checkpoint, self._prepared):
+            self._start_val_set()
         if checkpoint:
-            self._world.on_each(partial(load_tensors, self._worker, checkpoint))
+            self._load(checkpoint)
         else:
             self._world.on_each(partial(set_first_tensors, self._worker, self._prepared))
         for action in self._worker.actions:
@@ -71,6 +76,26 @@ class Trainer:
         if checkpoint is None and self._prepared.base and self._prepared.corpus.validation:
             self._state.initial_val_loss = self._validator.sample().loss
             note(f"Validation loss before training: {self._state.initial_val_loss:.4f}")
+
+    def _start_val_set(self) -> None:
+        """Measure the best steps again, since losses on other rows do not compare."""
+        state, ranked = self._state, []
+        for _, step in state.best if self._prepared.corpus.validation else ():
+            self._load(self._verified(step))
+            loss = self._validator.sample().loss
+            note(f"Step {step} has a loss of {loss:.4f} on the new validation rows.")
+            if math.isfinite(loss):
+                ranked.append([loss, step])
+        state.best, state.initial_val_loss = sorted(ranked), None
+        state.val_set += 1
+
+    def _verified(self, step: int) -> StoredCheckpoint:
+        checkpoint = open_checkpoint(self._folder.checkpoint(step))
+        self._world.on_each(partial(checkpoint.verify, self._world.rank, self._world.size))
+        return checkpoint
+
+    def _load(self, checkpoint: StoredCheckpoint) -> None:
+        self._world.on_each(partial(load_tensors, self._worker, checkpoint))
 
     def run(self, stopper: Stopper, user_hooks: Sequence[Hook], spawn: Spawn | None) -> Result:
         prepared, world, state, worker = self._prepared, self._world, self._state, self._worker
@@ -145,19 +170,19 @@ class Trainer:
         prepared, world, step = self._prepared, self._world, self._state.step
         if prepared.recipe.train.final_model == "best" and self._state.best:
             step = self._state.best[0][1]
-        final = open_checkpoint(self._folder.checkpoint(step))
-        world.on_each(partial(final.verify, world.rank, world.size))
+        final = self._verified(step)
         if step != self._state.step:
-            world.on_each(partial(load_tensors, self._worker, final))
+            self._load(final)
         details: dict[str, Any] = {"model_step": step}
         if prepared.corpus.validation:
-            held_out = self._validator.measure(prepared.corpus.validation)
+            held_out = self._validator.in_full(step)
             if not math.isfinite(held_out.loss):
                 raise DivergedError("the final validation loss is not finite")
             details["val_loss"], details["val_losses"] = held_out.loss, held_out.by_source
             details["val_bits_per_byte"] = held_out.bits_per_byte
             if step == self._state.step:
-                world.on_main(partial(log.add_to_last_line, held_out.metrics()))
+                in_full = {f"full_{k}": v for k, v in held_out.metrics().items() if "val_" in k}
+                world.on_main(partial(log.add_to_last_line, in_full))
         if prepared.corpus.test:
             details["test_loss"] = self._validator.measure(prepared.corpus.test).loss
         self._worker.release()

@@ -18,6 +18,7 @@ from treadle.training.choices import Choices
 from treadle.training.feed import Packing
 from treadle.training.hooks import Hook, StepReport
 from treadle.training.preflight import Prepared
+from treadle.training.state import RunState
 from treadle.training.worker import Worker, eagerly
 
 _ROWS_AT_ONCE = 1024
@@ -49,16 +50,29 @@ class Validator(Hook):
         choices: Choices,
         packing: Packing,
         cadence: Cadence,
+        state: RunState,
     ) -> None:
         self._worker, self._prepared, self._choices = worker, prepared, choices
         self._packing = replace(packing, sequences=choices.micro_batch_size, fixed_size=False)
-        self._cadence = cadence
+        self._cadence, self._state = cadence, state
+        self._newest: dict[int, HeldOutLoss] = {}
         self._token_bytes = np.zeros(prepared.shape.vocab_size, np.int64)
         self._token_bytes[: prepared.tokenizer.vocab_size] = prepared.tokenizer.token_bytes()
 
     def on_step(self, report: StepReport) -> None:
         if self._cadence.validates(report.step):
-            report.metrics |= self.sample().metrics()
+            self._newest = {report.step: self.sample()}
+            report.metrics |= self._newest[report.step].metrics()
+            if self._state.val_set > 1:
+                report.metrics["val_set"] = self._state.val_set
+
+    def in_full(self, step: int) -> HeldOutLoss:
+        """The loss of the worker's weights, which are those of `step`, on all the rows."""
+        sources = self._prepared.corpus.validation
+        sample_is_all = sum(map(len, sources.values())) <= self._prepared.recipe.eval.max_rows
+        if sample_is_all and step in self._newest:
+            return self._newest[step]
+        return self.measure(sources)
 
     def sample(self) -> HeldOutLoss:
         return self.measure(self._prepared.corpus.validation, self._prepared.recipe.eval.max_rows)

@@ -3,7 +3,6 @@
 import math
 import sys
 import time
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -28,7 +27,6 @@ class Progress:
         self._line_time = -math.inf
         self._sources_step, self._sources_time = run.start_step, clock()
         self._unshown: str | None = None
-        self._noted: deque[tuple[int, str]] = deque(maxlen=3)
         self._bar = _start_bar(run)
 
     def write(self, record: dict[str, Any]) -> None:
@@ -36,9 +34,7 @@ class Progress:
         if "loss" in record:
             self._show_status(record, now)
         for line in (_validation(record), _scores(record), self._sources(record, now)):
-            # The final validation often repeats that of the last step.
-            if line and (step, line) not in self._noted:
-                self._noted.append((step, line))
+            if line:
                 note(f"step {step}: {line}")
 
     def close(self) -> None:
