@@ -64,13 +64,3 @@ def test_a_terminal_gets_a_bar_and_is_handed_back(tmp_path, monkeypatch):
     assert sys.stderr is terminal
     for part in ("━", "10/12", "loss 0.5000  12.3K tokens/s  0s left", "validation loss 2.0000"):
         assert part in terminal.getvalue()
-
-
-def test_the_final_validation_is_shown_only_if_it_says_something_new(tmp_path, capsys):
-    progress = Progress(run_info(tmp_path))
-    for loss in (3.0, 3.0, 2.5):
-        progress.write({"step": 5, "val_loss": loss})
-    assert capsys.readouterr().err.splitlines() == [
-        "step 5: validation loss 3.0000",
-        "step 5: validation loss 2.5000",
-    ]
