@@ -86,9 +86,7 @@ def _export_folder(
     earlier = ownership.source_of_folder(out)
     weights = model.weights()
     if type_name == "auto":
-        corner = (slice(0, 1),)
-        present = {weights.read(name, corner).dtype for name in model.shape.tensors()}
-        type_name = next((n for n in allowed if {DTYPES[_FLOAT_TYPES[n]]} == present), "f32")
+        type_name = published if (published := model.float_type()) in allowed else "f32"
     dtype = _FLOAT_TYPES[type_name]
     source = _source_hash(model, tokenizer, type_name)
     if earlier != source:
@@ -105,6 +103,7 @@ def _export_folder(
                 dtype=dtype,
                 sliding_window=model.sliding_window,
                 sampling=model.sampling,
+                settings=model.settings,
             )
             ownership.stamp_folder(scratch, source)
             ownership.source_of_folder(out)  # The user may have worked there meanwhile.
@@ -146,8 +145,9 @@ def _source_hash(model: StoredModel, tokenizer: Tokenizer, type_name: str) -> st
     """Changes whenever the export would. Weights count by their files' sizes and times."""
     files = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in model.fetch()]
     settings = [model.shape.model_dump(), model.context, model.sliding_window, model.levels]
-    text = [tokenizer.fingerprint, tokenizer.chat_template, tokenizer.bos_id, tokenizer.eos_id]
-    generation = [model.stop_ids, model.sampling, tokenizer.adds_bos]
+    templates = [tokenizer.chat_template, tokenizer.named_templates]
+    text = [tokenizer.cache_key, tokenizer.named_tokens, tokenizer.settings, templates]
+    generation = [model.stop_ids, model.sampling, model.settings, tokenizer.adds_bos]
     return json_sha256([__version__, type_name, files, settings, text, generation])
 
 

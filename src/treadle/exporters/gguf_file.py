@@ -29,6 +29,13 @@ from treadle.recipe.model import Shape
 from treadle.text.tokenizer import Tokenizer
 
 _ROPE_DIVISORS = "rope_freqs.weight"
+_SAMPLING = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
 
 
 def write_gguf(path: Path, model: StoredModel, tokenizer: Tokenizer, layout: Layout) -> None:
@@ -70,6 +77,13 @@ def _add_settings(writer: GGUFWriter, model: StoredModel, main: Type) -> None:
     writer.add_rope_dimension_count(shape.head_dim)
     writer.add_rope_freq_base(shape.rope_theta)
     writer.add_layer_norm_rms_eps(shape.norm_eps)
+    for theirs, key in _SAMPLING.items():
+        value = model.sampling.get(theirs)
+        if isinstance(value, int | float) and value >= 0:
+            if key == "top_k":
+                writer.add_int32(f"general.sampling.{key}", int(value))
+            else:
+                writer.add_float32(f"general.sampling.{key}", float(value))
 
 
 def _announce(writer: GGUFWriter, name: str, size: tuple[int, ...], kind: Type) -> None:

@@ -13,10 +13,9 @@ from gguf import GGUFWriter, TokenType
 
 from treadle.console import warn
 from treadle.errors import InputError
-from treadle.text.byte_level import LLAMA3_PATTERN
+from treadle.text.byte_level import LLAMA3_PATTERN, QWEN_PATTERN
 from treadle.text.tokenizer import Tokenizer
 
-_QWEN_PATTERN = LLAMA3_PATTERN.replace(r"\p{N}{1,3}", r"\p{N}")
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _TEKKEN_PATTERN = (
     rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
@@ -28,7 +27,7 @@ _SPLITTERS = {
     (("digits", "gpt2"), False): "smollm",
     ((LLAMA3_PATTERN,), True): "llama-bpe",
     ((LLAMA3_PATTERN,), False): "dbrx",
-    ((_QWEN_PATTERN,), False): "qwen2",
+    ((QWEN_PATTERN,), False): "qwen2",
     ((_TEKKEN_PATTERN,), True): "tekken",
 }
 _SPACE = "▁"
@@ -138,8 +137,8 @@ def _add_roles(writer: GGUFWriter, tokenizer: Tokenizer, stop_ids: Sequence[int]
         writer.add_unk_token_id(tokenizer.unk_id)
     if tokenizer.pad_id is not None:
         writer.add_pad_token_id(tokenizer.pad_id)
-    if tokenizer.chat_template:
-        writer.add_chat_template(tokenizer.chat_template)
+    templates = {"default": tokenizer.chat_template, **tokenizer.named_templates}
+    writer.add_chat_template([{"name": n, "template": t} for n, t in templates.items() if t])
 
 
 def _refusal(reason: str) -> InputError:

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,12 +12,20 @@ from torch import Tensor
 
 from treadle.errors import InputError
 from treadle.files import write_json
-from treadle.model.hugging_face_config import CONFIG, GENERATION_CONFIG, to_config, zero_tensors
+from treadle.model.hugging_face_config import (
+    CONFIG,
+    GENERATION_CONFIG,
+    family,
+    to_config,
+    zero_tensors,
+)
 from treadle.model.hugging_face_weights import INDEX_FILE, SINGLE_FILE
 from treadle.model.stored_description import Description
 from treadle.model.weights import Weights
 from treadle.recipe.model import Shape
 from treadle.text.tokenizer import Tokenizer
+from treadle.text.tokenizer_classes import has_qwens_rules
+from treadle.text.tokenizer_settings import NO_CODE
 
 FloatType = Literal["fp32", "bf16", "fp16"]
 DTYPES: dict[FloatType, torch.dtype] = {
@@ -41,25 +50,58 @@ def write_model(
     dtype: FloatType = "fp32",
     sliding_window: int | None = None,
     sampling: Mapping[str, Any] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    base_type: str | None = None,
     shard_bytes: int = SHARD_BYTES,
 ) -> None:
     """Fill an existing empty folder, holding one tensor in memory at a time."""
-    zeros = zero_tensors(shape)
+    model = Description(
+        shape=shape,
+        context=context,
+        levels=levels,
+        sliding_window=sliding_window,
+        stop_ids=tuple(dict.fromkeys([*stop_ids, *tokenizer.stop_ids])),
+        sampling=sampling or {},
+        settings=settings or {},
+        base_type=base_type,
+    )
+    is_qwens = has_qwens_rules(tokenizer.backend)
+    kind = family(model, has_qwens_tokenizer=is_qwens)
+    zeros = {} if kind == "qwen2" else zero_tensors(shape)
 
     def read(name: str) -> Tensor:
         return torch.zeros(zeros[name]) if name in zeros else weights.read(name)
 
     _write_weights(folder, shape.tensors() | zeros, read, DTYPES[dtype], shard_bytes)
-    tokenizer.save(folder)
-    stops = list(dict.fromkeys([*stop_ids, *tokenizer.stop_ids]))
-    ids = {
-        "bos_token_id": tokenizer.bos_id,
-        "eos_token_id": stops[0] if len(stops) == 1 else stops or None,
-    }
-    model = Description(shape=shape, context=context, levels=levels, sliding_window=sliding_window)
-    write_json(folder / CONFIG, to_config(model, str(DTYPES[dtype]).removeprefix("torch.")) | ids)
-    padding = {"pad_token_id": stops[0]} if stops else {}
-    write_json(folder / GENERATION_CONFIG, {**(sampling or {}), **ids, **padding})
+    changes: dict[str, Any] = {}
+    if kind == "qwen2" and not is_qwens:
+        # Only beside an entry here, which it then ignores, does transformers 5 take our class.
+        changes["auto_map"] = NO_CODE
+    if context > model.settings.get("max_position_embeddings", context):
+        changes["model_max_length"] = context
+    replace(tokenizer, settings={**tokenizer.settings, **changes}).save(folder)
+    config = to_config(model, kind, str(DTYPES[dtype]).removeprefix("torch."))
+    for file, values in zip(
+        (CONFIG, GENERATION_CONFIG), _with_ids(config, model, tokenizer), strict=True
+    ):
+        write_json(folder / file, values)
+
+
+def _with_ids(
+    config: dict[str, Any], model: Description, tokenizer: Tokenizer
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """config.json and generation_config.json. The base model's ids stand, but for new stops."""
+    stops = list(model.stop_ids)
+    ends = {"eos_token_id": stops[0] if len(stops) == 1 else stops or None}
+    config = {"bos_token_id": tokenizer.bos_id, **ends, **config}
+    generation = {key: config[key] for key in ("bos_token_id", "eos_token_id")}
+    pads = (config.get("pad_token_id"), tokenizer.pad_id, *stops)
+    generation["pad_token_id"] = next((p for p in pads if isinstance(p, int) and p >= 0), None)
+    generation |= model.sampling
+    known = generation["eos_token_id"]
+    if any(stop not in (known if isinstance(known, list) else [known]) for stop in stops):
+        return config | ends, generation | ends
+    return config, generation
 
 
 def narrowed(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -63,37 +63,52 @@ _FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
     "quantization_config": ((), "unquantized weights"),
     "dual_chunk_attention_config": ((), "plain attention"),
 }
-_SAMPLING_KEYS = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
+# These are about the files that were read, or are written again under another name.
+_NOT_PASSED_ON = {
+    *("_commit_hash", "_from_model_config", "_name_or_path", "auto_map", "tokenizer_class"),
+    *("transformers_version", "treadle", "dtype", "rope_parameters", "attention_bias"),
+}
+_WINDOW_KEYS = ("sliding_window", "use_sliding_window", "max_window_layers", "layer_types")
 
 
-def family(shape: Shape, sliding_window: int | None = None) -> str:
-    """The model type under which transformers computes what our decoder does."""
+def family(model: Description, *, has_qwens_tokenizer: bool) -> str:
+    """The model type under which transformers computes what our decoder does.
+
+    transformers 5 gives every `qwen2` Qwen's way of splitting text, whatever its files say.
+    """
+    shape = model.shape
     if shape.qk_norm:
         return "qwen3"
-    if shape.qkv_bias:
-        return "qwen2"
     # transformers 5 refuses a Llama whose heads do not divide its width.
-    return "mistral" if sliding_window or shape.width % shape.heads else "llama"
+    can_be_llama = not model.sliding_window and shape.width % shape.heads == 0
+    if shape.qkv_bias:
+        return "llama" if can_be_llama and not has_qwens_tokenizer else "qwen2"
+    return "llama" if can_be_llama and model.settings.get("model_type") != "mistral" else "mistral"
 
 
 def zero_tensors(shape: Shape) -> dict[str, tuple[int, ...]]:
-    """Zeros that transformers expects: Qwen3 has one switch for the QKV and the output bias."""
-    layers = range(shape.layers if shape.qk_norm and shape.qkv_bias else 0)
+    """Zeros that Llama and Qwen3 expect: they have one switch for the QKV and the output bias."""
+    layers = range(shape.layers if shape.qkv_bias else 0)
     return {f"model.layers.{layer}.self_attn.o_proj.bias": (shape.width,) for layer in layers}
 
 
-def to_config(model: Description, dtype: str) -> dict[str, Any]:
-    shape, kind = model.shape, family(model.shape, model.sliding_window)
+def to_config(model: Description, kind: str, dtype: str) -> dict[str, Any]:
+    shape, kept = model.shape, dict(model.settings)
+    if kept.get("model_type") != kind:
+        kept = {key: value for key, value in kept.items() if key not in _WINDOW_KEYS}
     scaling = shape.rope_scaling and {"rope_type": "llama3"} | {
         theirs: getattr(shape.rope_scaling, ours) for ours, theirs in _ROPE_KEYS.items()
     }
     attention: dict[str, dict[str, Any]] = {
-        "llama": {"attention_bias": False, "mlp_bias": False},
+        "llama": {"attention_bias": shape.qkv_bias, "mlp_bias": False},
         "mistral": {"sliding_window": model.sliding_window},
         "qwen2": {"use_sliding_window": False},
         "qwen3": {"use_sliding_window": False, "attention_bias": shape.qkv_bias},
     }
+    own = {"format_version": _FORMAT, "levels": model.levels}
     return {
+        **attention[kind],
+        **kept,
         "architectures": [_ARCHITECTURES[kind]],
         "model_type": kind,
         **{theirs: getattr(shape, ours) for ours, theirs in _SIZES.items()},
@@ -102,14 +117,13 @@ def to_config(model: Description, dtype: str) -> dict[str, Any]:
         "hidden_act": "silu",
         "rms_norm_eps": shape.norm_eps,
         "tie_word_embeddings": shape.tie_embeddings,
-        "max_position_embeddings": model.context,
+        "max_position_embeddings": max(model.context, kept.get("max_position_embeddings", 0)),
         # transformers 5 reads these three keys of version 4. Version 4 ignores 5's
         # `rope_parameters`, and would silently rotate by its defaults.
         "rope_theta": shape.rope_theta,
         "rope_scaling": scaling,
         "torch_dtype": dtype,
-        **attention[kind],
-        "treadle": {"format_version": _FORMAT, "levels": model.levels},
+        "treadle": own | ({"base_type": model.base_type} if model.base_type else {}),
     }
 
 
@@ -119,7 +133,7 @@ def describe(place: Place) -> Description:
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in _ARCHITECTURES:
         raise unsupported(origin, "model_type", kind or "missing", ", ".join(_ARCHITECTURES))
-    config = _DEFAULTS[kind] | config
+    stated, config = config, _DEFAULTS[kind] | config
     own = _own_section(config, origin)
     _refuse_other_settings(config, origin)
     shape = _shape(config, origin)
@@ -138,8 +152,14 @@ def describe(place: Place) -> Description:
             for stop in (stops if isinstance(stops, list) else [stops])
             if isinstance(stop, int) and 0 <= stop < shape.vocab_size
         ),
-        sampling={key: generation[key] for key in _SAMPLING_KEYS if key in generation},
+        sampling=_passed_on(generation),
+        settings=_passed_on(stated) | {"max_position_embeddings": context},
+        base_type=str(own["base_type"]) if own.get("base_type") else None,
     )
+
+
+def _passed_on(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key not in _NOT_PASSED_ON}
 
 
 def _section(config: Mapping[str, Any], key: str, origin: str) -> dict[str, Any]:

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from treadle.model.weights import Weights
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_NARROW_TYPES = {"torch.bfloat16": "bf16", "torch.float16": "f16"}
+_ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_FILES = (_ADAPTER_CONFIG, "adapter_model.*", "adapters.safetensors", "lora.safetensors")
 _OTHER_TRAINERS = {
     "a Megatron checkpoint": ("latest_checkpointed_iteration.txt", "mp_rank_*"),
     "a PyTorch distributed checkpoint": (".metadata", "*.distcp"),
@@ -43,6 +46,15 @@ class StoredModel(Description):
     def weights(self) -> "Weights":
         """The tensors, each checked to be there and of the right size."""
         return self.files.open()
+
+    def float_type(self) -> str:
+        """`bf16`, `f16` or `f32`: the matrices' type, or the one that training began with."""
+        if self.base_type or self.checkpoint:
+            return self.base_type or "f32"
+        weights, corner = self.weights(), (slice(0, 1),)
+        matrices = (name for name, size in self.shape.tensors().items() if len(size) > 1)
+        present = {str(weights.read(name, corner).dtype) for name in matrices}
+        return _NARROW_TYPES.get(present.pop(), "f32") if len(present) == 1 else "f32"
 
     def load_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -73,7 +85,7 @@ def find_model(name: str | Path, revision: str | None = None) -> StoredModel:
     """A run folder, a checkpoint, a Hugging Face or Meta folder, or a hub id."""
     name = str(name)
     if is_hub_id(name):
-        folder = snapshot(name, [CONFIG, GENERATION_CONFIG, meta.PARAMS], revision)
+        folder = snapshot(name, [CONFIG, GENERATION_CONFIG, meta.PARAMS, _ADAPTER_CONFIG], revision)
         return _published(name, Place(folder, hub_id=name))
     path = Path(name).expanduser().absolute()
     if not name or not path.is_dir():
@@ -112,7 +124,18 @@ def _not_a_model(name: str, folder: Path) -> str:
     )
 
 
+def _refuse_adapter(place: Place) -> None:
+    """transformers would apply it, so the weights alone are another model."""
+    if found := [file.name for pattern in _ADAPTER_FILES for file in place.folder.glob(pattern)]:
+        raise InputError(
+            f"{place} holds an adapter ({', '.join(found)}), which treadle does not apply. Merge "
+            "it with PEFT's merge_and_unload() and save that into a new folder. For the weights "
+            "without the adapter, or if they hold it already, name a folder without those files."
+        )
+
+
 def _published(name: str, place: Place, checkpoint: Path | None = None) -> StoredModel:
+    _refuse_adapter(place)
     files: WeightFiles
     if (place.folder / CONFIG).exists():
         model = hugging_face_config.describe(place)

@@ -31,7 +31,11 @@ class Description:
     stop_ids: tuple[int, ...] = ()
     """Tokens that end generation, besides those that the tokenizer knows."""
     sampling: Mapping[str, Any] = field(default_factory=dict)
-    """The publisher's suggested settings, which exports pass on."""
+    """The publisher's generation_config.json, which exports pass on."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """The publisher's config.json, of which exports pass on what the shape does not say."""
+    base_type: str | None = None
+    """For weights that training keeps in fp32: the type of the model that it started from."""
 
 
 class WeightFiles(Protocol):

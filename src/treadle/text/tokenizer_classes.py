@@ -4,6 +4,7 @@ transformers 5 keeps only the vocabulary of a family's tokenizer, and builds the
 class and its settings.
 """
 
+import json
 from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
@@ -85,6 +86,23 @@ def set_byte_level_rules(backend: Tokenizer, kind: str, *, prefix: bool = False)
     backend.pre_tokenizer = to_bytes if kind == GPT2 else pre_tokenizers.Sequence([words, to_bytes])
     backend.normalizer = None if kind == GPT2 else normalizers.NFC()
     backend.decoder = decoders.ByteLevel()
+
+
+def has_qwens_rules(backend: Tokenizer) -> bool:
+    """Whether the class QWEN would rebuild this very tokenizer."""
+    model, qwen = backend.model, Tokenizer(models.BPE())
+    if not isinstance(model, models.BPE) or model.ignore_merges or model.byte_fallback:
+        return False
+    set_byte_level_rules(qwen, QWEN)
+    return _splitting(backend) == _splitting(qwen)
+
+
+def _splitting(backend: Tokenizer) -> list[Any]:
+    def without_offsets(step: dict[str, Any]) -> dict[str, Any]:
+        return step | {"trim_offsets": None}
+
+    stages = (backend.normalizer, backend.pre_tokenizer)
+    return [s and json.loads(s.__getstate__(), object_hook=without_offsets) for s in stages]
 
 
 def _apply_llama(backend: Tokenizer, config: dict[str, Any]) -> None:

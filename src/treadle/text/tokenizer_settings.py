@@ -44,6 +44,8 @@ _WITHOUT_EFFECT = {
 }
 # Passed on, these would have transformers tokenize in another way than training did.
 _NEVER_PASSED_ON = {"auto_map", "fix_mistral_regex", "init_inputs"}
+NO_CODE = {"AutoTokenizer": ["", ""]}
+"""An `auto_map` that names nothing."""
 
 warn_once = cache(warn)  # One command loads a tokenizer several times.
 
@@ -101,7 +103,7 @@ class SideFiles:
 
     def name_unknown(self) -> None:
         known = _CONSUMED | _OF_LOADING | _WITHOUT_EFFECT | {*TOKEN_LISTS}
-        stated = (key for key, value in self.config.items() if value)
+        stated = (key for key, value in self.config.items() if value and value != NO_CODE)
         if unknown := [key for key in stated if key not in known and not key.endswith("_token")]:
             self.warn(f"treadle does not use {', '.join(unknown)}.")
 

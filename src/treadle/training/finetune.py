@@ -15,8 +15,8 @@ from treadle.recipe.data import COLUMN_KEYS
 from treadle.recipe.marks import EDITION
 from treadle.recipe.overrides import Overrides, apply_overrides, flatten, parse_overrides
 from treadle.recipe.schema import Recipe
-from treadle.text.tokenizer import load_tokenizer
 from treadle.training.resolve import count_steps, resolve
+from treadle.training.vocabulary import recipe_tokenizer
 
 SOURCE = "examples"
 _SMALL_FILE = 5000
@@ -44,8 +44,7 @@ def finetune_recipe(
 
     recipe = resolve(recipe_with({}))
     stored = find_model(recipe.model.from_ or model, recipe.model.revision)
-    own_tokenizer = recipe.tokenizer == stored.tokenizer
-    tokenizer = stored.load_tokenizer() if own_tokenizer else load_tokenizer(recipe.tokenizer or "")
+    tokenizer = recipe_tokenizer(recipe)
 
     data = recipe.data
     specs = filter(None, [*data.sources.values(), data.validation, data.test])

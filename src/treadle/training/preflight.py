@@ -71,6 +71,8 @@ class Prepared:
             "sliding_window": base.sliding_window if base else None,
             "stop_ids": sorted({*reply_ends, *document_ends, *(base.stop_ids if base else ())}),
             "sampling": dict(base.sampling) if base else {},
+            "settings": dict(base.settings) if base else {},
+            "base_type": base.float_type() if base else None,
         }
 
 

@@ -13,7 +13,7 @@ from treadle.model.stored import StoredModel, find_model
 from treadle.recipe.model import Shape
 from treadle.recipe.schema import Recipe
 from treadle.recipe.training import LENGTH_KEYS
-from treadle.text.tokenizer import load_tokenizer
+from treadle.training.vocabulary import default_vocab_size
 
 _FREE_OF_WEIGHTS = ("rope_theta", "rope_scaling", "norm_eps")
 _LONGEST_DEFAULT_WARMUP = 100
@@ -32,18 +32,15 @@ def resolve(recipe: Recipe, stored: StoredModel | None = None) -> Recipe:
     if stored and tokenizer == model.from_:
         revision = revision or stored.revision
     if stored:
-        shape = _shape_from(recipe, stored)
         recipe = _with_carried_optimizer(recipe, stored)
-    else:
-        shape = model.shape(
-            model.vocab_size or 64 * math.ceil(load_tokenizer(tokenizer, revision).vocab_size / 64)
-        )
     changes = {
         "tokenizer": tokenizer,
         "tokenizer_revision": revision,
         "model.revision": stored and stored.revision,
     }
-    return with_shape(recipe, shape).with_overrides(changes)
+    recipe = recipe.with_overrides(changes)
+    rows = model.vocab_size or default_vocab_size(recipe, stored)
+    return with_shape(recipe, _shape_from(recipe, stored, rows) if stored else model.shape(rows))
 
 
 def resolve_offline(recipe: Recipe, tell: Callable[[str], None] = note) -> Recipe:
@@ -91,8 +88,9 @@ def _with_carried_optimizer(recipe: Recipe, stored: StoredModel) -> Recipe:
     return recipe.with_overrides({"optimizer": carried.model_dump() | stated})
 
 
-def _shape_from(recipe: Recipe, stored: StoredModel) -> Shape:
+def _shape_from(recipe: Recipe, stored: StoredModel, rows: int) -> Shape:
     actual = {key: getattr(stored.shape, key) for key in Shape.model_fields}
+    actual["vocab_size"] = max(actual["vocab_size"], rows)
     for key, stated in recipe.model.stated().items():
         if key not in _FREE_OF_WEIGHTS and stated != actual[key]:
             raise RecipeError(
