@@ -12,8 +12,8 @@ import pytest
 from support.corpora import BYTES
 from support.paths import ROOT
 from support.questions import chat, write_csv, write_jsonl
-from treadle.data.examples.layouts import parse_cell
 from treadle.data.examples.reading import read_examples
+from treadle.data.examples.values import parse_cell
 from treadle.data.tables.records import read_table
 from treadle.errors import InputError
 from treadle.importers.detect import read_recipe

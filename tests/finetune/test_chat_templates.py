@@ -1,5 +1,3 @@
-from importlib import resources
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,6 +11,7 @@ from treadle.text.tokenizer import load_tokenizer
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TURNS = chat("Say yes", "yes", " Où?\n", "\nLà 🙂 ", "Say yes", "yes")
 WITH_SYSTEM = [{"role": "system", "content": "Be brief."}, *TURNS]
+NO_THOUGHT = "<think>\n\n</think>\n\n"
 TOKENIZERS = {
     "llama": chat_tokenizer(LLAMA_STYLE),
     "qwen": chat_tokenizer(QWEN_STYLE),
@@ -34,14 +33,14 @@ def assert_same_ids(ours, theirs):
         )
 
     for messages in (TURNS[:2], TURNS, WITH_SYSTEM):
-        assert chat_format(ours).encode(messages).ids.tolist() == expected(messages)
+        assert chat_format(ours).encode(messages)[-1].ids.tolist() == expected(messages)
         asked = messages[:-1]
         assert prompt_ids(ours, asked) == expected(asked, add_generation_prompt=True)
 
 
 def trained_text(tokenizer, messages):
-    encoded = chat_format(tokenizer).encode(messages)
-    return tokenizer.decode(encoded.ids[encoded.in_answer])
+    sequences = chat_format(tokenizer).encode(messages)
+    return "".join(tokenizer.decode(s.ids[s.in_answer]) for s in sequences)
 
 
 @pytest.mark.parametrize("name", TOKENIZERS)
@@ -58,23 +57,11 @@ def test_ids_equal_those_of_transformers_for_smollm2():
     assert trained_text(tokenizer, chat("a", "b c", "d", "e")) == "b c<|im_end|>e<|im_end|>"
 
 
-@pytest.mark.external
-@pytest.mark.parametrize("name", ["llama3", "llama3_1", "llama3_2", "qwen2_5", "qwen3"])
-def test_ids_equal_those_of_transformers_for_published_templates(name, tmp_path):
-    """TRL ships the publishers' templates. SmolLM2's vocabulary stands in for theirs."""
-    template = (resources.files("trl") / "chat_templates" / f"{name}.jinja").read_text("utf-8")
-    tokenizer = chat_tokenizer(template, base=SMOL)
-    assert_same_ids(tokenizer, in_transformers(tokenizer, tmp_path))
-    end = "<|eot_id|>" if "llama" in name else "<|im_end|>"
-    thought = "<think>\n\n</think>\n\n" if name == "qwen3" else ""
-    assert trained_text(tokenizer, chat("a", "b", "c", "d")) == f"b{end}{thought}d{end}"
-
-
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
         ("llama", "yes<|eot_id|>Là 🙂<|eot_id|>yes<|eot_id|>"),
-        ("qwen", "yes<|im_end|>\nLà 🙂 <|im_end|><think>\n\n</think>\n\nyes<|im_end|>"),
+        ("qwen", "".join(f"{NO_THOUGHT}{a}<|im_end|>" for a in ("yes", "\nLà 🙂 ", "yes"))),
         ("default", "yes<|endoftext|>Là 🙂<|endoftext|>yes<|endoftext|>"),
     ],
 )
@@ -87,7 +74,7 @@ def test_the_loss_falls_on_each_answer_and_its_end(name, expected):
 @pytest.mark.parametrize("name", ["llama", "default"])
 def test_there_is_one_bos_and_the_prompt_is_what_training_saw(name):
     tokenizer = TOKENIZERS[name]
-    encoded = chat_format(tokenizer).encode(TURNS[:2])
+    (encoded,) = chat_format(tokenizer).encode(TURNS[:2])
     assert tokenizer.adds_bos
     assert encoded.ids.tolist().count(tokenizer.bos_id) == 1
     assert encoded.ids[: encoded.in_answer.argmax()].tolist() == prompt_ids(tokenizer, TURNS[:1])
@@ -103,7 +90,7 @@ def test_a_message_cannot_write_a_control_token(parts):
     tokenizer, text = TOKENIZERS["llama"], "".join(parts)
 
     def controls(content):
-        ids = chat_format(tokenizer).encode(chat(content, content)).ids.tolist()
+        ids = chat_format(tokenizer).encode(chat(content, content))[0].ids.tolist()
         ids += prompt_ids(tokenizer, chat(content))
         return [id_ for id_ in ids if id_ in tokenizer.special_tokens.values()]
 

@@ -46,7 +46,7 @@ def in_transformers(folder):
 def true_gradients(base):
     """From transformers, one unpadded example at a time, over the count of all answer tokens."""
     model, _ = in_transformers(base)
-    encoded = [chat_format(load(base).tokenizer).encode(chat(*pair)) for pair in sums(8)]
+    encoded = [chat_format(load(base).tokenizer).encode(chat(*pair))[0] for pair in sums(8)]
     count = sum(int(example.in_answer.sum()) for example in encoded)
     for example in encoded:
         ids = torch.tensor(example.ids).long()[None]

@@ -130,7 +130,7 @@ SHAREGPT = [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]
         ({"instruction": "Q", "input": "I", "output": "A", "text": ""}, {}, chat("Q\n\nI", "A")),
         ({"instruction": "Q", "input": "", "output": "A"}, {}, chat("Q", "A")),
         ({"input": "Q", "output": "A"}, {}, chat("Q", "A")),
-        ({"prompt": "Q", "completion": "    a\n    b\n"}, {}, chat("Q", "    a\n    b")),
+        ({"prompt": "Q", "response": "    a\n    b\n"}, {}, chat("Q", "    a\n    b")),
         ({"prompt": chat("Q"), "completion": chat("", "A")[1:]}, {}, chat("Q", "A")),
         ({"question": "Q", "answers": {"text": ["A", "B"]}}, {}, chat("Q", "A")),
         ({"messages": SYSTEM + chat("Q", "A", "R", "B")}, {}, SYSTEM + chat("Q", "A", "R", "B")),

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
 
+from treadle.cli.example_options import Ignored, template_variables
 from treadle.cli.inspection import describe_text, print_examples
 from treadle.cli.output import JsonFlag
 from treadle.cli.output import show as show_result
@@ -24,9 +25,10 @@ from treadle.data.train_tokenizer import DEFAULT_CHARACTERS, train_tokenizer
 from treadle.errors import InputError
 from treadle.launch.slurm.prepare import prepare_job
 from treadle.model.stored import find_model
-from treadle.recipe.data import DEFAULT_SEQ_LEN, SourceSpec
+from treadle.recipe.data import DEFAULT_SEQ_LEN, LossOn, SourceSpec
 from treadle.recipe.fields import parse_count
 from treadle.recipe.validation import validate
+from treadle.text.other_template import with_template_of
 from treadle.text.tokenizer import load_tokenizer
 
 InputPaths = Annotated[list[str], Parameter(name="INPUT", negative="")]
@@ -144,7 +146,10 @@ def inspect(
     answer: str | None = None,
     context: str | None = None,
     system: str | None = None,
-    loss_on: Literal["answers", "all"] = "answers",
+    ignore: Ignored = None,
+    chat_template: str | None = None,
+    chat_template_kwargs: str | None = None,
+    loss_on: LossOn = "answers",
     seq_len: int | None = None,
     json: JsonFlag = False,
 ) -> None:
@@ -174,6 +179,12 @@ def inspect(
         The column of text that goes before the question.
     system
         The column of system messages.
+    ignore
+        A column, or a key of messages, that is not to be read. Repeat it for more.
+    chat_template
+        A Jinja file, a model whose template to take, or `builtin`.
+    chat_template_kwargs
+        Variables for the template, as JSON: '{"enable_thinking": true}'.
     loss_on
         Which tokens of an example are trained on.
     seq_len
@@ -184,11 +195,15 @@ def inspect(
         raise InputError("--show must be 0 or more, and --seq-len 1 or more.")
     columns = {"question": question, "answer": answer, "context": context, "system": system}
     keys = {"kind": kind, "field": field, "dtype": dtype, "limit": limit, "loss_on": loss_on}
+    keys |= {"ignore": ignore, "chat_template_kwargs": template_variables(chat_template_kwargs)}
     spec = validate(SourceSpec, {"path": inputs, **keys, **columns}, folder=None, origin="inspect")
     files = source_files(spec)
     loaded = load_tokenizer(tokenizer) if tokenizer else None
     holds = kind_of(spec, files)
+    if chat_template and not (loaded and holds == "examples"):
+        raise InputError("--chat-template needs --model, and questions or chats to apply to.")
     if holds == "examples":
+        loaded = loaded and with_template_of(loaded, chat_template)
         length = seq_len or _longest_row(tokenizer)
         examples = inspect_examples(spec, loaded, length, show)
         if json:

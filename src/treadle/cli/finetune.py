@@ -1,11 +1,12 @@
 """`treadle finetune`."""
 
 from pathlib import Path
-from typing import Literal
 
+from treadle.cli.example_options import Ignored, template_variables
 from treadle.cli.output import JsonFlag
 from treadle.cli.slurm_options import NO_SLURM, SlurmFlags
 from treadle.cli.train import NprocFlag, run_recipe
+from treadle.recipe.data import LossOn
 
 
 def finetune(
@@ -18,7 +19,11 @@ def finetune(
     answer: str | None = None,
     context: str | None = None,
     system: str | None = None,
-    loss_on: Literal["answers", "all"] | None = None,
+    ignore: Ignored = None,
+    chat_template: str | None = None,
+    chat_template_kwargs: str | None = None,
+    loss_on: LossOn | None = None,
+    max_left_out: float | None = None,
     loop_drills: float | None = None,
     limit: int | None = None,
     config: str | None = None,
@@ -49,8 +54,16 @@ def finetune(
         The column of text that goes before the question.
     system
         The column of system messages.
+    ignore
+        A column, or a key of messages, that is not to be read. Repeat it for more.
+    chat_template
+        A Jinja file, a model whose template to take, or `builtin`.
+    chat_template_kwargs
+        Variables for the template, as JSON: '{"enable_thinking": true}'.
     loss_on
         Train on the answers (the default), or on every token.
+    max_left_out
+        The part of the rows, up to 1, that may be unusable. Default: a fifth.
     loop_drills
         The part of the examples, up to 1, that also teach the model to leave a loop.
     limit
@@ -67,8 +80,11 @@ def finetune(
 
     slurm.options(nproc)  # A stray flag is refused before the file is read.
     columns = {"question": question, "answer": answer, "context": context, "system": system}
-    rows = {"limit": limit, "config": config, "split": split}
+    rows = {"limit": limit, "config": config, "split": split, "max_left_out": max_left_out}
     source = {**columns, **rows, "loss_on": loss_on, "loop_drills": loop_drills}
+    source |= {"ignore": ignore, "chat_template_kwargs": template_variables(chat_template_kwargs)}
+    if chat_template:
+        overrides = (f"chat_template={chat_template}", *overrides)
     given = {key: value for key, value in source.items() if value is not None}
     recipe = finetune_recipe(model, file, overrides, given, edition_at(out.expanduser()))
     return run_recipe(recipe, out, nproc=nproc, stop_at=stop_at, slurm=slurm, as_json=json)

@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from treadle.data.examples.inspection import ExampleInspection
+from treadle.data.examples.source import PLAIN_NOTE
 from treadle.data.inspection import Inspection
 from treadle.data.tables.records import Place
 from treadle.text.printable import printable
@@ -45,16 +46,22 @@ def print_examples(found: ExampleInspection) -> None:
     say(f"{len(examples):,} examples in {origin}", "bold")
     for columns in found.columns():
         say("Columns: " + ", ".join(f"{part} = {name}" for part, name in columns.items()))
+    if unused := found.unused():
+        say(f"Not used: {', '.join(unused)}")
+    if any(example.is_plain for example in examples):
+        say(f"Note: {PLAIN_NOTE}")
     if found.tokens:
         say("{total:,} tokens, {trained:,} trained; at most {longest:,}".format(**found.tokens))
     else:
         say("Add --model MODEL to see its template and tokens, and to find overlong rows.")
     say(f"Trained tokens are {'green' if has_colour else 'in [[double brackets]]'}.")
-    for example, parts in zip(examples, found.shown, strict=False):
-        say(f"\n--- {_name([example.place], origin)}", "bold")
-        for text, trained in parts:
-            say(before + text + after if trained else text, "green" * trained, end="")
-        say("")
+    for example, rows in zip(examples, found.shown, strict=False):
+        for number, parts in enumerate(rows, 1):
+            which = f", sequence {number} of {len(rows)}" * (len(rows) > 1)
+            say(f"\n--- {_name([example.place], origin)}{which}", "bold")
+            for text, trained in parts:
+                say(before + text + after if trained else text, "green" * trained, end="")
+            say("")
     say("")
     for kind, findings in found.findings.items():
         say(f"{kind.capitalize()}: {len(findings) or 'none'}", "bold")

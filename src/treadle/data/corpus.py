@@ -9,6 +9,7 @@ from itertools import accumulate, pairwise
 from treadle.console import warn
 from treadle.data.copies import Copies
 from treadle.data.examples.source import (
+    has_chats,
     open_all_examples,
     open_examples,
     warn_about_shared_questions,
@@ -54,7 +55,7 @@ class Corpus:
 
         A base model that learned to expect BOS goes on getting it.
         """
-        if self.has_examples:
+        if has_chats([*self.sources.values(), *self.validation.values(), *self.test.values()]):
             tokenizer = ensure_chat_template(tokenizer)
         if self.has_bos or (self.has_bos is False and from_scratch):
             return tokenizer.with_bos(self.has_bos)

@@ -70,7 +70,7 @@ def _answer(scorer: Scorer, task: ExampleTask, examples: dict[int, Question]) ->
     tokenizer, max_tokens = scorer.loaded.tokenizer, task.protocol.max_tokens
     wants_chat = bool(tokenizer.chat_template) if task.options.chat is None else task.options.chat
     if wants_chat and all(example.chat for example in examples.values()):
-        chats = [prompt_ids(tokenizer, _chat(task, n, example)) for n, example in examples.items()]
+        chats = [prompt_ids(tokenizer, _chat(task, n, e), e.variables) for n, e in examples.items()]
         prompts = [tokenizer.decode(ids) for ids in chats]
         written = scorer.write(chats, max_tokens=max_tokens, stop_ids=reply_stop_ids(tokenizer))
     else:

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from treadle.data.examples.layouts import Chat, parse_cell
+from treadle.data.examples.example import Chat
+from treadle.data.examples.values import parse_cell
 from treadle.data.tables.cells import cell_text, find_column, list_columns
 from treadle.data.tables.records import Record
 from treadle.errors import InputError
@@ -32,6 +33,8 @@ class Question:
     answers: tuple[str, ...]
     chat: Chat | None = None
     """The same question for a model with a chat template."""
+    variables: dict[str, Any] = field(default_factory=dict)
+    """For that template, such as the tools."""
 
     @property
     def answer(self) -> str:

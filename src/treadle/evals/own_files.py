@@ -5,12 +5,16 @@ import string
 from collections.abc import Callable, Iterable, Sequence
 
 from treadle.console import warn
-from treadle.data.examples.layouts import QUESTION_COLUMNS, UnusableRow, find_layout
+from treadle.data.examples.example import UnusableRow
+from treadle.data.examples.layouts import QUESTION_COLUMNS, Layout, find_layout
+from treadle.data.examples.reading import layout_finder
+from treadle.data.examples.row_reader import RowReader
 from treadle.data.tables.cells import cell_text, column_key, find_column, list_columns, typed_text
 from treadle.data.tables.records import Record
 from treadle.errors import InputError
 from treadle.evals.examples import Choice, Question, cell, list_cell, text_cell
 from treadle.recipe.data import SourceSpec
+from treadle.text.messages import message_text
 
 _OPTION_LISTS = ("choices", "options", "endings")
 _OPTION_COLUMN = re.compile(r"(?:choice|option|answer|ending|sol)_?([a-z]|\d\d?)|([a-j])")
@@ -38,9 +42,10 @@ def read_own_file(records: Sequence[Record]) -> list[Choice] | list[Question]:
     if _has_options(columns):
         return _choices(records)
     questions, skipped = [], []
+    layout_of = layout_finder(records, _USUAL_COLUMNS)
     for record in records:
         try:
-            questions.append(_question(record))
+            questions.append(_question(record, layout_of(record)))
         except UnusableRow as reason:
             skipped.append(f"{record.place}: {reason}")
     if skipped:  # As fine-tuning skips them, so that one file serves both.
@@ -59,17 +64,20 @@ def _has_options(columns: Sequence[str]) -> bool:
     return bool(has_options and find_column(columns, *_CHOICE_QUESTIONS))
 
 
-def _question(record: Record) -> Question:
-    layout = find_layout(list(record.values), _USUAL_COLUMNS)
+def _question(record: Record, layout: Layout | None) -> Question:
     if layout is None:
         raise UnusableRow("the question or the answer is missing")
-    *chat, reply = layout.read(record.values)[0]
-    answers: tuple[str, ...] = (reply["content"],)
-    if layout.answer and len(chat) <= 2 and len(aliases := list_cell(record, layout.answer)) > 1:
+    example = RowReader(record, layout, _USUAL_COLUMNS).read()
+    *chat, reply = example.messages
+    if example.is_plain:
+        return Question(chat[0]["content"], (reply["content"].strip(),))
+    answers: tuple[str, ...] = (reply["content"] or message_text(reply),)
+    is_pair = layout.answer and layout.question and len(chat) <= 2
+    if is_pair and len(aliases := list_cell(record, layout.answer or "")) > 1:
         answers = aliases
     labels = {"user": "Question: ", "assistant": "Answer: "}
     prompt = "".join(f"{labels.get(turn['role'], '')}{turn['content']}\n" for turn in chat)
-    return Question(f"{prompt}Answer:", answers, chat)
+    return Question(f"{prompt}Answer:", answers, chat, example.variables)
 
 
 def _choices(records: Sequence[Record]) -> list[Choice]:

@@ -3,7 +3,7 @@
 import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from treadle.recipe.fields import (
     Count,
@@ -17,8 +17,12 @@ from treadle.recipe.fields import (
 from treadle.recipe.marks import Added, Changed, Role
 
 COLUMN_KEYS = ("question", "answer", "context", "system")
-EXAMPLE_KEYS = (*COLUMN_KEYS, "loss_on", "loop_drills")
+READING_KEYS = (*COLUMN_KEYS, "ignore", "chat_template_kwargs", "loss_on", "max_left_out")
+EXAMPLE_KEYS = (*READING_KEYS, "loop_drills")
 DEFAULT_SEQ_LEN = 1024
+
+LossOn = Literal["answers", "all", "completions"]
+_Names = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
 
 class SourceSpec(Section):
@@ -52,8 +56,16 @@ class SourceSpec(Section):
     """The column of text that goes before the question."""
     system: str | None = None
     """The column of system messages."""
-    loss_on: Literal["answers", "all"] = "answers"
-    """For examples: train on the answers and their end-of-turn token, or on every token."""
+    ignore: Annotated[_Names | None, Role.PLACE] = None
+    """Columns, and keys of messages, that are not read whatever their name."""
+    chat_template_kwargs: Annotated[dict[str, JsonValue] | None, Role.PLACE] = None
+    """Variables for the chat template, such as `enable_thinking`. A row's own come first."""
+    loss_on: LossOn = "answers"
+    """For examples: train on the answers and their end-of-turn token, or on every token.
+    `completions` is TRL's default: every token of a `messages` column, else the answers."""
+    max_left_out: Annotated[Share | None, Role.HOUSEKEEPING] = None
+    """The part of the rows that a new run may lose as unusable. Default: a fifth, or half while
+    that is under ten rows."""
     loop_drills: Annotated[Share | None, Added(1, before=None)] = None
     """The part of the training examples that also teach the model to leave a loop."""
 
@@ -68,7 +80,7 @@ class SourceSpec(Section):
             raise ValueError("give either path or hub")
         if self.path and (self.config or self.split or self.revision):
             raise ValueError("config, split and revision apply only to a hub dataset")
-        if self.loop_drills and self.loss_on == "all":
+        if self.loop_drills and self.loss_on != "answers":
             raise ValueError("loop_drills needs loss_on: answers")
         return self
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from functools import reduce
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -49,6 +49,11 @@ class Recipe(Section):
     sources, else `bytes`."""
     tokenizer_revision: Annotated[str | None, Role.PLACE] = None
     """The hub branch, tag or commit of `tokenizer`. The saved recipe records the commit."""
+    chat_template: Annotated[Literal["builtin"] | PathOrHubId | None, Role.PLACE] = Field(
+        None, union_mode="left_to_right"
+    )
+    """A Jinja file, a model whose template to take, or `builtin`. The trained model keeps it.
+    Default: the tokenizer's, else `builtin`."""
     special_tokens: Annotated[list[TokenText], Added(2, before=[])] = Field(default_factory=list)
     """Texts that each become one token, in the data and in the chat template. The embedding grows
     to hold them."""

@@ -2,39 +2,44 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
-import tokenizers
 from numpy.typing import NDArray
 
 from treadle.errors import InputError
-from treadle.text.chat_sandbox import ChatTemplate
+from treadle.text.chat_replies import Turn, check_inputs
+from treadle.text.chat_style import ChatStyle
+from treadle.text.chat_tokens import ChatTokens
+from treadle.text.messages import NO_VARIABLES, Message, Variables, is_learned
 from treadle.text.tokenizer import Tokenizer
-
-Message = Mapping[str, str]
-"""`role` (system, user, assistant or tool) and `content`."""
 
 # Plain words and EOS, because a base model has never seen its vocabulary's chat tokens.
 DEFAULT_TEMPLATE = (
+    "{% if tools %}{{ '### Tools:\\n' }}"
+    "{% for tool in tools %}{{ tool | tojson }}{{ '\\n' }}{% endfor %}{{ '\\n' }}"
+    "{% endif %}"
     "{% for message in messages %}"
-    "{{ '### ' + message['role'] | capitalize + ':\\n' + message['content'] | trim }}"
+    "{{ '### ' + message['role'] | capitalize + ':\\n' + (message['content'] or '') | trim }}"
+    "{% for call in message['tool_calls'] or [] %}"
+    "{% if message['content'] or not loop.first %}{{ '\\n' }}{% endif %}"
+    "{{ '<tool_call>{\"name\": \"' + call['function']['name'] + '\", \"arguments\": ' }}"
+    "{{ call['function']['arguments'] | tojson }}{{ '}</tool_call>' }}"
+    "{% endfor %}"
     "{% if message['role'] == 'assistant' %}{{ eos_token }}{% endif %}"
     "{{ '\\n\\n' }}"
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"
 )
-_PRIVATE_USE = 0x10F000
-_PLACEHOLDER = "\U0010fffd"
 
 
 @dataclass(frozen=True, slots=True)
 class EncodedChat:
     ids: NDArray[np.int32]
     in_answer: NDArray[np.bool_]
-    """Whether each token is part of an assistant's answer, or the token that ends one."""
+    """Whether each token is part of an answer to learn, or the token that ends one."""
 
 
 def ensure_chat_template(tokenizer: Tokenizer) -> Tokenizer:
@@ -50,14 +55,31 @@ def ensure_chat_template(tokenizer: Tokenizer) -> Tokenizer:
     return tokenizer.with_chat_template("{{ bos_token }}" * opens_with_bos + DEFAULT_TEMPLATE)
 
 
-def prompt_ids(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[int]:
+def prompt_ids(
+    tokenizer: Tokenizer, messages: Sequence[Message], variables: Variables = NO_VARIABLES
+) -> list[int]:
     """The chat so far, and the opening of the assistant's next turn."""
-    return chat_format(tokenizer).prompt_ids(messages)
+    return chat_format(tokenizer).prompt_ids(messages, variables)
 
 
 def reply_stop_ids(tokenizer: Tokenizer) -> tuple[int, ...]:
     """The ids at which a reply is over, the template's end of turn first."""
     return chat_format(tokenizer).stop_ids()
+
+
+def plain_ids(tokenizer: Tokenizer, text: str) -> list[int]:
+    """A text that goes through no template, and so may spell its own control tokens."""
+    ids, opening = tokenizer.encode_with_specials(text), tokenizer.opening_ids
+    return ids if ids[: len(opening)] == opening else opening + ids
+
+
+def encode_completion(tokenizer: Tokenizer, prompt: str, completion: str) -> EncodedChat:
+    """As in TRL: one text and EOS, with the answer from where its ids leave the prompt's."""
+    ids = plain_ids(tokenizer, prompt + completion)
+    if tokenizer.eos_id is not None and ids[-1:] != [tokenizer.eos_id]:
+        ids.append(tokenizer.eos_id)
+    shared = os.path.commonprefix([plain_ids(tokenizer, prompt), ids])  # noqa: RUF071
+    return EncodedChat(np.array(ids, np.int32), np.arange(len(ids)) >= len(shared))
 
 
 @lru_cache(maxsize=4)
@@ -66,102 +88,81 @@ def chat_format(tokenizer: Tokenizer) -> "ChatFormat":
 
 
 class ChatFormat:
-    """A tokenizer's template. Only the template can write a control token; a message cannot."""
+    """A tokenizer with its template."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._template = ChatTemplate(tokenizer.chat_template or "")
-        self._backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
-        added = {t.content: i for i, t in self._backend.get_added_tokens_decoder().items()}
-        named = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
-        self._named = {k: self._backend.id_to_token(i) for k, i in named.items() if i is not None}
-        self._turn_end = re.compile(rf"\s*({_any_of(added)})")
-        self._special = re.compile(_any_of(tokenizer.special_tokens))
-        # Special-looking text passes through the template with a stand-in for its first character.
-        firsts = sorted({text[0] for text in tokenizer.special_tokens})
-        self._stand_ins = {first: chr(_PRIVATE_USE + i) for i, first in enumerate(firsts)}
-        self._restored = {ord(stand_in): first for first, stand_in in self._stand_ins.items()}
+        self._tokens = ChatTokens(tokenizer)
+        self._usual = ChatStyle(tokenizer.chat_template or "", tokenizer)
+        self._sources = [tokenizer.chat_template or "", *tokenizer.named_templates.values()]
 
-    def prompt_ids(self, messages: Sequence[Message]) -> list[int]:
-        return self._tokenize(self._render(self._disarm(messages), prompt=True))[0]
+    def prompt_text(self, messages: Sequence[Message], variables: Variables = NO_VARIABLES) -> str:
+        return self._tokens.restore(self._prompt(messages, variables))
 
-    def encode(self, messages: Sequence[Message]) -> EncodedChat:
-        safe = self._disarm(messages)
-        text = self._render(safe)
-        answers = []
-        for turn, message in enumerate(safe):
-            if message["role"] == "assistant":
-                start, end = self._answer_span(safe, turn, text)
-                if closing := self._turn_end.match(text, end):
-                    end = closing.end()
-                elif turn == len(safe) - 1:  # Without an end to learn, replies would never stop.
-                    text = text[:end] + (self._named.get("eos_token") or "")
-                    end = len(text)
-                answers.append((start, end))
-        ids, offsets = self._tokenize(text)
-        begins, ends = np.array(offsets, dtype=np.int64).reshape(-1, 2).T
-        in_answer = np.zeros(len(ids), dtype=np.bool_)
-        for start, end in answers:
-            in_answer |= (ends > start) & (begins < end)
-        return EncodedChat(np.array(ids, dtype=np.int32), in_answer)
+    def prompt_ids(
+        self, messages: Sequence[Message], variables: Variables = NO_VARIABLES
+    ) -> list[int]:
+        return self._tokens.encode(self._prompt(messages, variables))
+
+    def encode(
+        self, messages: Sequence[Message], variables: Variables = NO_VARIABLES
+    ) -> list[EncodedChat]:
+        """Sequences in which each answer to learn is whole, after the ids of its own prompt.
+
+        Answers share a sequence as long as each prompt goes on from the answer before it.
+        """
+        style, safe, variables = self._disarmed(messages, variables)
+        learned = [index for index, message in enumerate(messages) if is_learned(message)]
+        turns = [Turn(style, safe[:index], safe[index], variables) for index in learned]
+        sequences: list[EncodedChat] = []
+        ids: list[int] = []
+        in_answer: list[bool] = []
+        for index, turn in zip(learned, turns, strict=True):
+            reply, rest = style.finish(turn.reply(), _next_role(safe, index))
+            asked, answered = self._tokens.encode_reply(turn.prompt, reply)
+            if asked[: len(ids)] != ids:
+                sequences.append(_encoded(ids, in_answer))
+                in_answer = []
+            ids = asked + answered
+            in_answer += [False] * (len(asked) - len(in_answer)) + [True] * len(answered)
+        check_inputs(turns)
+        after = self._tokens.encode_reply(style.ending.token, rest)[1] if rest else []
+        return [*sequences, _encoded(ids + after, in_answer + [False] * len(after))]
 
     def stop_ids(self) -> tuple[int, ...]:
-        chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PLACEHOLDER}]
-        closing = self._turn_end.match(self._render(chat).rpartition(_PLACEHOLDER)[2])
-        end_of_turn = [self._backend.token_to_id(closing[1])] if closing else []
-        stops = [*end_of_turn, self._tokenizer.eos_id, *self._tokenizer.stop_ids]
+        end_of_turn = self._tokenizer.added_tokens.get(self._usual.ending.token)
+        stops = [end_of_turn, self._tokenizer.eos_id, *self._tokenizer.stop_ids]
         return tuple(dict.fromkeys(stop for stop in stops if stop is not None))
 
-    def _render(self, messages: Sequence[Message], *, prompt: bool = False) -> str:
-        return self._template.render(messages, add_generation_prompt=prompt, **self._named)
+    def knows(self, name: str) -> bool:
+        """Whether the template could read a variable, or a message's key, of this name."""
+        return any(re.search(rf"\b{re.escape(name)}\b", source) for source in self._sources)
 
-    def _answer_span(self, messages: list[Message], turn: int, text: str) -> tuple[int, int]:
-        """Where one answer lies in the whole chat's text.
+    @cached_property
+    def _for_tools(self) -> ChatStyle:
+        source = self._tokenizer.named_templates.get("tool_use")
+        return ChatStyle(source, self._tokenizer) if source else self._usual
 
-        Searching for the answer would fail: templates trim and rewrite it, and a question may
-        hold the same words. What stays when the answer is replaced is its surroundings.
-        """
-        probe = [*messages[:turn], {"role": "assistant", "content": _PLACEHOLDER}]
-        before, found, after = self._render(probe + messages[turn + 1 :]).rpartition(_PLACEHOLDER)
-        if not found or not text.endswith(after):
-            raise InputError(
-                "The model's chat template does not print each answer in one place, so the "
-                "tokens to train on cannot be found. Use a model with another template."
-            )
-        # An answer begins where generation does, which takes in an empty <think> block.
-        prompt = self._render(messages[:turn], prompt=True) if turn else before
-        shared = prompt if text.startswith(prompt) else os.path.commonprefix([before, text])  # noqa: RUF071
-        return len(shared), len(text) - len(after)
+    def _prompt(self, messages: Sequence[Message], variables: Variables) -> str:
+        style, safe, variables = self._disarmed(messages, variables)
+        return style.render(safe, variables, prompt=True)
 
-    def _disarm(self, messages: Sequence[Message]) -> list[Message]:
-        def disarmed(text: str) -> str:
-            while self._special.search(text):
-                text = self._special.sub(lambda m: self._stand_ins[m[0][0]] + m[0][1:], text)
-            return text
-
-        return [{"role": m["role"], "content": disarmed(m["content"])} for m in messages]
-
-    def _tokenize(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        """Ids, and the characters that each covers."""
-        has_stand_ins = any(stand_in in text for stand_in in self._stand_ins.values())
-        ids: list[int] = []
-        offsets: list[tuple[int, int]] = []
-        for start, end, is_text in self._pieces(text) if has_stand_ins else [(0, len(text), False)]:
-            self._backend.encode_special_tokens = is_text
-            piece = text[start:end].translate(self._restored) if is_text else text[start:end]
-            encoding = self._backend.encode(piece, add_special_tokens=False)
-            ids += encoding.ids
-            offsets += [(start + left, start + right) for left, right in encoding.offsets]
-        return ids, offsets
-
-    def _pieces(self, text: str) -> Iterator[tuple[int, int, bool]]:
-        position = 0
-        for special in self._special.finditer(text):
-            yield position, special.start(), True
-            yield special.start(), special.end(), False
-            position = special.end()
-        yield position, len(text), True
+    def _disarmed(
+        self, messages: Sequence[Message], variables: Variables
+    ) -> tuple[ChatStyle, list[Message], Variables]:
+        style = self._for_tools if variables.get("tools") else self._usual
+        safe = [
+            self._tokens.disarm(m, style.answer_marks if m["role"] == "assistant" else ())
+            for m in messages
+        ]
+        return style, safe, self._tokens.disarm(variables)
 
 
-def _any_of(texts: Mapping[str, int]) -> str:
-    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
+def _next_role(messages: Sequence[Message], index: int) -> str | None:
+    if index + 1 < len(messages):
+        return str(messages[index + 1]["role"])
+    return "tool" if messages[index].get("tool_calls") else None
+
+
+def _encoded(ids: list[int], in_answer: list[bool]) -> EncodedChat:
+    return EncodedChat(np.array(ids, np.int32), np.array(in_answer, np.bool_))

@@ -26,6 +26,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from treadle.errors import InputError
+from treadle.text.messages import ChatRefused
 
 MAX_TEMPLATE_CHARACTERS = 200_000
 TODAY = datetime.datetime(2024, 7, 26)
@@ -53,10 +54,6 @@ _REPEATING = {"replace", "join", "indent", "tojson", "translate", "wordwrap"}
 _FORMATTING = {"format", "format_map"}
 
 
-class TemplateRefusal(InputError):
-    """The template raised an error of its own, such as for roles that do not alternate."""
-
-
 class ChatTemplate:
     """A template with the settings and helpers that transformers gives it."""
 
@@ -74,16 +71,18 @@ class ChatTemplate:
             raise InputError(f"The model's chat template is not valid Jinja: {error}") from error
 
     def render(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
-        size = _size(messages, 1 << 40)
+        size = _size([messages, variables], 1 << 40)
         _work_left.set(_BASE_WORK + (_WORK_PER_CHARACTER + min(len(messages), 1000)) * size)
         try:
-            return self._template.render(messages=messages, tools=None, documents=None, **variables)
+            return self._template.render(
+                {"tools": None, "documents": None} | variables, messages=messages
+            )
         except InputError:
             raise
         except Exception as error:  # A template can fail as any Python expression can.
-            raise InputError(
-                f"The model's chat template failed ({type(error).__name__}: {error}). "
-                "Mend chat_template.jinja or tokenizer_config.json in the model's folder."
+            raise ChatRefused(
+                f"The model's chat template fails on this chat ({type(error).__name__}: {error}). "
+                "Mend it, or name another with `chat_template`."
             ) from error
 
 
@@ -232,4 +231,4 @@ def _today(date_format: str) -> str:
 
 
 def _refuse(message: str) -> NoReturn:
-    raise TemplateRefusal(f"The model's chat template refuses this chat: {message}")
+    raise ChatRefused(f"The model's chat template refuses this chat: {message}")

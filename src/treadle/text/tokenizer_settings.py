@@ -82,7 +82,7 @@ class SideFiles:
         files = {file.stem: file for file in self.folder.glob("additional_chat_templates/*.jinja")}
         if (default := self.folder / "chat_template.jinja").is_file():
             named, files["default"] = {}, default
-        named |= {name: _template_in(file) for name, file in sorted(files.items())}
+        named |= {name: read_template(file) for name, file in sorted(files.items())}
         return {str(name): text for name, text in named.items() if isinstance(text, str)}
 
     def passed_on(self) -> dict[str, Any]:
@@ -133,7 +133,7 @@ def file_content(file: Path) -> bytes:
     return file.read_bytes().removeprefix(codecs.BOM_UTF8)
 
 
-def _template_in(file: Path) -> str:
+def read_template(file: Path) -> str:
     try:
         return file_content(file).decode().replace("\r\n", "\n")
     except UnicodeError as error:

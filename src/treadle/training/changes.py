@@ -6,6 +6,7 @@ It may if the steps taken so far would have been the same, or if only the mixtur
 from dataclasses import dataclass, fields
 from typing import Any
 
+from treadle.data.examples.source import ExampleSource
 from treadle.model.checkpoint_files import StoredCheckpoint
 from treadle.optim.schedule import Timeline
 from treadle.recipe.marks import Role
@@ -42,6 +43,7 @@ def compare(checkpoint: StoredCheckpoint, prepared: Prepared) -> Changes:
         before = checkpoint.manifest["fingerprints"]
         now = prepared.fingerprints
         unsafe = [f"{name} has changed" for name in now if before.get(name, now[name]) != now[name]]
+    unsafe += _misread_examples(checkpoint, prepared)
     same_until, difference = checkpoint.step, ""
     steps = checkpoint.manifest["steps"]
     if steps != prepared.steps and described.keys().isdisjoint(_LENGTH):
@@ -55,6 +57,22 @@ def compare(checkpoint: StoredCheckpoint, prepared: Prepared) -> Changes:
         same_until = before_decay if before_decay < prepared.steps else 0
         difference = "no step would be left for the new mixture"
     return Changes([*dict.fromkeys([*described.values(), *unsafe])], unsafe, same_until, difference)
+
+
+def _misread_examples(checkpoint: StoredCheckpoint, prepared: Prepared) -> list[str]:
+    """The first edition's readers lost parts of chats, so the same file can give other rows."""
+    if checkpoint.recipe.defaults > 1:
+        return []
+    before, corpus = checkpoint.manifest["fingerprints"], prepared.corpus
+    sources = [*corpus.sources.values(), *corpus.validation.values(), *corpus.test.values()]
+    of_examples = {source.fingerprint for source in sources if isinstance(source, ExampleSource)}
+    now = prepared.fingerprints.items()
+    if all(new not in of_examples or before.get(name, new) == new for name, new in now):
+        return []
+    return [
+        "if its examples and their settings are as they were, an earlier treadle made wrong rows "
+        "of them (`treadle inspect` shows the right ones), though its checkpoints still load"
+    ]
 
 
 def _mixture_keys(checkpoint: StoredCheckpoint, prepared: Prepared) -> list[str]:

@@ -11,7 +11,7 @@ from treadle.data.examples.source import longest_example, longest_row
 from treadle.data.tables.records import TABLE_SUFFIXES, table_suffix
 from treadle.hub import is_hub_id
 from treadle.model.stored import find_model
-from treadle.recipe.data import COLUMN_KEYS
+from treadle.recipe.data import READING_KEYS
 from treadle.recipe.marks import EDITION
 from treadle.recipe.overrides import Overrides, apply_overrides, flatten, parse_overrides
 from treadle.recipe.schema import Recipe
@@ -87,6 +87,6 @@ def _read_held_out_alike(values: dict[str, Any]) -> dict[str, Any]:
         if data.get(name) is not None:
             spec = data[name] if isinstance(data[name], dict) else {"path": data[name]}
             place = () if spec.keys() & {"path", "hub"} else ("hub", "config", "revision")
-            shared = (*COLUMN_KEYS, "loss_on", *place)
+            shared = (*READING_KEYS, *place)
             data[name] = {key: training[key] for key in shared if key in training} | spec
     return values

@@ -9,7 +9,7 @@ import torch
 
 from treadle.console import note
 from treadle.data.corpus import Corpus
-from treadle.data.examples.reading import Example
+from treadle.data.examples.example import Example
 from treadle.data.examples.source import ExampleSource
 from treadle.data.rows import Source
 from treadle.errors import InputError
@@ -23,7 +23,8 @@ from treadle.ownership import write_output
 from treadle.recipe.schema import Recipe
 from treadle.reports.tables import write_csv
 from treadle.run_folder import RunFolder
-from treadle.text.chat import prompt_ids, reply_stop_ids
+from treadle.text.chat import plain_ids, prompt_ids, reply_stop_ids
+from treadle.text.messages import message_text
 from treadle.text.tokenizer import Tokenizer
 
 _PROMPT_TOKENS = 48
@@ -40,9 +41,9 @@ T = TypeVar("T")
 def write_samples(recipe: Recipe, folder: RunFolder, corpus: Corpus) -> None:
     """Write `samples.json` from `model/`, and for examples `answers.csv` and `held_out.jsonl`."""
     held_out = list((corpus.validation or corpus.test).values())
-    examples = [[i.example for i in s.items] for s in held_out if isinstance(s, ExampleSource)]
+    examples = [source.examples() for source in held_out if isinstance(source, ExampleSource)]
     if examples:
-        lines = (to_json({"messages": example.messages}) + "\n" for example in chain(*examples))
+        lines = (to_json(example.as_row()) + "\n" for example in chain(*examples))
         write_output(folder.held_out, "".join(lines))
     count = recipe.logging.samples
     questions = _spread(examples, count)
@@ -61,9 +62,8 @@ def write_samples(recipe: Recipe, folder: RunFolder, corpus: Corpus) -> None:
     if answers := samples.get("answers"):
         write_csv(folder.answers, list(answers[0]), (list(a.values()) for a in answers))
         note(f"Answers to {len(answers)} held-out questions: {folder.answers}")
-        endless = sum(_NO_END in answer["after"] for answer in answers)
-        if endless and not any(spec.loop_drills for spec in recipe.data.sources.values()):
-            note(f"{endless} did not end. If they go round in circles, see --loop-drills.")
+        if endless := sum(_NO_END in answer["after"] for answer in answers):
+            note(f"{endless} of them did not end.")
 
 
 def _generate(
@@ -87,7 +87,7 @@ def _generate(
         {
             "row": example.place.number,
             "question": _as_asked(example),
-            "reference": example.messages[-1]["content"],
+            "reference": message_text(example.messages[-1]),
             "before": old,
             "after": new,
         }
@@ -139,8 +139,8 @@ def _continue(
 
 def _answer(loaded: LoadedModel, questions: list[Example]) -> list[str]:
     tokenizer = loaded.tokenizer
-    prompts = [prompt_ids(tokenizer, example.messages[:-1]) for example in questions]
-    references = tokenizer.encode_batch([example.messages[-1]["content"] for example in questions])
+    prompts = [_prompt(tokenizer, example) for example in questions]
+    references = tokenizer.encode_batch([message_text(e.messages[-1]) for e in questions])
     length = min(_LONGEST_ANSWER, 64 + max(map(len, references)))
     if window := loaded.stored.sliding_window:
         length = min(length, window // 2)
@@ -152,6 +152,13 @@ def _answer(loaded: LoadedModel, questions: list[Example]) -> list[str]:
     ]
 
 
+def _prompt(tokenizer: Tokenizer, example: Example) -> list[int]:
+    if example.is_plain:
+        start = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
+        return plain_ids(tokenizer, example.messages[0]["content"]) or start
+    return prompt_ids(tokenizer, example.messages[:-1], example.variables)
+
+
 def _in_batches(loaded: LoadedModel, prompts: list[list[int]], **options: Any) -> list[list[int]]:
     batches = (prompts[start : start + _AT_ONCE] for start in range(0, len(prompts), _AT_ONCE))
     return [new for batch in batches for new in loaded.generate(batch, **options)]
@@ -160,5 +167,5 @@ def _in_batches(loaded: LoadedModel, prompts: list[list[int]], **options: Any) -
 def _as_asked(example: Example) -> str:
     turns = example.messages[:-1]
     if len(turns) == 1:
-        return turns[0]["content"]
-    return "\n\n".join(f"{turn['role']}: {turn['content']}" for turn in turns)
+        return message_text(turns[0])
+    return "\n\n".join(f"{turn['role']}: {message_text(turn)}" for turn in turns)

@@ -10,6 +10,7 @@ from treadle.errors import RecipeError
 from treadle.model.stored import StoredModel
 from treadle.recipe.schema import Recipe
 from treadle.text.chat import prompt_ids, reply_stop_ids
+from treadle.text.other_template import with_template_of
 from treadle.text.tokenizer import Tokenizer, load_tokenizer
 
 _ROW_MULTIPLE = 64
@@ -23,7 +24,11 @@ def recipe_tokenizer(recipe: Recipe) -> Tokenizer:
 
 
 def with_recipe_tokens(tokenizer: Tokenizer, recipe: Recipe) -> Tokenizer:
-    """Add `special_tokens`. Those that open or end a turn are the chat template's alone."""
+    """Set `chat_template`, and add `special_tokens`.
+
+    Those that open or end a turn are the template's alone.
+    """
+    tokenizer = with_template_of(tokenizer, recipe.chat_template)
     texts = recipe.special_tokens
     added = tokenizer.with_tokens(texts)
     if not texts or not added.chat_template:

@@ -1,29 +1,38 @@
 """Examples as tokens, kept in the cache so that only the first process pays for them."""
 
+import json
 import zipfile
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
-from treadle.data.examples.reading import Example
+from treadle.data.examples.example import Example
 from treadle.errors import InputError
 from treadle.files import atomic_file, json_sha256
-from treadle.text.chat import EncodedChat, chat_format, ensure_chat_template
+from treadle.text.chat import EncodedChat, chat_format, encode_completion, ensure_chat_template
+from treadle.text.messages import ChatRefused
 from treadle.text.tokenizer import Tokenizer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Rises whenever an example would get other tokens."""
+
+Encoded = list[EncodedChat] | str
+"""An example's sequences, or why the template cannot express it."""
 
 
 def encode_examples(
     examples: Sequence[Example], tokenizer: Tokenizer, cache: Path | None = None
-) -> list[EncodedChat]:
+) -> list[Encoded]:
     if cache is None or not examples:
         return [_encode(example, tokenizer) for example in examples]
-    template = [ensure_chat_template(tokenizer).chat_template, tokenizer.bos_id, tokenizer.eos_id]
-    chats = [example.messages for example in examples]
-    key = [FORMAT_VERSION, tokenizer.fingerprint, tokenizer.special_tokens, template, chats]
+    templates = [ensure_chat_template(tokenizer).chat_template, dict(tokenizer.named_templates)]
+    tokens = [tokenizer.named_tokens, tokenizer.control_tokens, tokenizer.stop_ids]
+    # As text, because a template prints a call's arguments in their order.
+    rows = [json.dumps(example.as_row()) for example in examples]
+    key = [FORMAT_VERSION, tokenizer.cache_key, tokenizer.opening_ids, tokens, templates, rows]
     path = cache / "examples" / f"{json_sha256(key)}.npz"
     with suppress(OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile):
         return _load(path)
@@ -33,27 +42,38 @@ def encode_examples(
     return encoded
 
 
-def _encode(example: Example, tokenizer: Tokenizer) -> EncodedChat:
+def _encode(example: Example, tokenizer: Tokenizer) -> Encoded:
     chat = chat_format(tokenizer)
+    if example.is_plain:
+        return [encode_completion(tokenizer, *(turn["content"] for turn in example.messages))]
     try:
-        return chat.encode(example.messages)
+        return chat.encode(example.messages, example.variables)
+    except ChatRefused as reason:
+        return str(reason)
     except InputError as error:
         raise InputError(f"{example.place}: {error}") from error
 
 
-def _save(path: Path, encoded: Sequence[EncodedChat]) -> None:
+def _save(path: Path, encoded: Sequence[Encoded]) -> None:
+    chats = [chat for item in encoded if not isinstance(item, str) for chat in item]
+    if not chats:
+        return
+    counts = [item if isinstance(item, str) else len(item) for item in encoded]
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_file(path) as scratch, scratch.open("wb") as file:
         np.savez(
             file,
-            ids=np.concatenate([chat.ids for chat in encoded]),
-            in_answer=np.concatenate([chat.in_answer for chat in encoded]),
-            ends=np.cumsum([len(chat.ids) for chat in encoded]),
+            ids=np.concatenate([chat.ids for chat in chats]),
+            in_answer=np.concatenate([chat.in_answer for chat in chats]),
+            ends=np.cumsum([len(chat.ids) for chat in chats]),
+            counts_or_reasons=np.frombuffer(json.dumps(counts).encode(), np.uint8),
         )
 
 
-def _load(path: Path) -> list[EncodedChat]:
+def _load(path: Path) -> list[Encoded]:
     with np.load(path, allow_pickle=False) as stored:
         cuts = stored["ends"][:-1]
         ids, in_answer = np.split(stored["ids"], cuts), np.split(stored["in_answer"], cuts)
-    return list(map(EncodedChat, ids, in_answer))
+        counts = json.loads(stored["counts_or_reasons"].tobytes())
+    chats = map(EncodedChat, ids, in_answer)
+    return [count if isinstance(count, str) else list(islice(chats, count)) for count in counts]

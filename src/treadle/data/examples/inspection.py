@@ -2,16 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import asdict, dataclass
-from itertools import groupby
+from dataclasses import dataclass
+from itertools import groupby, islice
 from typing import Any
 
-from treadle.data.examples.encoded import encode_examples
-from treadle.data.examples.reading import Example, Reading, read_examples
-from treadle.data.examples.source import TokenizedExample, fit_example
+from treadle.data.examples.example import Example
+from treadle.data.examples.losses import unused_parts
+from treadle.data.examples.reading import Reading, read_examples
 from treadle.data.examples.split import comparable
+from treadle.data.examples.tokenized import TokenizedExample, tokenize
 from treadle.data.tables.records import Place
 from treadle.recipe.data import SourceSpec
+from treadle.text.messages import is_learned, message_text
 from treadle.text.tokenizer import Tokenizer
 
 Stretch = tuple[str, bool]
@@ -31,10 +33,10 @@ class Finding:
 @dataclass(frozen=True)
 class ExampleInspection:
     reading: Reading
-    shown: list[list[Stretch]]
-    """The first examples, as the model reads them."""
+    shown: list[list[list[Stretch]]]
+    """The rows of each of the first examples, as the model reads them."""
     findings: dict[str, list[Finding]]
-    """`empty`, `duplicate`, `conflicting` and, given a tokenizer, `overlong`."""
+    """`empty`, `marked`, `duplicate`, `conflicting` and, given a tokenizer, `overlong`."""
     tokens: dict[str, int] | None
 
     def as_dict(self) -> dict[str, Any]:
@@ -42,41 +44,49 @@ class ExampleInspection:
             "kind": "examples",
             "count": len(self.reading.examples),
             "columns": self.columns(),
+            "unused": self.unused(),
             "samples": [example.messages for example in self.reading.examples[: len(self.shown)]],
-            "trained": [[text for text, trained in parts if trained] for parts in self.shown],
+            "rendered": self.shown,
+            "trained": [
+                [text for row in rows for text, trained in row if trained] for rows in self.shown
+            ],
             "tokens": self.tokens,
             **{kind: [f.as_dict() for f in found] for kind, found in self.findings.items()},
         }
 
     def columns(self) -> list[dict[str, str]]:
-        return [{k: v for k, v in asdict(layout).items() if v} for layout in self.reading.layouts]
+        return [layout.parts() for layout in self.reading.layouts]
+
+    def unused(self) -> list[str]:
+        return unused_parts(self.reading)
 
 
 def inspect_examples(
     spec: SourceSpec, tokenizer: Tokenizer | None, seq_len: int, show: int
 ) -> ExampleInspection:
     reading = read_examples(spec)
-    examples = reading.examples
-    findings = {
-        "empty": [Finding([place], f"{why}; left out") for place, why in reading.unusable],
-        "duplicate": _duplicates(examples),
-        "conflicting": _conflicts(examples),
-    }
     if tokenizer is None:
-        return ExampleInspection(
-            reading, [_as_turns(e, spec) for e in examples[:show]], findings, None
-        )
-    chats = encode_examples(examples, tokenizer)
-    items = [fit_example(e, chat, spec, seq_len) for e, chat in zip(examples, chats, strict=True)]
-    findings["overlong"] = [_overlong(item, seq_len) for item in items if item.length > seq_len]
+        shown = [[_as_turns(example)] for example in reading.examples[:show]]
+        return ExampleInspection(reading, shown, _findings(reading), None)
+    reading, items = tokenize(reading, tokenizer, seq_len)
+    overlong = [_overlong(item, seq_len) for item in items if item.length > seq_len]
     tokens = {
         "total": sum(len(item.ids[1:]) for item in items),
         "trained": sum(int(item.trained.sum()) for item in items),
         "longest": max((item.length for item in items), default=0),
     }
-    return ExampleInspection(
-        reading, [_as_tokens(i, tokenizer) for i in items[:show]], findings, tokens
-    )
+    by_example = islice(groupby(items, lambda item: id(item.example)), show)
+    shown = [[_as_tokens(item, tokenizer) for item in rows] for _, rows in by_example]
+    return ExampleInspection(reading, shown, _findings(reading) | {"overlong": overlong}, tokens)
+
+
+def _findings(reading: Reading) -> dict[str, list[Finding]]:
+    return {
+        "empty": [Finding([place], f"{why}; left out") for place, why in reading.unusable],
+        "marked": [Finding([place], f"{why}; left out") for place, why in reading.unwanted],
+        "duplicate": _duplicates(reading.examples),
+        "conflicting": _conflicts(reading.examples),
+    }
 
 
 def _groups(examples: Sequence[Example], key: Callable[[Example], Hashable]) -> list[list[Example]]:
@@ -87,11 +97,12 @@ def _groups(examples: Sequence[Example], key: Callable[[Example], Hashable]) -> 
 
 
 def _prompt(example: Example) -> tuple[str, ...]:
-    return tuple(comparable(message["content"]) for message in example.messages[:-1])
+    said = (comparable(message_text(message)) for message in example.messages[:-1])
+    return (str(example.variables), *said)
 
 
 def _answer(example: Example) -> str:
-    return comparable(example.messages[-1]["content"])
+    return comparable(message_text(example.messages[-1]))
 
 
 def _duplicates(examples: Sequence[Example]) -> list[Finding]:
@@ -115,11 +126,12 @@ def _overlong(item: TokenizedExample, seq_len: int) -> Finding:
     return Finding([item.example.place], f"{item.length:,} tokens, over {seq_len:,}; {fate}")
 
 
-def _as_turns(example: Example, spec: SourceSpec) -> list[Stretch]:
+def _as_turns(example: Example) -> list[Stretch]:
     parts = []
     for number, message in enumerate(example.messages):
-        parts.append(("\n" * bool(number) + f"{message['role']}: ", False))
-        parts.append((message["content"], message["role"] == "assistant" or spec.loss_on == "all"))
+        if not example.is_plain:
+            parts.append(("\n" * bool(number) + f"{message['role']}: ", False))
+        parts.append((message_text(message), is_learned(message) or example.trains_all))
     return parts
 
 

@@ -1,102 +1,91 @@
-"""From a row's columns to a chat."""
+"""Which column of a file plays which part in a chat."""
 
-import ast
-import json
-import re
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from treadle.data.tables.cells import cell_text, find_column, list_columns, typed_text
-from treadle.data.tables.json_rows import is_too_deep
+from treadle.data.tables.cells import column_key, find_column, list_columns
 from treadle.errors import InputError
 from treadle.recipe.data import COLUMN_KEYS, SourceSpec
 
-MAX_MESSAGES = 1000
-"""Finding a chat's answers in its text takes time with the square of their number."""
-MAX_LITERAL_CHARACTERS = 1 << 18
 # The usual names, best first.
-_CHATS = ("messages", "conversations", "conversation")
+CHAT_COLUMNS = ("messages", "conversations", "conversation")
 _QUESTIONS = ("question", "questions", "instruction", "prompt", "query", "problem", "input")
 _ANSWERS = ("answer", "answers", "output", "completion", "response", "solution", "reply")
 QUESTION_COLUMNS = (*_QUESTIONS, "user", "q")
 ANSWER_COLUMNS = (*_ANSWERS, "assistant", "a")
 _CONTEXTS = ("context", "passage")
 _SYSTEMS = ("system", "system_prompt", "system_message")
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model"), "assistant"),
-    "tool": "tool",
-}
-_SPREADSHEET_ERROR = re.compile(r"#(N/A|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!|SPILL!)")
-
-Chat = list[dict[str, str]]
-
-
-class UnusableRow(Exception):
-    """The row gives no example. The message says why."""
+_REASONINGS = ("reasoning", "reasoning_content", "thinking", "thought", "rationale")
+_REASONINGS_TOO = ("cot", "complex_cot", "chain_of_thought")
+_MARKS = ("label", "kto_tag", "correct", "is_correct", "weight", "train", "masked", "loss_mask")
+_MEDIA = ("images", "videos", "audios")
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Which column plays which part. Either `chat` is set, or `question` and `answer`."""
+    """Either `chat` is set, or `question` and `answer`."""
 
     chat: str | None = None
     question: str | None = None
     answer: str | None = None
+    """Beside `chat`, it answers a question that the chat ends with."""
+    instruction: str | None = None
+    """Goes before the context."""
     context: str | None = None
     """Goes before the question."""
     input: str | None = None
-    """Goes after an instruction."""
+    """Goes after the question."""
     system: str | None = None
+    history: str | None = None
+    reasoning: str | None = None
+    solution: str | None = None
+    """The working behind `answer`, and so more of its reasoning."""
+    tools: str | None = None
+    variables: str | None = None
+    media: str | None = None
+    marks: tuple[str, ...] = ()
+    """These say whether the row, or each of its messages, is to be learned."""
 
-    def read(self, values: Mapping[str, Any]) -> tuple[Chat, str]:
-        """The row as a chat that ends with an answer, and its first question without context."""
-
-        def value(column: str | None) -> Any:
-            return values[column] if column else None
-
-        if self.chat:
-            chat, question = _turns(value(self.chat)), ""
-        elif _is_turn_list(value(self.question)) and _is_turn_list(value(self.answer)):
-            chat, question = _turns([*value(self.question), *value(self.answer)]), ""
-        else:
-            question = _join(_text(value(self.question)), _text(value(self.input)))
-            prompt = question and _join(_text(value(self.context)), question)
-            answer = _text(_first_answer(value(self.answer)))
-            chat = [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
-        chat = _complete(chat)
-        if (system := _text(value(self.system))) and chat[0]["role"] != "system":
-            chat.insert(0, {"role": "system", "content": system})
-        return chat, question or next(turn["content"] for turn in chat if turn["role"] == "user")
+    def parts(self) -> dict[str, str]:
+        """The columns by their part."""
+        columns = vars(self) | {"marks": ", ".join(self.marks)}
+        return {part: column for part, column in columns.items() if column}
 
 
 def find_layout(columns: Sequence[str], spec: SourceSpec) -> Layout | None:
     named = [name for key in COLUMN_KEYS if (name := getattr(spec, key))]
-    taken = [find_column(columns, name) for name in named]
+    taken = [find_column(columns, name) for name in (*named, *(spec.ignore or ()))]
 
-    def pick(name: str | None, usual: Sequence[str]) -> str | None:
+    def pick(name: str | None, *usual: str) -> str | None:
         if name:
             return find_column(columns, name)
         free = [column for column in columns if column not in taken]
         taken.append(find_column(free, *usual))
         return taken[-1]
 
-    system = pick(spec.system, _SYSTEMS)
-    if not (spec.question or spec.answer or spec.context) and (chat := pick(None, _CHATS)):
-        return Layout(chat=chat, system=system)
-    question, answer = pick(spec.question, QUESTION_COLUMNS), pick(spec.answer, ANSWER_COLUMNS)
-    if question is None or answer is None:
+    names_parts = spec.question or spec.answer or spec.context
+    chat = None if names_parts else pick(None, *CHAT_COLUMNS)
+    question = None if chat else pick(spec.question, *QUESTION_COLUMNS)
+    answer = pick(spec.answer, *ANSWER_COLUMNS)
+    if not chat and (question is None or answer is None):
         return None
-    is_instruction = find_column([question], "instruction") is not None
+    is_instruction = column_key(question or "") == "instruction"
+    is_final = not spec.answer and column_key(answer or "") in ("answer", "answers")
     return Layout(
+        chat=chat,
         question=question,
         answer=answer,
-        context=pick(spec.context, _CONTEXTS),
-        input=pick(None, ["input"]) if is_instruction else None,
-        system=system,
+        instruction=question and pick(None, "instruction"),
+        context=question and pick(spec.context, *_CONTEXTS),
+        input=question and pick(None, "input", *["query", "problem"] * is_instruction),
+        system=pick(spec.system, *_SYSTEMS),
+        history=question and pick(None, "history"),
+        reasoning=pick(None, *_REASONINGS, *_REASONINGS_TOO),
+        solution=pick(None, "solution") if question and is_final else None,
+        tools=pick(None, "tools", "functions"),
+        variables=pick(None, "chat_template_kwargs"),
+        media=pick(None, *_MEDIA),
+        marks=tuple(column for name in _MARKS if (column := pick(None, name))),
     )
 
 
@@ -116,83 +105,3 @@ def check_columns(origin: str, columns: Sequence[str], spec: SourceSpec) -> None
             f"are {listed}. Name them with --question COLUMN and --answer COLUMN (in a recipe, the "
             "source's `question` and `answer` keys). If the file has no header row, add one."
         )
-
-
-def _text(value: Any) -> str:
-    text = typed_text(value)
-    if _SPREADSHEET_ERROR.fullmatch(text):
-        raise UnusableRow(f"a cell holds the spreadsheet error {text}")
-    if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
-        raise UnusableRow("the text holds half of a Unicode surrogate pair")
-    return text
-
-
-def _join(*parts: str) -> str:
-    return "\n\n".join(filter(None, parts))
-
-
-def _first_answer(value: Any) -> Any:
-    """Reading-comprehension sets list the accepted answers, some as {"text": [...]}."""
-    if isinstance(value, dict) and isinstance(value.get("text"), list):
-        value = value["text"]
-    if isinstance(value, list) and all(isinstance(item, str) for item in value):
-        return value[0] if value else ""
-    return value
-
-
-def _is_turn_list(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
-
-
-def _turns(value: Any) -> Chat:
-    if isinstance(value, str) and value.strip():
-        value = parse_cell(value.strip())
-    if not value:
-        raise UnusableRow("the chat is empty")
-    if not isinstance(value, list) or not all(isinstance(turn, dict) for turn in value):
-        raise UnusableRow("the chat is not a list of messages with a role and a content")
-    if len(value) > MAX_MESSAGES:
-        raise UnusableRow(f"the chat is over the limit of {MAX_MESSAGES:,} messages")
-    return [_turn({str(key).lower(): item for key, item in turn.items()}) for turn in value]
-
-
-def parse_cell(text: str) -> Any:
-    """A list inside a cell: JSON, or Python's spelling as pandas writes it."""
-    # Python's parser takes hundreds of bytes for each character.
-    is_short = len(text) <= MAX_LITERAL_CHARACTERS
-    for parse in (json.loads, ast.literal_eval) if is_short else (json.loads,):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            if not is_too_deep(value := parse(text)):
-                # Tuples and sets are no JSON values.
-                return json.loads(json.dumps(value, default=str))
-    return text
-
-
-def _turn(turn: dict[str, Any]) -> dict[str, str]:
-    role = cell_text(turn.get("role") or turn.get("from")).strip().lower()
-    if role not in _ROLES:
-        raise UnusableRow(f"the role '{role[:30]}' is not system, user, assistant or tool")
-    if turn.get("tool_calls") or turn.get("function_call"):
-        raise UnusableRow("structured tool calls are not supported")
-    content: Any = turn.get("value") if turn.get("content") is None else turn["content"]
-    if _is_turn_list(content):
-        if any(not isinstance(part, dict) or part.get("type") != "text" for part in content):
-            raise UnusableRow("a message has a part that is not text")
-        content = "".join(cell_text(part.get("text")) for part in content)
-    return {"role": _ROLES[role], "content": _text(content)}
-
-
-def _complete(chat: Chat) -> Chat:
-    """The chat up to its last answer: nothing after that could be learned from."""
-    chat = [turn for turn in chat if turn["content"] or turn["role"] != "system"]
-    while chat and chat[-1]["role"] != "assistant":
-        chat.pop()
-    if not chat:
-        raise UnusableRow("the chat has no answer")
-    if not any(turn["role"] == "user" for turn in chat):
-        raise UnusableRow("the chat has no question")
-    for turn in chat:
-        if not turn["content"]:
-            part = "answer" if turn["role"] == "assistant" else "question"
-            raise UnusableRow(f"the {part} is empty")
-    return chat

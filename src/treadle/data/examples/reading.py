@@ -1,28 +1,26 @@
 """The examples of one source, before any tokenizer sees them."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import chain, islice
+from pathlib import Path
 
 from treadle.data.documents import TEXT_FIELDS
 from treadle.data.examples import layouts
-from treadle.data.examples.layouts import Chat, Layout, UnusableRow, check_columns, find_layout
+from treadle.data.examples.example import Example, UnusableRow, UnwantedRow
+from treadle.data.examples.layouts import Layout, check_columns, find_layout
+from treadle.data.examples.row_reader import RowReader, holds_marks
+from treadle.data.examples.values import is_blank, without_nulls
 from treadle.data.source_records import first_columns, is_spreadsheet, source_tables
 from treadle.data.tables.cells import find_column
 from treadle.data.tables.headers import HeaderTest
-from treadle.data.tables.records import Place, Record
+from treadle.data.tables.records import Place, Record, table_suffix
 from treadle.errors import InputError
 from treadle.recipe.data import SourceSpec
 
 _PEEKED_ROWS = 100
-
-
-@dataclass(frozen=True, slots=True)
-class Example:
-    messages: Chat
-    question: str
-    """The first question, without its context."""
-    place: Place
 
 
 @dataclass(frozen=True)
@@ -31,6 +29,10 @@ class Reading:
     examples: list[Example] = field(default_factory=list)
     unusable: list[tuple[Place, str]] = field(default_factory=list)
     """Rows that give no example, each with the reason."""
+    unwanted: list[tuple[Place, str]] = field(default_factory=list)
+    """Rows that the file marks as not to be learned."""
+    unused: Counter[str] = field(default_factory=Counter)
+    """What the examples' rows also hold, and in how many of them."""
     layouts: list[Layout] = field(default_factory=list)
 
 
@@ -58,30 +60,57 @@ def read_examples(spec: SourceSpec, cache_dir: str | None = None) -> Reading:
     return reading
 
 
+def layout_finder(first: Sequence[Record], spec: SourceSpec) -> Callable[[Record], Layout | None]:
+    """For the records of a table that begins with `first`."""
+
+    @cache  # JSON objects, and a dataset's configurations, need not all have the same keys.
+    def of_columns(columns: tuple[str, ...]) -> Layout | None:
+        if (layout := find_layout(columns, spec)) is None:
+            return None
+        marks = (c for c in layout.marks if holds_marks(c, (r.values.get(c) for r in first)))
+        return replace(layout, marks=tuple(marks))
+
+    def of_record(record: Record) -> Layout | None:
+        layout = of_columns(tuple(record.values))
+        if layout and layout.chat and is_blank(record.values[layout.chat]):
+            return of_columns(tuple(c for c in record.values if c != layout.chat)) or layout
+        return layout
+
+    return of_record
+
+
 def _read_part(reading: Reading, origin: str, records: Iterator[Record], spec: SourceSpec) -> None:
+    if spec.hub or table_suffix(Path(origin)) in (".parquet", ".arrow"):
+        records = map(_without_filler, records)
     first = list(islice(records, _PEEKED_ROWS))
     if not first:
         raise InputError(f"{origin} has no rows. It needs a header, then a question on each row.")
     check_columns(origin, _columns(first), spec)
-    # JSON objects, and a dataset's configurations, need not all have the same keys.
-    known: dict[tuple[str, ...], Layout | None] = {}
+    layout_of = layout_finder(first, spec)
     for record in chain(first, records):
-        columns = tuple(record.values)
-        if columns not in known:
-            known[columns] = find_layout(columns, spec)
-        place = record.place
-        try:
-            if (layout := known[columns]) is None:
-                raise UnusableRow("the question or the answer is missing")
-            chat, question = layout.read(record.values)
-        except UnusableRow as reason:
-            reading.unusable.append((place, str(reason)))
-            continue
-        reading.examples.append(Example(chat, question, place))
-        if layout not in reading.layouts:
-            reading.layouts.append(layout)
+        _read_row(reading, record, layout_of(record), spec)
         if len(reading.examples) == spec.limit:
             return
+
+
+def _read_row(reading: Reading, record: Record, layout: Layout | None, spec: SourceSpec) -> None:
+    if layout is None:
+        reading.unusable.append((record.place, "the question or the answer is missing"))
+        return
+    row = RowReader(record, layout, spec)
+    try:
+        reading.examples.append(row.read())
+    except UnusableRow as reason:
+        rows = reading.unwanted if isinstance(reason, UnwantedRow) else reading.unusable
+        rows.append((record.place, str(reason)))
+        return
+    reading.unused.update(row.unused())
+    if layout not in reading.layouts:
+        reading.layouts.append(layout)
+
+
+def _without_filler(record: Record) -> Record:
+    return replace(record, values={c: without_nulls(v) for c, v in record.values.items()})
 
 
 def _columns(records: Sequence[Record]) -> list[str]:

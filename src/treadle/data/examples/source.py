@@ -1,50 +1,30 @@
 """Questions and chats as a source of rows."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from treadle.console import warn
 from treadle.data.cache import cache_folder
 from treadle.data.examples.drills import Drills
-from treadle.data.examples.encoded import encode_examples
-from treadle.data.examples.reading import Example, Reading, read_examples
+from treadle.data.examples.example import Example
+from treadle.data.examples.losses import heavy_loss, warn_about_losses, warn_about_rows, warn_once
+from treadle.data.examples.reading import Reading, read_examples
 from treadle.data.examples.split import comparable, held_out_questions
+from treadle.data.examples.tokenized import TokenizedExample, tokenize
 from treadle.data.rows import IGNORED, Row
-from treadle.data.tables.records import Place
 from treadle.errors import InputError
 from treadle.recipe.data import DEFAULT_SEQ_LEN, Data, SourceSpec
-from treadle.text.chat import EncodedChat
 from treadle.text.tokenizer import Tokenizer
 
+PLAIN_NOTE = (
+    "prompts and completions that are text get no chat template. To make chats of them, add "
+    "--question prompt --answer completion, or the source's `question` and `answer` keys."
+)
 _LONGEST_ROW = 4096
-_warn_once = cache(warn)  # One command opens a source several times.
-
-
-@dataclass(frozen=True, slots=True)
-class TokenizedExample:
-    example: Example
-    ids: NDArray[np.int32]
-    """Up to the last trained token, and cut to fit a row. Empty if no answer is left."""
-    trained: NDArray[np.bool_]
-    length: int
-    """The positions that the whole example needs."""
-
-
-def fit_example(
-    example: Example, chat: EncodedChat, spec: SourceSpec, seq_len: int
-) -> TokenizedExample:
-    trained = chat.in_answer.copy() if spec.loss_on == "answers" else np.ones_like(chat.in_answer)
-    trained[:1] = False  # Nothing comes before the first token to predict it from.
-    last = int(np.flatnonzero(trained).max(initial=0))
-    # The last token is only a target, so a row of seq_len positions holds one token more.
-    end = int(np.flatnonzero(trained[: seq_len + 1]).max(initial=-1)) + 1
-    return TokenizedExample(example, chat.ids[:end], trained[:end], last)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +33,8 @@ class ExampleSource:
 
     items: Sequence[TokenizedExample]
     drills: Drills | None = None
+    objection: str | None = None
+    """Why no new run should start on it."""
 
     @cached_property
     def fingerprint(self) -> str:
@@ -77,6 +59,9 @@ class ExampleSource:
         ids = item.ids.astype(np.int64)
         row = Row(ids[:-1], np.where(item.trained[1:], ids[1:], IGNORED))
         return self.drills.added_to(row) if self.drills else row
+
+    def examples(self) -> list[Example]:
+        return list({id(item.example): item.example for item in self.items}.values())
 
     def questions(self) -> list[str]:
         return [comparable(item.example.question) for item in self.items]
@@ -106,9 +91,7 @@ def _tokenize(
     spec: SourceSpec, data: Data, tokenizer: Tokenizer
 ) -> tuple[Reading, list[TokenizedExample]]:
     reading = read_examples(spec, data.cache_dir)
-    chats = encode_examples(reading.examples, tokenizer, cache_folder(data.cache_dir))
-    pairs = zip(reading.examples, chats, strict=True)
-    return reading, [fit_example(example, chat, spec, data.seq_len) for example, chat in pairs]
+    return tokenize(reading, tokenizer, data.seq_len, cache_folder(data.cache_dir))
 
 
 def open_all_examples(spec: SourceSpec, data: Data, tokenizer: Tokenizer) -> ExampleSource:
@@ -116,19 +99,29 @@ def open_all_examples(spec: SourceSpec, data: Data, tokenizer: Tokenizer) -> Exa
     reading, items = _tokenize(spec, data, tokenizer)
     kept = [item for item in items if len(item.ids)]
     if not items:
-        place, reason = reading.unusable[0]
+        place, reason = (reading.unusable or reading.unwanted)[0]
         raise InputError(f"{reading.origin} has no usable row. At {place}, {reason}.")
     if not kept:
         raise InputError(
             f"{reading.origin}: no answer begins within data.seq_len ({data.seq_len}) tokens. "
             f"Raise it: the longest example needs {max(item.length for item in items)}."
         )
-    overlong = [item for item in items if item.length > data.seq_len]
-    too_long = f"longer than data.seq_len ({data.seq_len})"
-    _warn_about([place for place, _ in reading.unusable], "left out as empty or unusable")
-    _warn_about([i.example.place for i in overlong if len(i.ids)], f"cut short as {too_long}")
-    _warn_about([i.example.place for i in overlong if not len(i.ids)], f"left out as {too_long}")
-    return ExampleSource(kept)
+    warn_about_losses(reading, items, data.seq_len)
+    if tokenizer.chat_template and any(example.is_plain for example in reading.examples):
+        warn_once(f"{reading.origin}: {PLAIN_NOTE}")
+    return ExampleSource(kept, objection=heavy_loss(reading, items, spec, data.seq_len))
+
+
+def has_chats(sources: Iterable[object]) -> bool:
+    """Whether any of their rows goes through the chat template."""
+    items = (item for s in sources if isinstance(s, ExampleSource) for item in s.items)
+    return any(not item.example.is_plain for item in items)
+
+
+def refuse_heavy_losses(sources: Iterable[object]) -> None:
+    for source in sources:
+        if isinstance(source, ExampleSource) and source.objection:
+            raise InputError(source.objection)
 
 
 def open_examples(
@@ -161,7 +154,7 @@ def warn_about_shared_questions(training: Sequence[object], held_out: Sequence[o
     for source in held_out:
         items = source.items if isinstance(source, ExampleSource) else []
         shared = [i.example.place for i in items if comparable(i.example.question) in trained]
-        _warn_about(shared, "held out, yet with a question that is also trained on")
+        warn_about_rows(shared, "held out, yet with a question that is also trained on")
 
 
 def _split_keys(source: ExampleSource) -> list[str]:
@@ -169,9 +162,3 @@ def _split_keys(source: ExampleSource) -> list[str]:
         return [item.example.question for item in source.items]
     # One request, such as "Summarize this", with many contexts: they are what differs.
     return [str(item.example.messages[:-1]) for item in source.items]
-
-
-def _warn_about(places: Sequence[Place], what: str) -> None:
-    if places:
-        count = "1 row is" if len(places) == 1 else f"{len(places):,} rows are"
-        _warn_once(f"{count} {what}, first at {places[0]}. `treadle inspect` shows more.")

@@ -1,0 +1,40 @@
+"""What one row of a file of questions or chats says."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from treadle.data.tables.records import Place
+
+Chat = list[dict[str, Any]]
+
+
+class UnusableRow(Exception):
+    """The row gives no example. The message says why."""
+
+
+class UnwantedRow(UnusableRow):
+    """The file itself says that the row is not to be learned."""
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    messages: Chat
+    """Ends with an answer to learn."""
+    variables: dict[str, Any]
+    """For the template: `tools`, and the row's `chat_template_kwargs`."""
+    question: str
+    """The first question, without its context."""
+    place: Place
+    is_plain: bool
+    """Whether the two messages are a prompt and its completion, which get no template."""
+    trains_all: bool
+    """Whether the loss covers every token, and not only the answers."""
+
+    def as_row(self) -> dict[str, Any]:
+        """Columns that are read back as this example."""
+        if self.is_plain:
+            prompt, completion = self.messages
+            return {"prompt": prompt["content"], "completion": completion["content"]}
+        kwargs = dict(self.variables)
+        extras = {"tools": kwargs.pop("tools", None), "chat_template_kwargs": kwargs}
+        return {"messages": self.messages} | {key: item for key, item in extras.items() if item}

@@ -1,0 +1,65 @@
+"""Telling what of a source is not trained on, and refusing a run that would lose too much."""
+
+from collections.abc import Sequence
+from functools import cache
+
+from treadle.console import warn
+from treadle.data.examples.reading import Reading
+from treadle.data.examples.tokenized import TokenizedExample
+from treadle.data.tables.records import Place
+from treadle.recipe.data import SourceSpec
+
+# A small file may lose up to half, since a few blank rows are a large part of it.
+_MOST_LOST, _MOST_LOST_OF_FEW, _FEW = 0.2, 0.5, 10
+_MOST_NAMED = 12
+warn_once = cache(warn)  # One command opens a source several times.
+
+
+def warn_about_rows(places: Sequence[Place], what: str, reason: str = "") -> None:
+    if places := list(dict.fromkeys(places)):
+        count = "1 row is" if len(places) == 1 else f"{len(places):,} rows are"
+        first = f"{places[0]}: {reason}" if reason else places[0]
+        warn_once(f"{count} {what}, first at {first}. `treadle inspect` shows more.")
+
+
+def unused_parts(reading: Reading) -> list[str]:
+    total = len(reading.examples)
+    return [
+        what if count >= total else f"{what} ({count:,} of {total:,} rows)"
+        for what, count in reading.unused.items()
+    ]
+
+
+def warn_about_losses(reading: Reading, items: Sequence[TokenizedExample], seq_len: int) -> None:
+    for rows, what in (
+        (reading.unusable, "left out as empty or unusable"),
+        (reading.unwanted, "left out as marked not to be learned"),
+    ):
+        warn_about_rows([place for place, _ in rows], what, rows[0][1] if rows else "")
+    overlong = [item for item in items if item.length > seq_len]
+    too_long = f"longer than data.seq_len ({seq_len})"
+    warn_about_rows([i.example.place for i in overlong if len(i.ids)], f"cut short as {too_long}")
+    warn_about_rows(
+        [i.example.place for i in overlong if not len(i.ids)], f"left out as {too_long}"
+    )
+    if unused := unused_parts(reading):
+        more = f" and {len(unused) - _MOST_NAMED:,} more" * (len(unused) > _MOST_NAMED)
+        warn_once(f"{reading.origin}: not used: {', '.join(unused[:_MOST_NAMED])}{more}.")
+
+
+def heavy_loss(
+    reading: Reading, items: Sequence[TokenizedExample], spec: SourceSpec, seq_len: int
+) -> str | None:
+    """Why a run should not start on this source, if it would lose a large part of its rows."""
+    kept = {item.example.place for item in items if len(item.ids)}
+    too_long = f"no answer begins within data.seq_len ({seq_len})"
+    lost = reading.unusable + [(e.place, too_long) for e in reading.examples if e.place not in kept]
+    total = len(reading.unusable) + len(reading.examples)
+    usual = _MOST_LOST_OF_FEW if len(lost) < _FEW else _MOST_LOST
+    if len(lost) / total <= (usual if spec.max_left_out is None else spec.max_left_out):
+        return None
+    return (
+        f"{reading.origin}: {len(lost):,} of {total:,} rows would be left out. At {lost[0][0]}, "
+        f"{lost[0][1]}. `treadle inspect` lists them all. To train on the rest, add "
+        "--max-left-out 1, or the source's `max_left_out` key in a recipe."
+    )

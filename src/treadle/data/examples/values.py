@@ -1,0 +1,70 @@
+"""Text, lists and yes-or-no marks, as cells and JSON values spell them."""
+
+import ast
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+from treadle.data.examples.example import UnusableRow
+from treadle.data.tables.cells import cell_text, typed_text
+from treadle.data.tables.json_rows import is_too_deep
+
+MAX_LITERAL_CHARACTERS = 1 << 18
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!|SPILL!)")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_TRUTHS = dict.fromkeys(("true", "yes", "1", "1.0"), True)
+_TRUTHS |= dict.fromkeys(("false", "no", "0", "0.0"), False)
+
+
+def is_blank(value: Any) -> bool:
+    return not value if isinstance(value, list | dict) else not cell_text(value).strip()
+
+
+def tidy_text(value: Any) -> str:
+    text = typed_text(value)
+    if _SPREADSHEET_ERROR.fullmatch(text):
+        raise UnusableRow(f"a cell holds the spreadsheet error {text}")
+    if isinstance(value, str) and _SURROGATE.search(value):
+        raise UnusableRow("the text holds half of a Unicode surrogate pair")
+    return text
+
+
+def exact_text(value: Any) -> str:
+    """With the space around it."""
+    tidy_text(value)  # For its refusals.
+    return cell_text(value)
+
+
+def truth(value: Any) -> bool | None:
+    """None for a value that says neither yes nor no."""
+    return _TRUTHS.get(cell_text(value).strip().lower())
+
+
+def structure(value: Any) -> Any:
+    """Lists and objects as JSON values, also where a cell holds them as text."""
+    if isinstance(value, str):
+        value = parse_cell(value.strip())
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    if _SURROGATE.search(text):
+        raise UnusableRow("the text holds half of a Unicode surrogate pair")
+    return json.loads(text)
+
+
+def parse_cell(text: str) -> Any:
+    """A list inside a cell: JSON, or Python's spelling as pandas writes it."""
+    # Python's parser takes hundreds of bytes for each character.
+    is_short = len(text) <= MAX_LITERAL_CHARACTERS
+    for parse in (json.loads, ast.literal_eval) if is_short else (json.loads,):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            if not is_too_deep(value := parse(text)):
+                # Tuples and sets are no JSON values.
+                return json.loads(json.dumps(value, default=str))
+    return text
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives each object of a column the keys of all the others, with null for a value."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
