@@ -198,11 +198,12 @@ def fit(
 
 def _show_dry_run(setup: "Setup", out: Path, slurm: SlurmOptions | None, as_json: bool) -> None:
     from treadle.campaign.folder import CampaignFolder
-    from treadle.campaign.trials import check_recipes, trial_job
+    from treadle.campaign.trials import Checks, trial_job
     from treadle.launch.slurm.script import render_script
     from treadle.mixture.weights import apportion
 
-    check_recipes([setup.proxy, setup.judge], slurm)
+    for recipe in (setup.proxy, setup.judge):
+        Checks(slurm).facts(recipe)
     definition, overlap, first = setup.search, setup.measure_overlap(), setup.first_round()
     proxies, judges = len(first) + sum(definition.rounds[1:]), 3 * len(definition.confirm.seeds)
     result: dict[str, Any] = {
