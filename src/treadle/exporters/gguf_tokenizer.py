@@ -13,6 +13,7 @@ from gguf import GGUFWriter, TokenType
 
 from treadle.console import warn
 from treadle.errors import InputError
+from treadle.exporters.gguf_start import text_start, warn_about_plain_text
 from treadle.text.byte_level import LLAMA3_PATTERN, QWEN_PATTERN
 from treadle.text.tokenizer import Tokenizer
 
@@ -71,6 +72,10 @@ def add_tokenizer(
     writer.add_token_list(tokens)
     writer.add_token_types(types)
     _add_roles(writer, tokenizer, stop_ids)
+    start = text_start(tokenizer)
+    warn_about_plain_text(tokenizer, start)
+    writer.add_add_bos_token(start.bos)
+    writer.add_add_space_prefix(start.space)
 
 
 def _steps(stage: _Step | None) -> Iterator[_Step]:
@@ -111,9 +116,6 @@ def _add_sentencepiece_rules(
     writer.add_tokenizer_model("llama")
     writer.add_tokenizer_pre("default")
     writer.add_token_scores([-float(ranks.get(token, len(ranks))) for token in tokens])
-    writer.add_add_space_prefix(
-        any(s["type"] == "Prepend" or s.get("prepend_scheme", "never") != "never" for s in steps)
-    )
 
 
 def _marks_spaces(step: _Step) -> bool:
@@ -131,7 +133,6 @@ def _add_roles(writer: GGUFWriter, tokenizer: Tokenizer, stop_ids: Sequence[int]
     for add, id_ in zip(roles, stops, strict=False):
         add(id_)
     writer.add_bos_token_id(stops[0] if tokenizer.bos_id is None else tokenizer.bos_id)
-    writer.add_add_bos_token(tokenizer.adds_bos)
     writer.add_add_eos_token(False)
     if tokenizer.unk_id is not None:
         writer.add_unk_token_id(tokenizer.unk_id)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from treadle.errors import TreadleError
 
-PROGRAMS = ("llama-tokenize", "llama-perplexity")
+PROGRAMS = ("llama-tokenize", "llama-perplexity", "llama-completion")
 _ATTEMPTS = 8
 """llama.cpp logs from a thread, and with a small model it can exit before its last lines."""
 
@@ -31,9 +31,17 @@ class LlamaCpp:
     threads: int
     quantized: bool
 
-    def tokens(self) -> list[int]:
-        listed = self._run("llama-tokenize", r"^(\[[\d, ]*\])$", "--ids", "--no-parse-special")
-        return list(json.loads(listed[1]))
+    def tokens(self, *, parse_special: bool = False) -> list[int]:
+        options = ["--ids"] if parse_special else ["--ids", "--no-parse-special"]
+        return list(json.loads(self._run("llama-tokenize", r"^(\[[\d, ]*\])$", *options)[1]))
+
+    def question_tokens(self, context: int) -> list[int]:
+        """The prompt that llama.cpp makes of the text as a user's turn, by the file's template."""
+        chat = ("--jinja", "--conversation", "--single-turn", "--verbose-prompt", "--no-warmup")
+        sizes = ("-n", "1", "-c", str(context), "-t", str(self.threads))
+        pattern = r"(?s)number of tokens in prompt = \d+$(.*?)\bsampler"
+        listed = self._run("llama-completion", pattern, *chat, *sizes)[1]
+        return [int(id_) for id_ in re.findall(r"(\d+) -> '", listed)]
 
     def perplexity(self, chunks: int) -> float:
         return float(self._run("llama-perplexity", r"PPL = (\S+)", *self._scoring(chunks))[1])

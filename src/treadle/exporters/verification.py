@@ -1,7 +1,12 @@
 """What the two checks of an export share."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import zip_longest
+
+from treadle.errors import InputError
+from treadle.text.chat import prompt_ids
+from treadle.text.tokenizer import Tokenizer
 
 # The text that both runtimes tokenize and score, unless the user gives one.
 SAMPLE_TEXT = """\
@@ -30,6 +35,24 @@ def count_words(lines):
 Die Weberin öffnete früh die Tür. L'été fut très sec, et la rivière baissa. ¿Quién compró el paño?
 Мельница стояла у реки. 水車は川のそばにあった。她每天都在织布。 물레방아 🧵\tनदी النهر
 """
+
+
+_TURNS = (
+    {"role": "user", "content": "Where does the river run?"},
+    {"role": "assistant", "content": "Past the mill,\nand on to the sea."},
+    {"role": "user", "content": "Und wer öffnet die Tür um 7?"},
+)
+_SYSTEM = {"role": "system", "content": "Answer in few words."}
+
+
+def sample_chats(tokenizer: Tokenizer) -> list[list[dict[str, str]]]:
+    """A question alone, and longer chats, as far as the tokenizer's own template takes them."""
+    taken = []
+    for chat in ([_TURNS[0]], [*_TURNS], [_SYSTEM, *_TURNS]) if tokenizer.chat_template else ():
+        with suppress(InputError):
+            if prompt_ids(tokenizer, chat):
+                taken.append(chat)
+    return taken
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import math
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -11,16 +12,21 @@ from torch import Tensor
 from treadle.exporters import llama_cpp
 from treadle.exporters.gguf_file import GgufWeights
 from treadle.exporters.gguf_layout import is_block_matrix
-from treadle.exporters.verification import Verification
+from treadle.exporters.gguf_start import TextStart, left_to_the_user, text_start
+from treadle.exporters.verification import Verification, sample_chats
 from treadle.model.build import build_model
 from treadle.model.decoder import Decoder
 from treadle.model.stored import StoredModel
 from treadle.model.weights import Weights
+from treadle.text.chat import chat_format, prompt_ids
 from treadle.text.tokenizer import Tokenizer
+from treadle.text.tokenizer_classes import adds_space
 
 _LONGEST_CHUNK = 512
 _SHORTEST_CHUNK = 4
 _MOST_TOKENS = 16_384
+_SPARE_CONTEXT = 256
+_SET_BY_LLAMA_CPP = ("strftime_now", "date_string", "enable_thinking")
 # Beside quantized weights llama.cpp rounds activations to eight bits, and these allow for that.
 _PERPLEXITY_TOLERANCE = 0.03
 _DIVERGENCE_TOLERANCE = 0.02
@@ -32,12 +38,14 @@ def verify_gguf(path: Path, model: StoredModel, tokenizer: Tokenizer, text: str)
     _compare_matrices(outcome, model, source, exported)
     if outcome.runtime is None:
         outcome.record(
-            f"llama.cpp did not run the file, because {' and '.join(llama_cpp.PROGRAMS)} are not "
-            "on the PATH. conda-forge and Homebrew have them in the package llama.cpp."
+            "llama.cpp did not run the file, because its programs are not "
+            f"on the PATH. It needs {', '.join(llama_cpp.PROGRAMS)}. "
+            "conda-forge and Homebrew have them in the package llama.cpp."
         )
         return outcome
     text = text.rstrip("\n")  # llama-perplexity drops a last newline, and llama-tokenize keeps it.
-    start = tokenizer.opening_ids
+    told = text_start(tokenizer)
+    start = tokenizer.opening_ids if told.bos else []
     ids = start + tokenizer.encode(text)
     length = max(_SHORTEST_CHUNK, min(_LONGEST_CHUNK, model.context, len(ids) // 2))
     chunks = torch.tensor(ids[: min(len(ids), _MOST_TOKENS) // length * length]).view(-1, length)
@@ -47,12 +55,42 @@ def verify_gguf(path: Path, model: StoredModel, tokenizer: Tokenizer, text: str)
         theirs = llama_cpp.LlamaCpp(
             path, Path(scratch, "text"), length, torch.get_num_threads(), exported.quantized
         )
-        theirs.text.write_bytes(text.encode())
-        outcome.compare_tokens("the text", ids, theirs.tokens())
+        spaced = adds_space(tokenizer.backend) and not told.space and not text.startswith(" ")
+        theirs.text.write_bytes(b" " * spaced + text.encode())
+        lacking = left_to_the_user(tokenizer, told)
+        what = f"the text, to which it does not add {lacking}," if lacking else "the text"
+        outcome.compare_tokens(what, ids, theirs.tokens())
+        _compare_chats(outcome, tokenizer, replace(theirs, text=Path(scratch, "chat")), told)
         if not outcome.problems:
             outcome.figures["perplexity"] = _perplexity(build_model(model.shape, source), chunks)
             _compare_predictions(outcome, build_model(model.shape, exported), theirs, chunks)
     return outcome
+
+
+def _compare_chats(
+    outcome: Verification, tokenizer: Tokenizer, theirs: llama_cpp.LlamaCpp, start: TextStart
+) -> None:
+    """A long chat as we render it, and a question as llama.cpp's own template engine does."""
+    chats = sample_chats(tokenizer)
+    if not chats:
+        if tokenizer.chat_template:
+            outcome.record("No chat was compared, since the template takes none of the usual form.")
+        return
+    rendered = chat_format(tokenizer).prompt_text(chats[-1])
+    bos = tokenizer.named_tokens["bos_token"] if start.bos else ""
+    theirs.text.write_bytes(rendered.removeprefix(bos).encode())  # As llama.cpp's chats do.
+    ours = prompt_ids(tokenizer, chats[-1])
+    outcome.compare_tokens("a chat", ours, theirs.tokens(parse_special=True))
+    if len(chats[0]) > 1:
+        return
+    theirs.text.write_bytes(chats[0][0]["content"].encode())
+    ours = prompt_ids(tokenizer, chats[0])
+    found = theirs.question_tokens(context=2 * len(ours) + _SPARE_CONTEXT)
+    own = [name for name in _SET_BY_LLAMA_CPP if name in str(tokenizer.chat_template)]
+    if own and found != ours:
+        outcome.record(f"llama.cpp runs the chat template, with its own {' and '.join(own)}.")
+    else:
+        outcome.compare_tokens("a question, through the chat template,", ours, found)
 
 
 def _compare_matrices(

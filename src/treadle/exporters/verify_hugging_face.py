@@ -1,6 +1,5 @@
 """Checking an exported folder in transformers."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,18 +7,16 @@ import torch
 from torch import Tensor
 
 from treadle.console import without_logged_warnings
-from treadle.errors import InputError
-from treadle.exporters.verification import Verification
+from treadle.exporters.verification import Verification, sample_chats
 from treadle.model.build import build_model
 from treadle.model.stored import StoredModel
 from treadle.model.weights import Region, Weights
-from treadle.text.chat import prompt_ids
+from treadle.text.chat import chat_format, prompt_ids
 from treadle.text.tokenizer import Tokenizer
 
 _TOKENS = 256
 _TOLERANCE = 1e-4
 """Of the largest logit, or of 1 if that is smaller: fp32's rounding grows with the values."""
-_CHAT = [{"role": "user", "content": "Where does the river run?"}]
 
 
 @dataclass(frozen=True)
@@ -44,11 +41,11 @@ def verify_folder(
     theirs = transformers.AutoTokenizer.from_pretrained(folder)
     ids = tokenizer.encode_with_specials(text)
     outcome.compare_tokens("the text", ids, theirs(text, add_special_tokens=False)["input_ids"])
-    if tokenizer.chat_template:
-        with suppress(InputError):  # A template may demand another kind of chat.
-            ours = prompt_ids(tokenizer, _CHAT)
-            chat = theirs.apply_chat_template(_CHAT, add_generation_prompt=True, return_dict=True)
-            outcome.compare_tokens("a chat", ours, list(chat["input_ids"]))
+    for chat in sample_chats(tokenizer)[-1:]:
+        found = theirs.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)
+        if "strftime_now" in str(tokenizer.chat_template):  # It prints today, and we a fixed day.
+            found = theirs(chat_format(tokenizer).prompt_text(chat), add_special_tokens=False)
+        outcome.compare_tokens("a chat", prompt_ids(tokenizer, chat), list(found["input_ids"]))
 
     tokens = torch.tensor([ids[: min(_TOKENS, model.context)]])
     # Spread over the whole context, because wrong RoPE settings show only at a distance.
