@@ -1,5 +1,6 @@
 """Building the CPU kernels, also for processors that this machine cannot stand in for."""
 
+import os
 import platform
 import subprocess
 
@@ -36,3 +37,40 @@ def test_a_failed_build_is_told_once_with_its_first_error(
     (line,) = capsys.readouterr().err.splitlines()
     assert "undeclared" in line
     assert "slower" in line
+
+
+def cut_short(path):
+    path.write_bytes(path.read_bytes()[:5000])
+
+
+def give_away(path):
+    if os.geteuid() != 0:
+        pytest.skip("needs root")
+    os.chown(path, 12345, -1)
+
+
+@pytest.mark.parametrize(
+    ("change", "is_rebuilt"),
+    [
+        (lambda path: None, False),
+        (cut_short, True),
+        (lambda path: path.write_bytes(path.read_bytes().replace(b"answer", b"answeR")), True),
+        (lambda path: path.chmod(0o664), True),
+        (give_away, True),
+    ],
+    ids=["untouched", "truncated", "damaged", "writable by others", "another user's"],
+)
+def test_a_cached_library_is_loaded_only_if_whole_and_our_own(
+    gcc, rebuilt, monkeypatch, tmp_path, change, is_rebuilt
+):
+    (tmp_path / "answer.cpp").write_text('extern "C" int answer() { return 42; }')
+    monkeypatch.setattr(native, "_FOLDER", tmp_path)
+    monkeypatch.setenv("TREADLE_CACHE", str(tmp_path))
+    first = native.library("answer.cpp", torch.float32)
+    (kept,) = tmp_path.glob("kernels/*.so")
+    change(kept)
+    inode = kept.stat().st_ino
+    native.library.cache_clear()
+    second = native.library("answer.cpp", torch.float32)
+    assert (kept.stat().st_ino != inode) == is_rebuilt
+    assert first.answer() == second.answer() == 42
