@@ -57,14 +57,16 @@ def evaluate(
 
     from treadle.evals.scorer import Scorer
     from treadle.model.loading import load
+    from treadle.model.torch_settings import default_settings
 
-    if isinstance(model, str | os.PathLike):
-        model = load(os.fspath(model), device, precision, revision)
-    scorer = Scorer(model, batch_tokens)
     scores: dict[str, Scores] = {}
-    for label, task in opened.items():
-        scorer.batcher.activity = label
-        scores |= _score(scorer, task, label)
+    with default_settings():
+        if isinstance(model, str | os.PathLike):
+            model = load(os.fspath(model), device, precision, revision)
+        scorer = Scorer(model, batch_tokens)
+        for label, task in opened.items():
+            scorer.batcher.activity = label
+            scores |= _score(scorer, task, label)
     if out is not None:
         _write_examples(out, scores)
     return {label: outcome.summary for label, outcome in scores.items()}

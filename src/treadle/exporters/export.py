@@ -15,6 +15,7 @@ from treadle.extras import require
 from treadle.files import atomic_file, atomic_folder, json_sha256
 from treadle.locks import name_lock
 from treadle.model.stored import StoredModel, find_model
+from treadle.model.torch_settings import default_settings
 from treadle.text.chat import reply_stop_ids
 from treadle.text.tokenizer import Tokenizer
 from treadle.version import __version__
@@ -72,7 +73,7 @@ def export(
         raise InputError(f"Cannot write {out}, because {parent} is a file. Choose another --out.")
     write = _export_gguf if format == "gguf" else _export_folder
     type = type.lower().replace("fp", "f")
-    with name_lock(out):
+    with name_lock(out), default_settings():
         return write(stored, tokenizer, out, type, verify_text if verify else None)
 
 

@@ -9,6 +9,7 @@ from treadle.model.attention import MOST_GRAPHS
 from treadle.model.decoder import Decoder
 from treadle.model.parts import Part
 from treadle.model.steps import StepAction
+from treadle.model.torch_settings import override
 from treadle.optim.optimizer import Optimizer
 from treadle.parallel import gossip, sharding, tensor
 from treadle.parallel.world import World
@@ -100,8 +101,8 @@ def _recompute_and_compile(
         from torch._functorch import config as partitioner
 
         model.loss.compile(device_type)
-        torch._dynamo.config.recompile_limit = MOST_GRAPHS  # A campaign meets many shapes.
+        override(torch._dynamo.config, "recompile_limit", MOST_GRAPHS)  # A campaign needs many.
         budget = train.activation_memory_budget
-        partitioner.activation_memory_budget = 1.0 if budget is None else budget
+        override(partitioner, "activation_memory_budget", 1.0 if budget is None else budget)
         # Norms' outputs and the gated product are a quarter of the activations, and cheap to redo.
-        partitioner.ban_recompute_materialized_backward = device_type != "cpu"
+        override(partitioner, "ban_recompute_materialized_backward", device_type != "cpu")

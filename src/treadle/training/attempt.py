@@ -12,6 +12,7 @@ from treadle.errors import CheckpointError, InputError, TreadleError
 from treadle.evals.batching import is_out_of_memory
 from treadle.locks import folder_lock
 from treadle.model.checkpoint_files import open_checkpoint
+from treadle.model.torch_settings import default_settings, override
 from treadle.parallel.watchdog import Watchdog
 from treadle.parallel.world import World, join_world
 from treadle.recipe.training import Train
@@ -21,7 +22,7 @@ from treadle.training.best import bring_best
 from treadle.training.choices import choose
 from treadle.training.disk_room import check_room
 from treadle.training.folder_entry import enter_folder
-from treadle.training.heap import keep_freed_memory
+from treadle.training.heap import keeping_freed_memory
 from treadle.training.hooks import Hook
 from treadle.training.preflight import Prepared
 from treadle.training.restore import first_position
@@ -37,6 +38,7 @@ _OUT_OF_MEMORY = (
 )
 
 
+@default_settings()
 def attempt(
     prepared: Prepared,
     folder: RunFolder,
@@ -47,7 +49,6 @@ def attempt(
 ) -> Result:
     recipe = prepared.recipe
     world = join_world(recipe.train.device, recipe.parallel.timeout)
-    _configure(recipe.train, world.device)
     identities = world.gather(prepared.identity)
     if others := [rank for rank, identity in enumerate(identities) if identity != identities[0]]:
         raise InputError(
@@ -55,6 +56,7 @@ def attempt(
             "Put both on a file system that all nodes share."
         )
     with ExitStack() as held:
+        _configure(recipe.train, world.device, held)
 
         def take_folder() -> None:
             folder.require_usable()
@@ -116,13 +118,14 @@ def _sound_start(
             return start
 
 
-def _configure(train: Train, device: torch.device) -> None:
+def _configure(train: Train, device: torch.device, held: ExitStack) -> None:
     if device.type == "cpu":
-        keep_freed_memory(in_arena=train.kernels == "auto")
+        held.enter_context(keeping_freed_memory(in_arena=train.kernels == "auto"))
     if device.type == "cuda":
         matmul = torch.backends.cuda.matmul
         matmul.allow_tf32 = train.tf32
-        matmul.allow_bf16_reduced_precision_reduction = train.reduced_precision_reduction
+        is_reduced = train.reduced_precision_reduction
+        override(matmul, "allow_bf16_reduced_precision_reduction", is_reduced)
 
 
 def _explain(error: Exception, watchdog: Watchdog, world: World) -> Exception:

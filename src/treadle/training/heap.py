@@ -2,13 +2,16 @@
 
 import ctypes
 import platform
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 
 from treadle.model.cpu.native import BuildError, torch_extension
 from treadle.training.host_memory import host_memory_bytes
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+# glibc cannot be asked for its settings. Left alone, it moves to these as large blocks are freed.
+_GLIBC_SETTINGS = {_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 32 << 20, _M_TRIM_THRESHOLD: 64 << 20}
 _arena: ctypes.CDLL | None = None
 
 
@@ -21,10 +24,25 @@ def keep_freed_memory(*, in_arena: bool = True) -> None:
     if libc := _glibc():
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-        if in_arena and _arena is None:
+        if in_arena:
             with suppress(BuildError):
                 _arena = torch_extension("arena.cpp")
-                _arena.install(ctypes.c_size_t(host_memory_bytes()))
+                _arena.open_arena(ctypes.c_size_t(host_memory_bytes()))
+
+
+@contextmanager
+def keeping_freed_memory(*, in_arena: bool) -> Iterator[None]:
+    """For the length of a run, after which the calling program allocates as it did before."""
+    keep_freed_memory(in_arena=in_arena)
+    try:
+        yield
+    finally:
+        if libc := _glibc():
+            for option, value in _GLIBC_SETTINGS.items():
+                libc.mallopt(option, value)
+        if _arena:
+            _arena.close_arena()
+        return_freed_memory()
 
 
 def return_freed_memory() -> None:

@@ -2,11 +2,11 @@
 // In glibc's heap, small blocks come to lie between them, so that the gaps cannot be used again.
 
 #include <c10/core/CPUAllocator.h>
-#include <c10/core/impl/alloc_cpu.h>
 #include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <map>
 #include <mutex>
 #include <set>
@@ -69,15 +69,20 @@ class Arena {
 
 Arena* arena;  // Never destroyed: tensors are still freed while the process exits.
 
+c10::Allocator* earlier;  // It serves whatever the arena does not.
+std::atomic<bool> is_open;
+
+// oneDNN frees through whichever allocator is current, so this one stays when the arena closes.
 void release(void* data) {
-  if (data) c10::profiledCPUMemoryReporter().Delete(data);
-  arena->holds(data) ? arena->give_back(static_cast<char*>(data)) : c10::free_cpu(data);
+  if (!arena->holds(data)) return earlier->raw_deallocate(data);
+  c10::profiledCPUMemoryReporter().Delete(data);
+  arena->give_back(static_cast<char*>(data));
 }
 
 struct Allocator final : c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
-    void* data = bytes >= SMALLEST ? arena->take(bytes) : nullptr;
-    data = data ? data : c10::alloc_cpu(bytes);
+    void* data = is_open && bytes >= SMALLEST ? arena->take(bytes) : nullptr;
+    if (!data) return earlier->allocate(bytes);
     c10::profiledCPUMemoryReporter().New(data, bytes);
     return {data, data, release, c10::Device(c10::DeviceType::CPU)};
   }
@@ -90,7 +95,8 @@ struct Allocator final : c10::Allocator {
 }  // namespace
 
 // Reserves addresses only; pages come as they are touched. Where that is refused, nothing changes.
-extern "C" void install(size_t size) {
+extern "C" void open_arena(size_t size) {
+  is_open = true;
   if (arena) return;
   int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
   void* range = mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, -1, 0);
@@ -99,8 +105,11 @@ extern "C" void install(size_t size) {
   arena = new Arena(static_cast<char*>(range), size);
   auto unlock = [] { arena->mutex.unlock(); };
   pthread_atfork([] { arena->mutex.lock(); }, unlock, unlock);
+  earlier = c10::GetCPUAllocator();
   c10::SetCPUAllocator(new Allocator);
 }
+
+extern "C" void close_arena() { is_open = false; }
 
 extern "C" void trim() {
   if (arena) arena->trim();

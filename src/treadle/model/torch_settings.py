@@ -1,0 +1,53 @@
+"""PyTorch's process-wide settings, which treadle shares with the program that calls it."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+_restore: ContextVar[ExitStack | None] = ContextVar("restore", default=None)
+
+
+@contextmanager
+def default_settings() -> Iterator[None]:
+    """Compute as a new process would, and leave the caller's settings and random state alone."""
+    with ExitStack() as restore:
+        restore.callback(_restore.reset, _restore.set(restore))
+        restore.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        if torch.get_default_device().type != "cpu":  # This context slows every call down.
+            restore.enter_context(torch.device("cpu"))
+        restore.enter_context(torch.inference_mode(False))
+        restore.enter_context(torch.enable_grad())
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
+            restore.enter_context(torch.autocast(kind, enabled=False))
+        restore.callback(torch.set_rng_state, torch.get_rng_state())
+        restore.enter_context(_full_fp32())
+        yield
+
+
+def override(owner: object, name: str, value: object) -> None:
+    """Set one of PyTorch's options until the enclosing `default_settings` ends."""
+    if (restore := _restore.get()) is not None:
+        restore.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
+
+
+@contextmanager
+def _full_fp32() -> Iterator[None]:
+    """PyTorch has one setting for all backends and one for each, and keeps both."""
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+    by_backend = [backend.fp32_precision for backend in backends]
+    try:
+        for_all = torch.get_float32_matmul_precision()
+    except RuntimeError:  # It refuses to answer once a backend has been set by itself.
+        for_all = "highest"
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(for_all)
+        for backend, precision in zip(backends, by_backend, strict=True):
+            backend.fp32_precision = precision
