@@ -1,11 +1,14 @@
 """Running lm-eval's tasks on treadle's own decoder, whatever format the model is stored in."""
 
+import os
+import random
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from typing import Any
 
+import numpy as np
 from lm_eval import simple_evaluate
 from lm_eval.api.model import LM
 
@@ -60,7 +63,7 @@ def score_harness_task(scorer: Scorer, task: HarnessTask, label: str) -> dict[st
     options = task.options
     name = options.name.removeprefix(HARNESS_PREFIX)
     numbers = {part: list(chosen(options, len(t.eval_docs))) for part, t in task.parts.items()}
-    with redirect_stdout(sys.stderr):
+    with redirect_stdout(sys.stderr), _contained():
         outcome = simple_evaluate(
             model=HarnessModel(scorer),
             tasks=[name],
@@ -78,6 +81,21 @@ def score_harness_task(scorer: Scorer, task: HarnessTask, label: str) -> dict[st
         key = label if part == name else f"{label}/{part}"
         scores[key] = Scores({"count": count, **_renamed(metrics)}, examples)
     return scores
+
+
+@contextmanager
+def _contained() -> Iterator[None]:
+    """lm-eval seeds the global generators, and would fork a pool for one chunk of resamples.
+
+    A stop signal to the whole job would end that pool's workers, and leave it waiting for good.
+    """
+    with ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())
+        if not os.environ.get("DISABLE_MULTIPROC"):
+            os.environ["DISABLE_MULTIPROC"] = "1"
+            restore.callback(os.environ.pop, "DISABLE_MULTIPROC")
+        yield
 
 
 def _renamed(metrics: dict[str, Any]) -> dict[str, float | None]:

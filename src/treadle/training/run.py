@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from treadle.console import note
+from treadle.console import note, outliving
 from treadle.errors import InputError
 from treadle.locks import folder_lock
 from treadle.parallel.layout import check_layout
@@ -20,6 +20,7 @@ from treadle.training.resume import check_folder
 from treadle.training.stopping import Stopper
 
 
+@outliving("stdout", "stderr")
 def train(
     recipe: Recipe | str | os.PathLike[str],
     out: str | os.PathLike[str],
