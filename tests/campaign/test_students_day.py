@@ -15,7 +15,7 @@ pytestmark = pytest.mark.external
 RECIPE = """\
 model: {width: 32, layers: 2, heads: 2}
 data: {seq_len: 32, sources: {$(id): tokens}}
-train: {batch_size: 8, precision: fp32}
+train: {device: cpu, batch_size: 8, precision: fp32}
 checkpoint: {every: 2, keep: 1}
 logging: {every: 1, report: false, samples: 0}
 """

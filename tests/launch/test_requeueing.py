@@ -4,6 +4,8 @@ Slurm, the script and the supervisor are real. The trainer is a few lines that s
 end as they are told; test_slurm_training.py has the real one.
 """
 
+import re
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -15,6 +17,7 @@ from treadle.launch.frozen_code import freeze_code
 from treadle.launch.slurm.client import call
 from treadle.launch.slurm.job import Job, job_folder
 from treadle.launch.slurm.options import SlurmOptions
+from treadle.launch.slurm.ranks import rank_variables
 from treadle.launch.slurm.submission import cancel, poll, submit
 from treadle.run_folder import RunFolder
 
@@ -136,6 +139,31 @@ def test_a_folder_never_has_two_jobs(job, slurm_cluster, monkeypatch):
         submit(replace(held, files={"recipe.yaml": "seed: 1"}))
     cancel([held.folder])
     assert poll([held.folder]) == {}
+
+
+def test_a_job_that_may_not_be_requeued_says_so_once(job, slurm_cluster):
+    sent = submit(job("run", "stopped", extra=("--hold",)))
+    call("scontrol", "update", f"job={sent.job_id}", "Requeue=0")
+    call("scontrol", "release", sent.job_id)
+    slurm_cluster.wait()
+    assert sent.log.read_text().count("requeued") == 1
+    assert "The same command continues" in sent.log.read_text()
+
+
+def test_ranks_are_sent_to_a_port_that_is_free(job, slurm_cluster):
+    run = job("run", nproc=2, extra=("--hold",))
+    program = "import os; print(f'meet at {os.environ.get(\"MASTER_PORT\")};')"
+    (run.code / "treadle" / "__main__.py").write_text(program)
+    sent = submit(run)
+    step = {"STEP_NUM_TASKS": "2", "STEP_TASKS_PER_NODE": "2", "JOB_ID": sent.job_id}
+    step |= dict.fromkeys(("STEP_ID", "PROCID", "LOCALID", "NODEID"), "0")
+    environment = {f"SLURM_{name}": value for name, value in step.items()}
+    usual = int(rank_variables(environment | {"MASTER_ADDR": "127.0.0.1"})["MASTER_PORT"])
+    with socket.create_server(("127.0.0.1", usual)):
+        call("scontrol", "release", sent.job_id)
+        slurm_cluster.wait()
+    first, second = re.findall(r"meet at (\d+)", sent.log.read_text())
+    assert first == second != str(usual)
 
 
 def test_slurms_refusal_is_bad_input(job):

@@ -57,6 +57,10 @@ def test_time_limits(text, minutes):
         ({"extra": ("--gres=gpu:8",)}, "--nproc"),
         ({"extra": ("--time=5",)}, "use --time"),
         ({"extra": ("--job-name=mine",)}, "finds a folder's job"),
+        ({"extra": ("--job=mine",)}, "finds a folder's job"),
+        ({"extra": ("--quiet",)}, "reads the job's id"),
+        ({"extra": ("--test-only",)}, "use --dry-run"),
+        ({"extra": ("--wait",)}, "once the job is queued"),
     ],
 )
 def test_bad_options_are_refused(options, words):
@@ -110,7 +114,11 @@ def test_a_task_of_srun_becomes_a_rank():
         "LOCAL_WORLD_SIZE": "4",
         "MASTER_ADDR": "127.0.0.1",
     }
-    for neighbour in ({"SLURM_JOB_ID": "4022"}, {"SLURM_STEP_ID": "1"}):
+    for neighbour in (
+        {"SLURM_JOB_ID": "4022"},
+        {"SLURM_STEP_ID": "1"},
+        {"SLURM_RESTART_COUNT": "1"},
+    ):
         assert rank_variables(STEP | neighbour)["MASTER_PORT"] != port
 
 

@@ -11,6 +11,10 @@ from support.awkward import FOLDER
 from support.slurm import wait_until
 from support.tiny import write_corpus
 from treadle.launch.slurm.client import call
+from treadle.launch.slurm.options import SlurmOptions
+from treadle.launch.slurm.submission import submit
+from treadle.launch.slurm.training import training_job
+from treadle.recipe.schema import Recipe
 from treadle.run_folder import RunFolder
 
 pytestmark = pytest.mark.external
@@ -23,7 +27,7 @@ def test_a_two_node_job_outlasts_a_signal_and_a_killed_rank(
     run = RunFolder(tmp_path / FOLDER)
     at_step_6, at_step_15 = traps.hold(1, "step", 6), traps.hold(1, "step", 15)
     flags = ("--slurm", "--nodes", 2, "--gpus", 1, "--time", "1h", "--sbatch=--hold", "--json")
-    command = ("train", recipe, "parallel.shard=2", "--out", run.path, *flags)
+    command = ("train", recipe, "parallel.shard=2", "train.device=cpu", "--out", run.path, *flags)
     job = cli(*command).json
     assert cli(*command).json == job | {"is_new": False}
     recipe.write_text("an edit that must not reach the job")
@@ -67,6 +71,23 @@ def test_a_job_that_can_never_start_is_pointed_out(cli, slurm_cluster, reference
     call("scancel", sent.json["job_id"])
     # The reason is PartitionConfig at first, and PartitionTimeLimit once the scheduler has run.
     assert "cannot start as it is: Slurm says Partition" in sent.err
+
+
+def test_a_job_that_gets_no_usable_gpu_trains_nothing(slurm_cluster, reference, tmp_path):
+    """The cluster's GPUs are placeholders."""
+    recipe = Recipe.load(reference.run.recipe)
+    sent = submit(training_job(recipe, tmp_path / "run", SlurmOptions(gpus=1)))
+    slurm_cluster.wait()
+    assert "asked for GPUs, and can use none" in sent.log.read_text()
+    assert slurm_cluster.job(sent.job_id).items() >= {"Restarts": "0", "ExitCode": "2:0"}.items()
+    assert [path.name for path in (tmp_path / "run").glob("[!.]*")] == ["slurm"]
+
+
+def test_a_wrong_account_is_pointed_out(cli, slurm_cluster, reference, tmp_path):
+    flags = ("--slurm", "--partition", "private", "--account", "stranger", "--json")
+    sent = cli("train", reference.recipe, "--out", tmp_path / "run", *flags)
+    call("scancel", sent.json["job_id"])
+    assert "account not permitted to use this partition" in sent.err
 
 
 def test_prepare_as_an_array_equals_prepare_here(cli, slurm_cluster, tmp_path, monkeypatch):

@@ -116,6 +116,15 @@ def test_without_slurm_the_error_says_where_to_go(cli, reference, tmp_path, monk
     assert "login node" in done.err
 
 
+def test_gpus_are_not_queued_for_a_torch_without_cuda(cli, reference, tmp_path, monkeypatch):
+    monkeypatch.setattr("treadle.launch.slurm.options.metadata.version", lambda _: "2.13.0+cpu")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    done = cli("train", reference.recipe, "--out", tmp_path / "run", "--slurm", "--gpus", 8)
+    assert done.code == 2
+    assert "error: This torch was built without CUDA" in done.err
+    assert not (tmp_path / "run").exists()
+
+
 def test_a_dry_run_prints_the_script_and_leaves_nothing(cli, reference, tmp_path):
     flags = "--partition a100 --account lab --nodes 2 --gpus 2 --cpus 6 --time 4h --dry-run"
     extra = ("--sbatch=--qos=long", "--sbatch", "--exclusive")

@@ -102,6 +102,7 @@ def _configuration(folder):
         for name, port in zip(NODES, node_ports, strict=True)
     ]
     partitions = PREEMPTIBLE | {"urgent": "PriorityTier=2", "brief": "MaxTime=60"}
+    partitions |= {"closed": "State=DOWN", "private": "AllowAccounts=lab"}
     lines += [f"PartitionName={name} Nodes=ALL {rules}" for name, rules in partitions.items()]
     return "\n".join(lines) + "\n"
 
@@ -133,6 +134,7 @@ def running_cluster():
         patch = stack.enter_context(pytest.MonkeyPatch.context())
         patch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
         patch.setenv("OMP_NUM_THREADS", "1")
+        patch.setattr("treadle.campaign.runner._SLURM_CYCLE_SECONDS", (1, 5))  # Nobody shares it.
 
         subprocess.run(["mungekey", "--create", f"--keyfile={folder}/munge.key"], check=True)
         files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed")]

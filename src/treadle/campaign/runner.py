@@ -31,7 +31,7 @@ from treadle.recipe.schema import Recipe
 
 SLURM_JOBS = 16
 _TICK_SECONDS = 0.25
-_SLURM_CYCLE_SECONDS = (1.0, 30.0)  # Between these, a tenth of the time since the last news.
+_SLURM_CYCLE_SECONDS = (10.0, 60.0)  # Between these, a tenth of the time since the last news.
 
 
 class CampaignStoppedError(TreadleError):
@@ -280,7 +280,8 @@ class Runner:
     def _submit(self, name: str, options: SlurmOptions) -> bool:
         history = self._histories[name]
         try:
-            job = trial_job(self.folder, name, options, self._code)
+            requested = Recipe.from_dict(read_record(self.folder.request(name))["recipe"])
+            job = trial_job(self.folder, Trial(name, requested), options, self._code)
             history.attempts[-1].id = submit(job, check_queue=False).job_id
             note(f"{name}: Slurm job {history.attempts[-1].id}")
         except SlurmError as error:  # The job may exist all the same. The queue will tell.

@@ -6,6 +6,7 @@ from pathlib import Path
 from treadle.campaign.folder import Branch, CampaignFolder, Receipt
 from treadle.files import json_sha256
 from treadle.launch.slurm.job import Job
+from treadle.launch.slurm.memory import training_gib
 from treadle.launch.slurm.options import SlurmOptions
 from treadle.model.checkpoint_files import open_checkpoint
 from treadle.model.stored import find_model
@@ -53,7 +54,8 @@ class DataFacts:
 class Checks:
     """Refuses what would fail in the queue, and downloads and tokenizes once for all the jobs."""
 
-    def __init__(self, slurm: SlurmOptions | None) -> None:
+    def __init__(self, slurm: SlurmOptions | None, *, is_dry_run: bool = False) -> None:
+        self._slurm, self._is_dry_run = slurm, is_dry_run
         self._processes = slurm.processes if slurm else 1
         self._checked: dict[str, DataFacts] = {}
 
@@ -63,6 +65,8 @@ class Checks:
             {k: v for k, v in keys if not (is_under(k, _NO_INPUT) or k.endswith(".weight"))}
         )
         if key not in self._checked:
+            if self._slurm and not self._checked:
+                self._slurm.check_device(recipe.train.device, is_dry_run=self._is_dry_run)
             prepared = preflight(recipe)
             check_layout(prepared.recipe, self._processes)
             corpus, commits = prepared.corpus, hub_commits(prepared.recipe)
@@ -101,8 +105,9 @@ def stored_gib(recipe: Recipe) -> tuple[float, float]:
 
 
 def trial_job(
-    folder: CampaignFolder, name: str, options: SlurmOptions, code: Path | None = None
+    folder: CampaignFolder, trial: Trial, options: SlurmOptions, code: Path | None = None
 ) -> Job:
-    arguments = ("campaign", "work", str(folder.path.resolve()), name)
-    run = folder.run(name).path.resolve()
-    return Job(folder.slurm_job(name), arguments, options, code=code, run=run)
+    arguments = ("campaign", "work", str(folder.path.resolve()), trial.name)
+    run = folder.run(trial.name).path.resolve()
+    gib = training_gib(resolve_offline(trial.recipe), options)
+    return Job(folder.slurm_job(trial.name), arguments, options, code=code, run=run, memory_gib=gib)

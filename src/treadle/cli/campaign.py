@@ -213,7 +213,8 @@ def _show_dry_run(
     campaign: Campaign, file: Path, out: Path | None, options: SlurmOptions | None, as_json: bool
 ) -> None:
     from treadle.campaign.driver import dry_run
-    from treadle.campaign.trials import trial_job
+    from treadle.campaign.space import Point
+    from treadle.campaign.trials import Trial, trial_job
 
     found = dry_run(campaign, file, out, options)
     space = found.layout.space
@@ -252,7 +253,9 @@ def _show_dry_run(
         parts.append(f"{found.reused_runs:,} runs have ended already, and will be reused.")
     if options:
         folder = CampaignFolder((out or Path("DIR")).absolute())
-        result["script"] = render_script(trial_job(folder, found.first_run, options))
+        trial = Trial(found.first_run, found.layout.recipe(Point(0, space.seeds[0], 0)))
+        options.check_device(trial.recipe.train.device, is_dry_run=True)
+        result["script"] = render_script(trial_job(folder, trial, options))
         parts.append(result["script"].rstrip())
     show(result, "\n\n".join(parts), as_json=as_json)
 

@@ -198,12 +198,12 @@ def fit(
 
 def _show_dry_run(setup: "Setup", out: Path, slurm: SlurmOptions | None, as_json: bool) -> None:
     from treadle.campaign.folder import CampaignFolder
-    from treadle.campaign.trials import Checks, trial_job
+    from treadle.campaign.trials import Checks, Trial, trial_job
     from treadle.launch.slurm.script import render_script
     from treadle.mixture.weights import apportion
 
     for recipe in (setup.proxy, setup.judge):
-        Checks(slurm).facts(recipe)
+        Checks(slurm, is_dry_run=True).facts(recipe)
     definition, overlap, first = setup.search, setup.measure_overlap(), setup.first_round()
     proxies, judges = len(first) + sum(definition.rounds[1:]), 3 * len(definition.confirm.seeds)
     result: dict[str, Any] = {
@@ -230,7 +230,9 @@ def _show_dry_run(setup: "Setup", out: Path, slurm: SlurmOptions | None, as_json
         f"runs of {short_count(setup.judge_tokens)}: {short_count(result['tokens'])} in all.",
     ]
     if slurm:
-        job = trial_job(CampaignFolder(out.absolute()), next(iter(first)), slurm)
+        job = trial_job(
+            CampaignFolder(out.absolute()), Trial(next(iter(first)), setup.proxy), slurm
+        )
         result["script"] = render_script(job)
         lines.append(result["script"].rstrip())
     show(result, "\n".join(lines), as_json=as_json)

@@ -14,7 +14,7 @@ from treadle.launch.slurm.client import SlurmError
 from treadle.launch.slurm.job import Job
 from treadle.launch.slurm.options import SlurmOptions
 from treadle.launch.slurm.script import render_script
-from treadle.launch.slurm.submission import poll, submit
+from treadle.launch.slurm.submission import considered_job, submit
 
 
 @Parameter(name="*", group="Slurm", negative="")
@@ -88,7 +88,7 @@ def submit_and_show(job: Job, *, dry_run: bool, as_json: bool) -> None:
         return
     sent = submit(job)
     with suppress(SlurmError):  # The job is in the queue, whether or not this is answered.
-        if (queued := poll([job.folder]).get(job.folder)) and queued.obstacle:
+        if (queued := considered_job(job.folder)) and queued.obstacle:
             warn(queued.obstacle)
     headline = (
         f"Submitted job {sent.job_id}."

@@ -9,7 +9,7 @@ from cyclopts import Parameter
 
 from treadle.cli.output import JsonFlag, show
 from treadle.cli.slurm_options import NO_SLURM, SlurmFlags, submit_and_show
-from treadle.console import short_count
+from treadle.console import outliving, short_count
 from treadle.errors import InputError
 from treadle.importers.detect import read_recipe
 from treadle.launch.local import check_run, train_here
@@ -91,6 +91,7 @@ def run_recipe(
     if not slurm.dry_run and is_locked(out) and not poll([job_folder(out)]):
         raise busy_error(out)
     options.warn_of_cpu_training()
+    options.check_device(resolved.train.device, is_dry_run=slurm.dry_run)
     job = training_job(resolved, out, options, stop_at=stop_at, continue_from=continue_from)
     submit_and_show(job, dry_run=slurm.dry_run, as_json=as_json)
     return 0
@@ -102,6 +103,7 @@ def _stopped_past(folder: RunFolder, stop_at: int | None) -> Result | None:
     return result if has_stopped else None
 
 
+@outliving("stdout")  # The exit code tells of the run, whether or not anybody still reads.
 def show_result(result: Result, out: Path, as_json: bool) -> int:
     folder = RunFolder(out)
     progress = f"{result.steps} steps, {short_count(result.tokens)} tokens"

@@ -42,7 +42,7 @@ def train_here(
         if nproc in (None, 1):
             from treadle.training.run import train
 
-            spawn = side_job_spawner()
+            spawn = side_job_spawner(recipe)
             return train(recipe, out, stop_at=stop_at, continue_from=continue_from, spawn=spawn)
         resolved, result = check_run(recipe, out, nproc, continue_from)
         if result:

@@ -99,7 +99,6 @@ def _shared_environment(nproc: int) -> dict[str, str]:
         port = probe.getsockname()[1]
     return {
         "OMP_NUM_THREADS": str(max(1, core_count() // nproc)),
-        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
         **os.environ,
         "WORLD_SIZE": str(nproc),
         "LOCAL_WORLD_SIZE": str(nproc),

@@ -15,7 +15,7 @@ from treadle.launch.slurm.training import side_job_spawner
 from treadle.recipe.schema import Recipe
 from treadle.run_folder import Result
 from treadle.training.hooks import Hook, RunInfo
-from treadle.training.stopping import STOP_SIGNALS
+from treadle.training.stopping import STOP_SIGNALS, handle
 
 _PR_SET_PDEATHSIG = 1
 
@@ -26,7 +26,7 @@ class _EarlySignal(Hook):
     def __init__(self) -> None:
         self.number: int | None = None
 
-    def receive(self, number: int, _frame: object) -> None:
+    def receive(self, number: int) -> None:
         self.number = number
 
     def on_start(self, run: RunInfo) -> None:
@@ -42,13 +42,12 @@ def train_as_rank(
     No stop signal ends it, before the run or after, since that would take its peers down unsaved.
     """
     early = _EarlySignal()
-    for number in STOP_SIGNALS:
-        signal.signal(number, early.receive)
+    handle(early.receive)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     from treadle.training.run import train
 
     try:
-        spawn = side_job_spawner()
+        spawn = side_job_spawner(recipe)
         return train(
             recipe,
             out,

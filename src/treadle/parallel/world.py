@@ -16,7 +16,8 @@ import torch
 import torch.distributed as dist
 
 from treadle.errors import InputError, TreadleError
-from treadle.model.build import pick_device
+from treadle.parallel.devices import only_gpu, rank_device, refuse_shared_gpus
+from treadle.parallel.rendezvous import open_store
 
 T = TypeVar("T")
 
@@ -104,38 +105,29 @@ class World:
 
 def join_world(device_name: str, timeout: float) -> World:
     """Join the job that torchrun's variables describe, or be a job of one process."""
-    device = pick_device(device_name)
     size = int(os.environ.get("WORLD_SIZE", "1"))
-    if device.type == "cuda":
-        index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
-        if index >= torch.cuda.device_count() > 1:
-            raise InputError(
-                f"Local rank {index} has no GPU: this node shows {torch.cuda.device_count()}."
-            )
-        device = torch.device("cuda", index % torch.cuda.device_count())  # Slurm may bind one each.
-        torch.cuda.set_device(device)
+    per_node = int(os.environ.get("LOCAL_WORLD_SIZE", size))
+    device = rank_device(device_name)
     if size == 1:
         return World(device)
     if device.type == "mps":
         device = torch.device("cpu")  # MPS has no collectives.
-    control, saving = _connect(device.type, timeout)
-    per_node = int(os.environ.get("LOCAL_WORLD_SIZE", size))
-    return World(device, dist.get_rank(), size, per_node, control, saving)
+    control, saving = _connect(device.type, size, timeout)
+    world = World(device, dist.get_rank(), size, per_node, control, saving)
+    if device.type == "cuda":
+        refuse_shared_gpus(world.gather(only_gpu()))
+    return world
 
 
 @cache
-def _connect(device_type: str, timeout: float) -> tuple[dist.ProcessGroup, dist.ProcessGroup]:
+def _connect(
+    device_type: str, size: int, timeout: float
+) -> tuple[dist.ProcessGroup, dist.ProcessGroup]:
     if not dist.is_initialized():
-        try:
-            store, rank, size = next(
-                dist.rendezvous("env://", timeout=timedelta(seconds=max(timeout, 120)))
-            )
-        except (ValueError, dist.DistError) as error:
-            raise TreadleError(f"The job's processes did not all meet: {error}") from error
-        # torchrun keeps one store across its restarts.
-        store = dist.PrefixStore(
-            f"treadle-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store
-        )
+        if "RANK" not in os.environ:
+            raise InputError(f"WORLD_SIZE is {size}, but RANK is not set. Set both, or neither.")
+        rank = int(os.environ["RANK"])
+        store = open_store(rank, size, timedelta(seconds=max(timeout, 120)))
         _start_group(device_type, store, rank, size)
     return (
         dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT),

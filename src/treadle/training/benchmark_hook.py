@@ -94,9 +94,11 @@ class BenchmarkHook(Hook):
             for step in steps:
                 score_step(run.folder, step, run.device.partition(":")[0], run.precision)
         elif self._spawn is not None:
-            self._spawn(_arguments(run.folder, steps), f"eval-step-{steps[0]}")
+            # `auto` would let a job whose GPU does not work crawl on the CPU.
+            device = ["--device=cuda"] if run.device.startswith("cuda") else []
+            self._spawn([*_arguments(run.folder, steps), *device], f"eval-step-{steps[0]}")
         else:
-            self._process = _LocalProcess(_arguments(run.folder, steps))
+            self._process = _LocalProcess([*_arguments(run.folder, steps), *_spare_device(run)])
 
 
 class _LocalProcess:
@@ -128,6 +130,20 @@ class _LocalProcess:
 
 def _arguments(folder: RunFolder, steps: Sequence[int]) -> list[str]:
     return ["eval", str(folder.path.resolve()), *(f"--record={step}" for step in steps)]
+
+
+def _spare_device(run: RunInfo) -> list[str]:
+    """Beside a run on GPUs: one that it was given and leaves idle, or else the CPU.
+
+    On one of the run's own, the evaluation could take the memory that the next step needs.
+    """
+    kind, _, index = run.device.partition(":")
+    if kind != "cuda":
+        return []
+    given = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", run.world_size))
+    spare = [number for number in range(ranks, len(given)) if number != int(index)]
+    return [f"--device=cuda:{spare[0]}" if spare else "--device=cpu"]
 
 
 def _warn_unscored(arguments: list[str], reason: str) -> None:

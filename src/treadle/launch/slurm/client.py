@@ -11,16 +11,22 @@ from treadle.errors import InputError, TreadleError
 _TIMEOUT_SECONDS = 300
 _MOST_NAMES_IN_A_QUERY = 500
 
-# Defaults from the user's profile would hide jobs from a query, and what describes the job or the
-# rank that we run in must not describe the one that we submit.
-_NOT_INHERITED = re.compile(
-    r"(SQUEUE|SCANCEL|SRUN|SLURMD|PMIX?|TORCHELASTIC)_.*|SLURM_(?!CONF|JWT|CLUSTERS).*"
+# These would hide jobs from a query, multiply a job, keep sbatch from returning, or describe the
+# rank that we run in to the job that we submit.
+_NEVER_INHERITED = re.compile(
+    r"(SQUEUE|SCANCEL|TORCHELASTIC)_.*|SBATCH_(WAIT|ARRAY_INX|CLUSTERS)"
     r"|(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|(CUDA|ROCR)_VISIBLE_DEVICES"
 )
+# On a login node such variables are the user's settings. Inside a job, most describe that job.
+_OF_THIS_JOB = re.compile(r"(SRUN|SLURMD|PMIX?)_.*|SLURM_(?!CONF|JWT|MPI_TYPE|CPU_BIND$).*")
 
-_NEVER_STARTS = re.compile(
-    r"Partition(TimeLimit|NodeLimit|Config)|\w+PerJob(Limit)?|BadConstraints|Invalid(Account|QOS)"
+# The reasons that pass by themselves. See JOB REASON CODES in squeue(1).
+_ORDINARY_WAIT = re.compile(
+    r"None|WaitingForScheduling|SchedDefer|Priority|Resources|Licenses|Dependency|BeginTime"
+    r"|Reservation|Prolog|Cleaning|FedJobLock|BurstBuffer(Resources|StageIn)|JobArrayTaskLimit"
+    r"|(QOS|Assoc)(Grp|Max)Jobs(PerUser)?Limit|MaxJobsPerAccount"
 )
+_WAITING_STATES = ("PENDING", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT")
 
 
 class SlurmError(TreadleError):
@@ -41,22 +47,21 @@ class QueuedJob:
 
     @property
     def obstacle(self) -> str | None:
-        """For a job that Slurm has accepted and will never start, what to tell the user."""
-        if not _NEVER_STARTS.fullmatch(self.reason):
+        """For a job that waits for more than its turn, what to tell the user."""
+        if self.state not in _WAITING_STATES or _ORDINARY_WAIT.fullmatch(self.reason):
             return None
         return (
-            f"job {self.id} cannot start as it is: Slurm says {self.reason}. Cancel it, and ask "
-            "for less --time or fewer --nodes or --gpus, or for another --partition or --account."
+            f"job {self.id} cannot start as it is: Slurm says {self.reason}. Unless that will "
+            "pass, cancel the job and change what it asks for, or ask the cluster's staff."
         )
 
 
 def call(*command: str) -> str:
     """The output of one of Slurm's commands."""
-    environment = {k: v for k, v in os.environ.items() if not _NOT_INHERITED.fullmatch(k)}
     try:
         done = subprocess.run(
             command,
-            env=environment,
+            env=_environment(),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -74,15 +79,32 @@ def call(*command: str) -> str:
     return done.stdout
 
 
+def _environment() -> dict[str, str]:
+    kept = {k: v for k, v in os.environ.items() if not _NEVER_INHERITED.fullmatch(k)}
+    if "SLURM_JOB_ID" in kept:
+        kept = {k: v for k, v in kept.items() if not _OF_THIS_JOB.fullmatch(k)}
+        if "SLURM_CPU_BIND_TYPE" in os.environ:  # srun has put this node's masks in its place.
+            kept.pop("SLURM_CPU_BIND", None)
+    # Only sbatch reads SBATCH_CLUSTERS, and a job must be looked for where it was sent.
+    variable = "SLURM_CLUSTERS" if os.environ.get("SLURM_CLUSTERS") else "SBATCH_CLUSTERS"
+    if cluster := os.environ.get(variable):
+        if "," in cluster or cluster == "all":
+            raise InputError(f"{variable} is {cluster}. A job's id needs one cluster: name one.")
+        kept["SLURM_CLUSTERS"] = cluster
+    return kept
+
+
 def queued_jobs(names: Iterable[str]) -> dict[str, QueuedJob]:
-    """Those of the named jobs that have not ended, in one query. An array counts as one job."""
+    """Those of our named jobs that have not ended, in one query. An array counts as one job."""
     wanted = set(names)
     if not wanted:
         return {}
     only = [f"--name={','.join(sorted(wanted))}"] if len(wanted) <= _MOST_NAMES_IN_A_QUERY else []
     columns = "--Format=ArrayJobID:|,State:|,RestartCnt:|,Name:|,Reason:"
     jobs = {}
-    for line in call("squeue", "--all", "--noheader", columns, *only).splitlines():
+    # squeue filters by name itself. Only for a single user does the controller send less than all.
+    mine = f"--user={os.getuid()}"
+    for line in call("squeue", "--all", "--noheader", mine, columns, *only).splitlines():
         match = re.fullmatch(r"(\d+)\|(\w+)\|(\d+)\|([^|]*)\|(.*)", line.strip())
         if match and match[4] in wanted:
             jobs[match[4]] = QueuedJob(match[1], match[2], match[5], int(match[3]))

@@ -33,6 +33,8 @@ class Job:
     """The folder that the job trains, whose result and checkpoints decide about requeueing."""
     stop_at: int | None = None
     """The step at which that run is meant to stop."""
+    memory_gib: int | None = None
+    """Our estimate for each node, which the job asks for unless the user has given a figure."""
 
     def save(self) -> None:
         write_json(self.folder / "job.json", {"format_version": JOB_FORMAT, **asdict(self)})
@@ -49,6 +51,7 @@ class Job:
             shards=stored["shards"],
             run=stored["run"] and Path(stored["run"]),
             stop_at=stored["stop_at"],
+            memory_gib=stored.get("memory_gib"),
         )
 
 

@@ -1,6 +1,7 @@
 """What a job asks of the cluster."""
 
 import math
+import os
 import re
 from dataclasses import dataclass, replace
 from importlib import metadata
@@ -29,8 +30,14 @@ _OWN_OPTIONS = {
     "output": "the log goes into the job's folder",
     "array": "treadle makes its own arrays",
     "wrap": "treadle writes the script",
+    "quiet": "treadle reads the job's id from sbatch's output, and shows none of the rest",
+    "test-only": "use --dry-run",
+    "wait": "the command returns once the job is queued",
+    **dict.fromkeys(("help", "usage", "version"), "it would submit nothing"),
 }
 _GPU_OPTIONS = ("--gres=gpu", "--gpus-per")
+_MEMORY_OPTIONS = ("--mem=", "--mem-per-")
+_MEMORY_VARIABLES = ("SBATCH_MEM_PER_NODE", "SBATCH_MEM_PER_CPU", "SBATCH_MEM_PER_GPU")
 _ABOUT_WHOLE_JOB = ("--nodelist", "--exclusive", "--dependency", "--begin", "--mail-")
 
 
@@ -87,12 +94,30 @@ class SlurmOptions:
         limit = self.time_seconds or math.inf
         return self.grace or int(min(DEFAULT_GRACE_SECONDS, limit / 4))
 
+    @property
+    def has_gpus(self) -> bool:
+        return bool(self.gpus) or any(option.startswith(_GPU_OPTIONS) for option in self.extra)
+
+    @property
+    def has_memory(self) -> bool:
+        """Whether the user has said how much memory the job gets."""
+        in_options = any(option.startswith(_MEMORY_OPTIONS) for option in self.extra)
+        return in_options or any(map(os.environ.get, _MEMORY_VARIABLES))
+
     def warn_of_cpu_training(self) -> None:
         """Otherwise it shows only after the wait in the queue."""
-        if not (self.gpus or any(option.startswith(_GPU_OPTIONS) for option in self.extra)):
+        if not self.has_gpus:
             warn("no GPU was asked for. Add --gpus N, unless you mean to train on CPUs.")
-        elif metadata.version("torch").endswith("+cpu"):
-            warn("this torch was built without CUDA, and will leave the GPUs idle. Replace it.")
+
+    def check_device(self, device: str, *, is_dry_run: bool = False) -> None:
+        """Refuse a job that would wait for GPUs only to find that it cannot use them."""
+        if self.has_gpus and device == "cpu":
+            warn("train.device is cpu, so the job's GPUs will stay idle.")
+        elif (self.has_gpus or device == "cuda") and metadata.version("torch").endswith("+cpu"):
+            problem = "torch was built without CUDA, so the job could not use its GPUs. Replace it."
+            if not is_dry_run:
+                raise InputError(f"This {problem}")
+            warn(f"this {problem}")
 
     def for_one_process(self) -> Self:
         """The same queue and account for a side job on one device."""
@@ -135,5 +160,6 @@ def _check_extra(option: str) -> None:
             f"--sbatch {option!r} is not one long option of sbatch. Write --sbatch=--qos=high, "
             "and repeat the flag for each option."
         )
-    if match[1] in _OWN_OPTIONS:
-        raise InputError(f"--sbatch cannot set --{match[1]}: {_OWN_OPTIONS[match[1]]}.")
+    # sbatch takes the start of an option's name for the option.
+    if name := min((n for n in _OWN_OPTIONS if n.startswith(match[1])), key=len, default=None):
+        raise InputError(f"--sbatch cannot set --{name}: {_OWN_OPTIONS[name]}.")

@@ -23,6 +23,7 @@ def sbatch_arguments(job: Job) -> list[str]:
     arguments = [
         f"--job-name={job_name(job.folder)}",
         *job.options.sbatch_arguments(),
+        *([f"--mem={job.memory_gib}G"] if job.memory_gib and not job.options.has_memory else []),
         *([f"--array=0-{job.shards - 1}"] if job.shards else []),
         *([f"--signal=B:USR1@{job.options.grace_seconds}"] if job.run else []),
         "--requeue",

@@ -1,10 +1,12 @@
 """Submitting jobs exactly once, finding them again and cancelling them."""
 
+import re
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from treadle.console import warn
 from treadle.errors import InputError
 from treadle.launch.frozen_code import freeze_code
 from treadle.launch.slurm.client import QueuedJob, SlurmError, call, cancel_jobs, queued_jobs
@@ -14,7 +16,8 @@ from treadle.locks import folder_lock
 from treadle.ownership import is_manifest, require_replaceable, write_output
 
 _CONTROLLER_TROUBLE = ("Unable to contact", "timed out", "no answer", "Zero Bytes")
-_COMPLETING_SECONDS = 300
+_SCHEDULER_PAUSES = (0, 1, 3)  # Seconds before each query.
+_COMPLETING_PAUSES = (0, 2, 4, 8, 16, *[30] * 9)
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ def submit(job: Job, *, check_queue: bool = True) -> Submission:
     `check_queue=False` spares the query, for a caller that has just seen `poll` miss this folder
     and holds a lock that keeps others from submitting it.
     """
-    arguments = sbatch_arguments(job)
+    sbatch_arguments(job)  # Refuses a bad name before anything is written.
     script = job.folder / "job.sbatch"
     if not is_manifest(job.folder / "job.json", JOB_FORMAT, "arguments"):
         require_replaceable(script, *(job.folder / name for name in ("job.json", *job.files)))
@@ -44,17 +47,34 @@ def submit(job: Job, *, check_queue: bool = True) -> Submission:
             return Submission(queued.id, False, queued.state, script, log_path(job, queued.id))
         for name, text in job.files.items():
             write_output(job.folder / name, text)
-        job.save()
-        write_output(script, render_script(job))
         try:
-            # The options go on the command line too, where they beat any SBATCH_* variable.
-            answer = call("sbatch", "--parsable", *arguments, str(script))
-        except SlurmError as error:
-            if any(words in str(error) for words in _CONTROLLER_TROUBLE):
+            job_id = _send(job, script)
+        except InputError as error:
+            # Some clusters give memory only with cores or nodes, and some have less than this.
+            is_ours = job.memory_gib and not job.options.has_memory
+            if not (is_ours and "mem" in str(error.__cause__).lower()):
                 raise
-            raise InputError(f"Slurm refused {script}. Check the options.\n{error}") from error
-    job_id = answer.split()[-1].partition(";")[0]
+            warn(f"Slurm refused --mem={job.memory_gib}G, so the job takes the cluster's default.")
+            job_id = _send(replace(job, memory_gib=None), script)
     return Submission(job_id, True, "PENDING", script, log_path(job, job_id))
+
+
+def _send(job: Job, script: Path) -> str:
+    job.save()
+    write_output(script, render_script(job))
+    try:
+        # The options go on the command line too, where they beat any SBATCH_* variable.
+        answer = call("sbatch", "--parsable", *sbatch_arguments(job), str(script))
+    except SlurmError as error:
+        if any(words in str(error) for words in _CONTROLLER_TROUBLE):
+            raise
+        raise InputError(f"Slurm refused {script}. Check the options.\n{error}") from error
+    # A site's wrapper around sbatch may print more than the id.
+    if ids := re.findall(r"^(?:Submitted batch job )?(\d+)(?:;.*)?$", answer, re.MULTILINE):
+        return str(ids[-1])
+    if queued := poll([job.folder]).get(job.folder):
+        return queued.id
+    raise SlurmError(f"sbatch named no job, and the queue has none for {script}. {answer}".strip())
 
 
 def poll(folders: Iterable[Path]) -> dict[Path, QueuedJob]:
@@ -70,13 +90,23 @@ def cancel(folders: Iterable[Path]) -> list[str]:
     return ids
 
 
+def considered_job(folder: Path) -> QueuedJob | None:
+    """A folder's job, once the scheduler has had a few seconds to say why it waits."""
+    for pause in _SCHEDULER_PAUSES:
+        time.sleep(pause)
+        queued = poll([folder]).get(folder)
+        if queued is None or (queued.state, queued.reason) != ("PENDING", "None"):
+            break
+    return queued
+
+
 def _settled_job(folder: Path) -> QueuedJob | None:
     """Wait out a job that is being ended: only then does it show whether it comes back."""
-    for _ in range(_COMPLETING_SECONDS):
+    for pause in _COMPLETING_PAUSES:
+        time.sleep(pause)
         queued = poll([folder]).get(folder)
         if queued is None or queued.state != "COMPLETING":
             return queued
-        time.sleep(1)
     raise SlurmError(f"The last job of {folder.parent} is still completing. Try again later.")
 
 

@@ -15,6 +15,7 @@ from treadle.launch.outcome import NextResult, exit_code
 from treadle.launch.signals import handling
 from treadle.launch.slurm.client import call, describe
 from treadle.launch.slurm.job import JOB_FORMAT, JOB_VARIABLE, Job
+from treadle.launch.slurm.ranks import meeting_place
 from treadle.run_folder import RunFolder
 
 MAX_FRUITLESS_ATTEMPTS = 3
@@ -46,6 +47,8 @@ class Attempt:
         preempted = state.get("PreemptTime", "None") != "None"
         if state["JobState"] != "RUNNING" and state["Reason"] != "TimeLimit" and not preempted:
             note("Slurm has cancelled or requeued the job.")
+        elif state["Requeue"] == "0":
+            note("Slurm does not let this job be requeued. The same command continues the run.")
         elif preempted or self._count_fruitless() < MAX_FRUITLESS_ATTEMPTS:
             note(f"Requeueing job {self.job_id}.")
             call("scontrol", "requeue", self.job_id)
@@ -70,7 +73,8 @@ def supervise(attempt: Attempt, command: Sequence[str]) -> int:
     received: list[int] = []
     is_decided = False
     with handling(received.append):
-        step = subprocess.Popen(command)
+        place = meeting_place(os.environ) if attempt.job.options.processes > 1 else {}
+        step = subprocess.Popen(command, env=place | os.environ)
         while step.poll() is None:
             if received:
                 number = received.pop()

@@ -7,6 +7,7 @@ from pathlib import Path
 from treadle.console import note, warn
 from treadle.errors import TreadleError
 from treadle.launch.slurm.job import JOB_VARIABLE, Job, job_folder
+from treadle.launch.slurm.memory import evaluation_gib, training_gib
 from treadle.launch.slurm.options import SlurmOptions
 from treadle.launch.slurm.submission import submit
 from treadle.recipe.schema import Recipe
@@ -29,10 +30,19 @@ def training_job(
     if continue_from is not None:
         arguments += ["--continue-from", str(continue_from.resolve())]
     files = {"recipe.yaml": recipe.to_yaml()}
-    return Job(folder, tuple(arguments), options, files, code, run=folder.parent, stop_at=stop_at)
+    return Job(
+        folder,
+        tuple(arguments),
+        options,
+        files,
+        code,
+        run=folder.parent,
+        stop_at=stop_at,
+        memory_gib=training_gib(recipe, options),
+    )
 
 
-def side_job_spawner() -> Callable[[list[str], str], None] | None:
+def side_job_spawner(recipe: Recipe) -> Callable[[list[str], str], None] | None:
     """Inside a job of ours, a function that queues a treadle command as a job of one process."""
     if JOB_VARIABLE not in os.environ:
         return None
@@ -41,7 +51,9 @@ def side_job_spawner() -> Callable[[list[str], str], None] | None:
 
     def spawn(arguments: list[str], name: str) -> None:
         try:
-            job = Job(parent.folder / name, tuple(arguments), options, code=parent.code)
+            gib = evaluation_gib(recipe, options) if parent.memory_gib else None
+            folder = parent.folder / name
+            job = Job(folder, tuple(arguments), options, code=parent.code, memory_gib=gib)
             note(f"{name} is Slurm job {submit(job).job_id}.")
         except TreadleError as error:  # A full queue must not end the training.
             warn(f"{name} was not submitted: {error}")

@@ -1,0 +1,43 @@
+"""How much of a node's memory a job asks for. A cluster's default may be a GiB or two a core."""
+
+import math
+
+from treadle.launch.slurm.options import SlurmOptions
+from treadle.parallel.layout import choose_layout
+from treadle.recipe.schema import Recipe
+from treadle.training.memory import GIB, Setting, checkpoint_bytes, stored_values
+
+# Python, PyTorch and the rows in flight; on a GPU also CUDA, NCCL and the compiler's processes.
+_CPU_PROCESS, _GPU_PROCESS = 2 * GIB, 16 * GIB
+_MARGIN = 1.5
+
+
+def training_gib(recipe: Recipe, options: SlurmOptions) -> int:
+    """For each node of the job that trains a resolved recipe."""
+    ranks = options.processes_per_node
+    layout = choose_layout(recipe, options.processes, ranks, math.inf)
+    if _uses_gpus(recipe, options):
+        process = _GPU_PROCESS
+        held = checkpoint_bytes(recipe) / options.nodes  # All ranks share the saving.
+        if recipe.parallel.cpu_offload:
+            held += ranks * 4 * sum(stored_values(recipe)) / (layout.shard * layout.tensor)
+    else:
+        process = _CPU_PROCESS
+        setting = Setting(recipe, layout, "cpu", "fp32")
+        held = ranks * sum(setting.memory(setting.micro_batch_size(math.inf)).values())
+    # Samples and inline benchmarks read the whole model on one rank.
+    return math.ceil((ranks * process + _MARGIN * max(held, _model_bytes(recipe))) / GIB)
+
+
+def evaluation_gib(recipe: Recipe, options: SlurmOptions) -> int:
+    """For the job of one process that scores a checkpoint."""
+    process = _GPU_PROCESS if _uses_gpus(recipe, options) else _CPU_PROCESS
+    return math.ceil((process + _MARGIN * _model_bytes(recipe)) / GIB)
+
+
+def _uses_gpus(recipe: Recipe, options: SlurmOptions) -> bool:
+    return recipe.train.device == "cuda" or (options.has_gpus and recipe.train.device == "auto")
+
+
+def _model_bytes(recipe: Recipe) -> int:
+    return 4 * recipe.model.shape().parameters
