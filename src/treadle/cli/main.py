@@ -14,6 +14,7 @@ from treadle.version import __version__
 # A command returns its exit code, or None for 0.
 COMMANDS = {
     "demo": ("demo:demo", "Train a small model, offline, on Python's own source."),
+    "doctor": ("doctor:doctor", "Check this machine's install, devices and fast paths."),
     "init": ("recipes:init", "Print a short, commented recipe."),
     "tokenizer": ("data:tokenizer", "Train a byte-level BPE tokenizer."),
     "prepare": ("data:prepare", "Turn raw text into token files."),

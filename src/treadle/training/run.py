@@ -45,6 +45,10 @@ def train(
     folder.require_usable()
     earlier = None if continue_from is None else Path(continue_from).expanduser().absolute()
     recipe = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
+    if recipe.train.device in ("cuda", "mps") and not folder.result.exists():
+        from treadle.model.build import pick_device
+
+        pick_device(recipe.train.device)  # Tokenizing can take hours.
     prepared = preflight(recipe, folder.path, earlier)
     processes = int(os.environ.get("WORLD_SIZE", "1"))
     if processes == 1 and folder.result.exists():  # A run that has ended needs no torch to say so.

@@ -1,0 +1,48 @@
+"""Trying each fast path in a process of its own, so that a crash or a hang has a name."""
+
+import multiprocessing
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
+
+import torch
+
+from treadle.doctor.fast_paths import FastPath, fast_paths
+from treadle.doctor.trial import Verdict, title, try_path
+
+_MOST_SECONDS, _MOST_AT_ONCE = 600, 6
+
+
+def try_fast_paths() -> list[Verdict]:
+    multiprocessing.get_context("forkserver").set_forkserver_preload([__name__, "torch._dynamo"])
+    with ThreadPoolExecutor(min(_MOST_AT_ONCE, torch.get_num_threads())) as pool:
+        return sorted(pool.map(_try_apart, fast_paths()), key=lambda verdict: verdict.path)
+
+
+def _try_apart(path: FastPath) -> Verdict:
+    context = multiprocessing.get_context("forkserver")
+    answers, sender = context.Pipe(duplex=False)
+    process = context.Process(target=_answer, args=(path, sender))
+    process.start()
+    sender.close()
+    try:
+        if not answers.poll(_MOST_SECONDS):
+            return Verdict(title(path), "fails", f"it did not end in {_MOST_SECONDS} s")
+        verdict: Verdict = answers.recv()
+        process.join(timeout=10)
+        return verdict
+    except EOFError:
+        process.join()
+        code = process.exitcode or 0
+        cause = signal.strsignal(-code) if code < 0 else f"exit code {code}"
+        return Verdict(title(path), "fails", f"its process died: {cause}")
+    finally:
+        process.kill()
+
+
+def _answer(path: FastPath, sender: Connection) -> None:
+    try:
+        sender.send(try_path(path))
+    except Exception as error:
+        first_lines = " ".join(str(error).strip().splitlines()[:3])
+        sender.send(Verdict(title(path), "fails", f"{type(error).__name__}: {first_lines}"))

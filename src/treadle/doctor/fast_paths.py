@@ -1,0 +1,69 @@
+"""The ways in which a run on this machine may depart from plain fp32 on the CPU."""
+
+import importlib.util
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+
+from treadle.model.build import pick_dtype
+from treadle.model.gpus import cuda_works
+from treadle.model.kernels import Kernels
+from treadle.quantize.float8 import has_float8
+from treadle.training.choices import has_flex_attention
+
+HEAD_DIM = 64
+_FUSED = Kernels(blocked_attention=True, fused=True)
+
+
+@dataclass(frozen=True)
+class FastPath:
+    name: str
+    device: str
+    precision: str
+    kernels: Kernels = Kernels()  # noqa: RUF009 It is frozen.
+    compile: bool = False
+    float8: bool = False
+    masked: tuple[bool, ...] = (False, True)
+    """For each pass of a step, whether it has a document mask. Each kind compiles apart."""
+
+
+def fast_paths() -> list[FastPath]:
+    """The compiled ones come first, since they take longest."""
+    paths = [*_on_cuda(), *_on_cpu()] if cuda_works() else list(_on_cpu())
+    if torch.backends.mps.is_available():
+        paths.append(FastPath("plain", "mps", "fp32"))
+    return sorted(paths, key=lambda path: not path.compile)
+
+
+def _on_cuda() -> Iterator[FastPath]:
+    device = torch.device("cuda")
+    precisions = _precisions(device)
+    yield from (FastPath("plain", "cuda", precision) for precision in precisions)
+    compiled = FastPath("compiled", "cuda", precisions[-1], compile=True, masked=(False,))
+    yield compiled
+    kernels = Kernels(flex_attention=has_flex_attention(device, HEAD_DIM))
+    if kernels.flex_attention:
+        yield FastPath("FlexAttention", "cuda", precisions[-1], kernels)
+    masked = replace(compiled, name="compiled with a mask", kernels=kernels, masked=(True,))
+    yield masked
+    if has_float8(device) and importlib.util.find_spec("torchao"):
+        yield replace(masked, name="compiled float8", float8=True)
+
+
+def _on_cpu() -> Iterator[FastPath]:
+    precisions = _precisions(torch.device("cpu"))
+    yield FastPath("oneDNN", "cpu", "fp32", Kernels(onednn=True))
+    for precision in precisions:
+        if precision != "fp32":
+            yield FastPath("plain", "cpu", precision)
+        yield FastPath("own products", "cpu", precision, Kernels(own_products=True))
+        yield FastPath("blocked attention", "cpu", precision, Kernels(blocked_attention=True))
+        yield FastPath("fused", "cpu", precision, _FUSED)
+        yield FastPath("fused, own products", "cpu", precision, replace(_FUSED, own_products=True))
+    blocked = Kernels(blocked_attention=True)
+    yield FastPath("compiled", "cpu", precisions[-1], blocked, compile=True, masked=(True,))
+
+
+def _precisions(device: torch.device) -> list[str]:
+    return ["fp32", "bf16"] if pick_dtype(device) == torch.bfloat16 else ["fp32"]

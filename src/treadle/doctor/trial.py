@@ -1,0 +1,114 @@
+"""Training a tiny model on one fast path, and on the plain one."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treadle.doctor.fast_paths import HEAD_DIM, FastPath
+from treadle.model.init import RandomWeights
+from treadle.model.loss import Targets
+from treadle.model.steps import Controls
+from treadle.parallel.layout import Layout
+from treadle.parallel.world import World
+from treadle.recipe.schema import Recipe
+from treadle.training.assembly import build_worker
+from treadle.training.choices import Choices, has_compiler
+from treadle.training.feed import Pass, Work
+from treadle.training.resolve import resolve_offline
+
+_STEPS, _SEQUENCES, _VOCABULARY = 3, 2, 512
+_LENGTH = 272  # Several of any kernel's blocks, and a part of one.
+_MODEL = {"width": 128, "layers": 2, "heads": 4, "kv_heads": 2, "head_dim": HEAD_DIM, "ffn": 256}
+# For the loss in nats, and for a gradient's error over its norm.
+_LIMITS = {"fp32": (1e-3, 1e-3), "bf16": (2e-2, 4e-2), "float8": (1e-1, 3e-1)}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    path: str
+    status: Literal["agrees", "differs", "fails", "unavailable"]
+    detail: str = ""
+    loss_error: float | None = None
+    """The largest over the steps."""
+    gradient_error: float | None = None
+    """The largest over the parameters, in the first step."""
+
+
+def title(path: FastPath) -> str:
+    return f"{path.device} {path.precision} {path.name}"
+
+
+def try_path(path: FastPath) -> Verdict:
+    if path.compile and not has_compiler(torch.device(path.device)):
+        needs = "Triton, a C compiler and Python.h" if path.device == "cuda" else "a C++ compiler"
+        return Verdict(title(path), "unavailable", f"it needs {needs}")
+    if not path.kernels.are_available(_choices(path).dtype, HEAD_DIM):
+        return Verdict(title(path), "unavailable", "this processor or compiler cannot serve it")
+    expected_losses, expected = _train(FastPath("plain", "cpu", "fp32", masked=path.masked))
+    losses, gradients = _train(path)
+    loss_error = _error(losses - expected_losses)
+    errors = {name: _error((gradients[name] - x).norm() / x.norm()) for name, x in expected.items()}
+    loss_limit, gradient_limit = _LIMITS["float8" if path.float8 else path.precision]
+    differences = []
+    if loss_error > loss_limit:
+        differences.append(f"the loss is off by {loss_error:.2g} (limit {loss_limit:g})")
+    worst = max(errors, key=errors.__getitem__)
+    if count := sum(error > gradient_limit for error in errors.values()):
+        differences.append(
+            f"{count} of {len(errors)} gradients are off, most of all that of {worst}, "
+            f"by {errors[worst]:.2g} of its norm (limit {gradient_limit:g})"
+        )
+    detail = "; ".join(differences)
+    return Verdict(
+        title(path), "differs" if detail else "agrees", detail, loss_error, errors[worst]
+    )
+
+
+def _error(difference: Tensor) -> float:
+    return difference.abs().nan_to_num(nan=torch.inf).max().item()
+
+
+def _choices(path: FastPath) -> Choices:
+    return Choices(Layout(), path.precision, _SEQUENCES, path.compile, path.kernels)
+
+
+def _train(path: FastPath) -> tuple[Tensor, dict[str, Tensor]]:
+    """Each step's loss, and the first one's gradients. The later losses show the updates."""
+    values = {
+        "model": _MODEL | {"vocab_size": _VOCABULARY},
+        "data": {"sources": {"unused": "unused"}, "seq_len": _LENGTH},
+        "optimizer": {"name": "muon"},
+        "float8": {"recipe": "rowwise"} if path.float8 else None,
+    }
+    recipe = resolve_offline(Recipe.from_dict(values), lambda _: None)
+    worker = build_worker(recipe, _choices(path), World(torch.device(path.device)))
+    weights = RandomWeights(recipe.model.shape(), recipe.model.init, seed=0)
+    for part in worker.parts:
+        part.master.copy_(weights.read(part.name))
+        if part.weight.dim() == 1:  # Gains of 1 would hide a kernel that leaves them out.
+            part.master.copy_(torch.linspace(0.5, 1.5, len(part.weight)))
+    work, losses, gradients = _work(path.masked), [], {}
+    for step in range(1, _STEPS + 1):
+        controls = Controls(step, lr=3e-3, weight_decay=0.1, float8=True, consensus=0.0)
+        for action in worker.actions:
+            action.before_forward(controls)
+        sums = worker.accumulate(work)
+        if step == 1:
+            gradients = {part.name: part.grad.to("cpu", copy=True) for part in worker.parts}
+        losses.append(worker.update(controls, sums)[0].cpu())
+    return torch.stack(losses), gradients
+
+
+def _work(masked: tuple[bool, ...]) -> Work:
+    random, size = np.random.default_rng(0), (_SEQUENCES, _LENGTH)
+    passes = []
+    for is_masked in masked:
+        tokens = random.zipf(1.3, size) % _VOCABULARY
+        documents = torch.from_numpy((random.random(size) < 0.01).cumsum(axis=1))
+        targets = Targets.of(np.roll(tokens, -1, axis=1))
+        passes.append(Pass(torch.from_numpy(tokens), documents if is_masked else None, targets))
+    count = len(passes) * _SEQUENCES * _LENGTH
+    return Work(passes, (1 / count,), count)
