@@ -1,12 +1,17 @@
 PYTHON ?= python3
 VENV ?= .venv
 TREADLE_REFERENCE ?= ../shared
+CUDA_VENV ?= .venv-cuda
+CUDA_TORCH ?= torch==2.14.1
+GPU_RESULT ?= gpu-check.json
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
+FOR_GPU_HOST := --upgrade --no-compile --only-binary :all: --python-version 3.12 --target .tools/gpu
 export PATH := $(abspath $(BIN)):$(CURDIR)/.tools/llama/bin:$(PATH)
 
-.PHONY: demo test test-all test-external test-gpu acceptance peers bench lint docs
+.PHONY: demo test test-all test-external test-gpu test-cuda-rehearsal gpu-check gpu-packages
+.PHONY: acceptance peers bench lint docs
 
 demo: $(VENV)/.base
 	$(BIN)/treadle demo
@@ -22,6 +27,18 @@ test-external: $(VENV)/.dev
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/pytest -m gpu
+
+test-cuda-rehearsal: $(CUDA_VENV)/.ready
+	$(CUDA_VENV)/bin/python tests/rehearsal/run.py --quiet
+
+# It installs nothing, and takes the Python that is at hand: .venv's, or else the machine's.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py "$(GPU_RESULT)"
+
+# What a PyTorch image with Python 3.12 lacks, for a gpu-check without a network.
+gpu-packages: $(VENV)/.base
+	$(INSTALL) $(FOR_GPU_HOST) pydantic ruamel.yaml cyclopts
+	$(INSTALL) $(FOR_GPU_HOST) --no-deps torchao
 
 acceptance: $(VENV)/.dev
 	$(BIN)/pytest -m acceptance --timeout 0 --capture no
@@ -55,6 +72,13 @@ docs: $(VENV)/.base
 $(VENV)/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) --editable .
+	touch $@
+
+$(CUDA_VENV)/.ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(CUDA_VENV)
+	grep -v '^torch==' constraints.txt > $(CUDA_VENV)/constraints.txt
+	$(CUDA_VENV)/bin/pip install --quiet --constraint $(CUDA_VENV)/constraints.txt $(CUDA_TORCH) \
+		--editable ".[float8]" hypothesis pytest pytest-timeout
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.base

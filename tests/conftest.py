@@ -24,7 +24,9 @@ def _private_cache(tmp_path_factory):
 
 
 def pytest_configure(config):
-    if "gpu" not in config.option.markexpr:  # The other tests expect a CPU's kernels and its bits.
+    config.addinivalue_line("markers", "cards: the compute capabilities at which it is rehearsed")
+    # The other tests expect a CPU's kernels and its bits.
+    if "gpu" not in config.option.markexpr and "STAND_IN_CAPABILITY" not in os.environ:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
