@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from blank_model import draw_on_device, llama_settings, write_blank_model
 
 ADAMW = {"lr": 1e-3, "eps": 1e-8, "weight_decay": 0.1}
 BETAS = (0.9, 0.95)
@@ -91,31 +92,36 @@ def run_treadle(job, turns, scratch):
         "logging": {"slow_step": "1d"},
         "parallel": {"timeout": "1d"},
     }
+    if job["lora_rank"]:
+        from treadle.training import trainer
+
+        trainer.set_first_tensors = draw_on_device
+        recipe["model"] = {"from": str(write_blank_model(scratch / "base", job))}
+        recipe |= {"tokenizer": "bytes", "lora": {"rank": job["lora_rank"], "rows": []}}
+        recipe["train"]["recompute_every"] = 1
     recipe = treadle.Recipe.from_dict(recipe, job["overrides"], folder=scratch)
     result = treadle.train(recipe, scratch / "run", hooks=[TakeTurns()])
     assert result.status == "finished", result
 
 
 def transformers_loss(job):
-    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers import AutoModelForCausalLM, LlamaConfig
 
-    shape = job["shape"]
-    config = LlamaConfig(
-        vocab_size=shape["vocab_size"],
-        hidden_size=shape["width"],
-        intermediate_size=shape["ffn"],
-        num_hidden_layers=shape["layers"],
-        num_attention_heads=shape["heads"],
-        num_key_value_heads=shape["kv_heads"],
-        tie_word_embeddings=shape["tie_embeddings"],
-        max_position_embeddings=job["seq_len"],
-        use_cache=False,
-        attn_implementation="sdpa",
-    )
+    config = LlamaConfig(**llama_settings(job), use_cache=False, attn_implementation="sdpa")
+    is_frozen_bf16 = job["lora_rank"] and job["precision"] == "bf16"
     with torch.device(DEVICE):
-        model = LlamaForCausalLM(config)
+        model = AutoModelForCausalLM.from_config(
+            config, dtype=torch.bfloat16 if is_frozen_bf16 else torch.float32
+        )
+    blocks = model.model.layers
+    if rank := job["lora_rank"]:
+        from peft import LoraConfig, get_peft_model
+
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        settings = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+        model = get_peft_model(model, settings)
     forward = torch.compile(model) if job["compile"] else model
-    return model, model.model.layers, lambda tokens: forward(input_ids=tokens, labels=tokens).loss
+    return model, blocks, lambda tokens: forward(input_ids=tokens, labels=tokens).loss
 
 
 def litgpt_loss(job):
@@ -201,7 +207,8 @@ def run_peer(job, turns):
     if DEVICE == "cuda":
         torch.cuda.set_device(RANK)
     model, blocks, loss_of = PEERS[job["trainer"]](job)
-    assert sum(parameter.numel() for parameter in model.parameters()) == job["parameters"]
+    in_base = [p.numel() for name, p in model.named_parameters() if "lora_" not in name]
+    assert sum(in_base) == job["parameters"]
     if RANKS > 1:
         shard(model, blocks, job)
     optimizer = torch.optim.AdamW(model.parameters(), betas=BETAS, fused=True, **ADAMW)

@@ -33,7 +33,10 @@ SHAPES = {  # The shape, the sequence length, and each device's sequences on a C
     "tiny": ((32, 1, 2, 2, 64, 320, True), 32, 8, 8),
     "1b": ((1792, 24, 28, 28, 5120, 50304, False), 2048, 1, 4),
     "8b": ((4096, 32, 32, 8, 14336, 128256, False), 4096, 1, 1),
+    "lora-tiny": ((32, 1, 2, 2, 64, 320, True), 32, 8, 8),
+    "lora-8b": ((4096, 32, 32, 8, 14336, 128256, False), 2048, 1, 1),
 }
+LORA_RANK = 16  # On every matrix of the blocks, all of which are recomputed. Nothing is compiled.
 FEATURES = {"levels": "quantize.levels=17", "gossip": "gossip.workers=8"}
 GPUS_FOR_8B = 8
 
@@ -50,10 +53,11 @@ def rivals(ours, options, pattern):
     whole = ours["micro_batch_size"]
     splits = [1] if options.quick else [1, *options.splits]
     sizes = sorted({max(1, whole // split) for split in splits}, reverse=True)
-    modes = (False,) if options.quick or options.no_compile else (False, True)
+    modes = (False,) if options.quick or not ours["compile"] else (False, True)
+    trainers = ["transformers"] if ours["lora_rank"] else filter(is_installed, PEERS)
     peers = [
         ours | {"trainer": trainer, "compile": compiled, "micro_batch_size": size}
-        for size, trainer, compiled in itertools.product(sizes, filter(is_installed, PEERS), modes)
+        for size, trainer, compiled in itertools.product(sizes, trainers, modes)
     ]
     chosen = [job for job in peers if re.search(pattern, name_of(job))]
     return [ours | {"micro_batch_size": size} for size in sizes[1:]] + chosen
@@ -66,6 +70,7 @@ def measure(shape_name, options, pattern, rate):
     batch_size = options.batch_size or max(fewest, sequences[device.type == "cuda"] * options.nproc)
     shape = dict(zip(SHAPE_KEYS, sizes, strict=True))
     model, tokens = Model(**shape).shape(), batch_size * seq_len
+    lora_rank = LORA_RANK if shape_name.startswith("lora") else 0
     ours = {
         "trainer": "treadle",
         "shape": shape,
@@ -75,8 +80,9 @@ def measure(shape_name, options, pattern, rate):
         "micro_batch_size": batch_size // options.nproc,
         "precision": "bf16" if dtype == torch.bfloat16 else "fp32",
         # So short a run would never compile by itself. On a CPU it fuses its blocks instead.
-        "compile": not options.no_compile and (device.type == "cuda" or "auto"),
+        "compile": not (options.no_compile or lora_rank) and (device.type == "cuda" or "auto"),
         "overrides": [],
+        "lora_rank": lora_rank,
     }
     steps = options.steps or (50 if device.type == "cuda" else 30 if model.parameters < 5e6 else 3)
     room = Room(device, options.nproc)
@@ -93,6 +99,8 @@ def measure(shape_name, options, pattern, rate):
     )
     # Causal attention needs half the square, and only that half is counted here.
     operations = (model.flops_per_token(0) + model.flops_per_token(seq_len)) / 2
+    if lora_rank:  # Recomputing costs what the weights' gradients would.
+        print(f"LoRA of rank {lora_rank}, with every block recomputed.\n")
     print_table(pool_ours(laps, ours), tokens, operations / (rate.best * options.nproc))
     return laps
 

@@ -59,8 +59,9 @@ def test_the_demo_beats_gzip_when_installed_from_git(tmp_path):
 
 
 @pytest.mark.external
-def test_the_throughput_benchmark_runs():
-    options = ["--shape", "tiny", "--steps", "2", "--no-compile"]
+@pytest.mark.parametrize("shape", ["tiny", "lora-tiny"])
+def test_the_throughput_benchmark_runs(shape):
+    options = ["--shape", shape, "--steps", "2", "--no-compile"]
     options += ["--only", "transformers", "--batch-size", "1"]
     table = run(sys.executable, ROOT / "benchmarks/throughput.py", *options)
     assert "| treadle |" in table
