@@ -48,8 +48,8 @@ STAND_INS = {
     r"(?<=import config.yaml --out )recipe.yaml": "imported.yaml",
 }
 LONG = re.compile(r"campaign (?!.*--dry-run)|mix search|--nproc|final\.yaml")
-# They need downloads or real text. tests/mixture and tests/importers run them.
-ELSEWHERE = ("mix cluster", "examples/")
+# They take long. tests/mixture, tests/importers and test_doctor.py run them.
+ELSEWHERE = ("doctor", "mix cluster", "examples/")
 ANY_RECIPE = {"model": {"from": "a/model"}, "data": {"sources": {"text": "text"}}}
 
 

@@ -46,7 +46,7 @@ class Train(Section):
     device: Annotated[Literal["auto", "cuda", "mps", "cpu"], Role.HARDWARE] = "auto"
     """`auto` takes the first of these that the machine has."""
     kernels: Annotated[Literal["auto", "plain"], Role.HARDWARE] = "auto"
-    """On a CPU, `auto` measures which kernels are fastest; `plain` keeps to PyTorch's."""
+    """`auto` takes the fastest on a CPU, and FlexAttention on a GPU; `plain` takes neither."""
     recompute_every: Annotated[CountOrZero, Role.HARDWARE] = 0
     """Recompute the activations of every n-th block in the backward pass: 1 is all, 0 none."""
     activation_memory_budget: Annotated[Share | None, Role.HARDWARE] = None
