@@ -78,3 +78,13 @@ def test_a_curve_ends_on_its_own_rows(tmp_path):
     in_full = loss_on_all_rows(tmp_path, recipe, tmp_path / "run/checkpoints/step-12")
     assert metrics(tmp_path / "run", "full_val_loss") == [result.val_loss] == [in_full]
     assert metrics(tmp_path / "run", "val_loss")[-1] != result.val_loss
+
+
+@pytest.mark.parametrize("change", ["eval.every=4", "eval.max_rows=2"])
+def test_how_the_best_is_chosen_is_part_of_a_finished_run(tmp_path, change):
+    recipe = tiny_recipe(tmp_path, BEST)
+    treadle.train(recipe, tmp_path / "run")
+    with pytest.raises(treadle.InputError, match=change.partition("=")[0]):
+        treadle.train(recipe.with_overrides([change]), tmp_path / "run")
+    last = recipe.with_overrides(["train.final_model=last"])
+    assert last.with_overrides([change]).identity() == last.identity()

@@ -82,8 +82,9 @@ def _check_data(layout: Layout, grid: StoredGrid, folder: CampaignFolder, checks
     for point, receipt in grid.ended(folder.read_receipts()):
         if receipt.identity["data"] != facts[point.setting].identity:
             raise InputError(
-                f"The data has changed since {receipt.name} was trained, so new runs would not "
-                f"compare with those in {folder.path}. Restore it, or choose another folder."
+                f"The data has changed since {receipt.name} was trained, or the base model has, "
+                f"so new runs would not compare with those in {folder.path}. Restore it, or "
+                "choose another folder."
             )
 
 

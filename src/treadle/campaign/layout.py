@@ -156,11 +156,13 @@ def _identity(recipe: Recipe, settings: dict[str, Any], base: Recipe) -> str:
 
 
 def _places(recipe: Recipe) -> dict[str, Any]:
-    """The keys that say where the data and the tokenizer lie."""
+    """The keys that say where the data, the tokenizer and the base model lie."""
     keys = flatten(recipe.to_dict())
-    return {
-        k: keys[k] for k in keys.keys() - stored_identity(recipe) if not is_under(k, _INCIDENTAL)
-    }
+    places = [key for key in keys if key.startswith("data.") and key.endswith(".path")]
+    places += ["tokenizer", "tokenizer_revision"]
+    if recipe.model.is_local and recipe.defaults > 1:
+        places.append("model.from")
+    return {key: keys[key] for key in places}
 
 
 def _cells(

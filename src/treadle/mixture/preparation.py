@@ -46,6 +46,9 @@ class Setup:
     """The most tokens that each source may give to the final run."""
     target_tokens: dict[str, list[Ids]]
     passage_tokens: int
+    proxy_base: dict[str, str]
+    judge_base: dict[str, str]
+    """The base models' parts in the two recipes' hashes."""
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -75,7 +78,7 @@ class Setup:
             for task in self.proxy.eval.tasks
         ]
         return {
-            "recipe": json_sha256(stored_identity(self.proxy)),
+            "recipe": json_sha256(stored_identity(self.proxy) | self.proxy_base),
             "pool": json_sha256({name: one.fingerprint for name, one in self.sources.items()}),
             "set of targets": json_sha256([tasks, digest.hexdigest()]),
         }
@@ -145,6 +148,8 @@ def set_up(search: Search) -> Setup:
         token_limits(sizes, search.budget, search.max_epochs),
         target_tokens,
         passage_length(max(1.0, float(tokenizer.token_bytes().take(sample, mode="clip").mean()))),
+        prepared.hashed_base,
+        judge_prepared.hashed_base,
     )
 
 

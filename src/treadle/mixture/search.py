@@ -190,8 +190,9 @@ class _Driver:
         trials = {}
         for mixture, weights in mixtures.items():
             recipe = with_weights(setup.judge, weights)
+            identity = json_sha256(stored_identity(recipe) | setup.judge_base)
             for seed in seeds:
-                name = f"{mixture}-{json_sha256(stored_identity(recipe))[:6]}-seed{seed}"
+                name = f"{mixture}-{identity[:6]}-seed{seed}"
                 trials[mixture, seed] = Trial(name, recipe.with_overrides({"seed": seed}))
         note(f"Confirming: the chosen, natural and uniform mixtures, with {len(seeds)} seeds each.")
         results = self._runner.run(list(trials.values()))

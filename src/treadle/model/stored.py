@@ -1,10 +1,12 @@
 """Finding a model by name. Nothing here imports torch or downloads weights until asked to."""
 
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from treadle.errors import InputError
+from treadle.files import json_sha256
 from treadle.hub import is_hub_id, snapshot
 from treadle.model import hugging_face_config, meta
 from treadle.model.checkpoint_files import is_checkpoint, open_checkpoint
@@ -21,6 +23,7 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _NARROW_TYPES = {"torch.bfloat16": "bf16", "torch.float16": "f16"}
 _ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_FILES = (_ADAPTER_CONFIG, "adapter_model.*", "adapters.safetensors", "lora.safetensors")
+_SAMPLES, _SAMPLE_BYTES = 512, 1 << 14
 _OTHER_TRAINERS = {
     "a Megatron checkpoint": ("latest_checkpointed_iteration.txt", "mp_rank_*"),
     "a PyTorch distributed checkpoint": (".metadata", "*.distcp"),
@@ -43,8 +46,25 @@ class StoredModel(Description):
         """The weights' files, downloaded if need be."""
         return self.files.fetch()
 
-    def weights(self) -> "Weights":
-        """The tensors, each checked to be there and of the right size."""
+    @property
+    def is_checkpoint(self) -> bool:
+        """Whether the weights are read from `checkpoint`."""
+        return isinstance(self.files, _CheckpointFiles)
+
+    def fingerprint(self) -> str:
+        """What the weights are, wherever they lie. Large files are sampled."""
+        if self.is_checkpoint and self.checkpoint:
+            listed = open_checkpoint(self.checkpoint).manifest["files"]
+            return json_sha256([listed[name] for name in sorted(listed) if "safetensors" in name])
+        return json_sha256([_sampled_sha256(file) for file in self.fetch()])
+
+    def weights(self, rank: int = 0, ranks: int = 1) -> "Weights":
+        """The tensors, each checked to be there and of the right size.
+
+        Ranks that all call this share the work of a checkpoint's checksums.
+        """
+        if self.is_checkpoint and self.checkpoint:
+            open_checkpoint(self.checkpoint).verify(rank, ranks)
         return self.files.open()
 
     def float_type(self) -> str:
@@ -98,6 +118,16 @@ def find_model(name: str | Path, revision: str | None = None) -> StoredModel:
     if not (path / CONFIG).exists() and (run.recipe.exists() or run.result.exists()):
         return _from_run(name, run)
     return _published(name, Place(path))
+
+
+def _sampled_sha256(path: Path) -> str:
+    size = path.stat().st_size
+    digest = hashlib.sha256(str(size).encode())
+    with path.open("rb") as file:
+        for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+            file.seek(start)
+            digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
 
 
 def _not_a_folder(name: str, path: Path) -> str:
@@ -181,9 +211,7 @@ class _CheckpointFiles:
         return sorted(self.path.glob("*.safetensors"))
 
     def open(self) -> "Weights":
-        checkpoint = open_checkpoint(self.path)
-        checkpoint.verify()
-        return checkpoint.model_weights()
+        return open_checkpoint(self.path).model_weights()
 
 
 def _from_checkpoint(name: str, path: Path) -> StoredModel:

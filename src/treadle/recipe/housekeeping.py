@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from treadle.recipe.fields import Count, CountOrZero, LocalPath, Positive, Seconds, Section
-from treadle.recipe.marks import Added
+from treadle.recipe.marks import Added, Role
 
 
 class Checkpoint(Section):
@@ -77,9 +77,9 @@ class Task(Section):
 class Eval(Section):
     """Validation and benchmarks during the run."""
 
-    every: Count = 100
+    every: Annotated[Count, Role.SELECTION] = 100
     """Validate every n steps."""
-    max_rows: Count = 256
+    max_rows: Annotated[Count, Role.SELECTION] = 256
     """The most rows of a periodic validation. The final one uses all."""
     tasks: list[Task] = []
     """Benchmarks to score on the way and at the end."""

@@ -23,6 +23,8 @@ class Role(Enum):
     """Changes no more than rounding."""
     HOUSEKEEPING = auto()
     """Never changes the weights."""
+    SELECTION = auto()
+    """Within housekeeping: decides the result if the best model is chosen."""
     PLACE = auto()
     """Says where something lies. A fingerprint says what it is."""
     NOT_COMPILED = auto()

@@ -34,6 +34,8 @@ def stored_identity(recipe: "Recipe") -> dict[str, Any]:
     identity = recipe.identity()
     if recipe.defaults > 1:
         return identity
+    identity = {key: value for key, value in identity.items() if not key.startswith("eval.")}
+    identity["model.from"] = recipe.model.from_
     optimizer = recipe.optimizer
     if optimizer.name == "adamw" or optimizer.momentum is None:
         name = optimizer.name_for(from_model=recipe.model.from_ is not None)

@@ -1,6 +1,7 @@
 """The `model` section, and the complete shape that it resolves to."""
 
 import math
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -173,6 +174,11 @@ class Model(Section):
                 raise ValueError("revision and carry apply only together with `from`")
             self.shape(vocab_size=1)
         return self
+
+    @property
+    def is_local(self) -> bool:
+        """Whether `from` is a folder, and no hub id."""
+        return self.from_ is not None and Path(self.from_).is_absolute()
 
     def stated(self) -> dict[str, Any]:
         """The keys of `Shape` that this section gives."""

@@ -20,9 +20,9 @@ _TYPE_NAMES = {int: "whole number", float: "number", str: "text", bool: "true or
 
 
 def reference() -> str:
-    hardware, housekeeping = (
+    hardware, housekeeping, selection = (
         ", ".join(f"`{key}`" for key in keys_with(role))
-        for role in (Role.HARDWARE, Role.HOUSEKEEPING)
+        for role in (Role.HARDWARE, Role.HOUSEKEEPING, Role.SELECTION)
     )
     introduction = f"""# Recipe reference
 
@@ -34,7 +34,8 @@ relative to that file, and paths in an override to the working folder. A file ma
 {MAX_BYTES >> 20} MiB, {MAX_DEPTH} levels and {MAX_VALUES:,} values.
 
 These keys concern only the hardware, and change no more than rounding: {hardware}.
-These never change the weights: {housekeeping}. Both kinds may change when a run resumes.
+These never change the training: {housekeeping}. Both kinds may change when a run resumes.
+Under `train.final_model: best`, {selection} decide which step is chosen.
 """
     return "\n".join([introduction, *_sections(Recipe, "", {})])
 

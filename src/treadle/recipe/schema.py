@@ -138,10 +138,16 @@ class Recipe(Section):
     def identity(self) -> dict[str, Any]:
         """The dotted keys and values that decide the result.
 
-        Where the data and the tokenizer lie is left out: fingerprints say what they are.
+        Where the data, the tokenizer and the base model lie is left out: fingerprints say what
+        they are.
         """
         values = flatten(self.to_dict())
-        return {key: values[key] for key in deciding_keys(self) if key != "defaults"}
+        if self.model.is_local:
+            values["model.from"] = "a local model"
+        keys = [key for key in deciding_keys(self) if key != "defaults"]
+        if self.train.final_model == "best":
+            keys += keys_with(Role.SELECTION)
+        return {key: values[key] for key in keys}
 
 
 def keys_with(*roles: Role) -> tuple[str, ...]:

@@ -12,6 +12,7 @@ from treadle.optim.schedule import Timeline
 from treadle.recipe.marks import Role
 from treadle.recipe.schema import is_under, keys_with
 from treadle.recipe.training import LENGTH_KEYS
+from treadle.training.base_model import is_another_base
 from treadle.training.preflight import Prepared
 
 _LENGTH = tuple(f"train.{key}" for key in LENGTH_KEYS)
@@ -37,12 +38,16 @@ def compare(checkpoint: StoredCheckpoint, prepared: Prepared) -> Changes:
         key: f"{key} was {_shown(old.get(key))}, now {_shown(new.get(key))}" for key in keys
     }
     mixture = _mixture_keys(checkpoint, prepared)
-    safe = (*_TIMELINE, *mixture)
+    safe = (*_TIMELINE, *mixture, *keys_with(Role.SELECTION))
     unsafe = [text for key, text in described.items() if not is_under(key, safe)]
     if not unsafe:  # Otherwise the settings explain the data's change.
         before = checkpoint.manifest["fingerprints"]
         now = prepared.fingerprints
         unsafe = [f"{name} has changed" for name in now if before.get(name, now[name]) != now[name]]
+        if prepared.base_fingerprint and is_another_base(
+            checkpoint, prepared.recipe, prepared.base_fingerprint
+        ):
+            unsafe.append(f"model.from was {checkpoint.recipe.model.from_}, which is another model")
     unsafe += _misread_examples(checkpoint, prepared)
     same_until, difference = checkpoint.step, ""
     steps = checkpoint.manifest["steps"]

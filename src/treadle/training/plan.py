@@ -166,4 +166,9 @@ def _checkpoints_at_most(recipe: Recipe, steps: int | None) -> int:
     pinned = len(settings.keep_at) + (recipe.schedule.name == "wsd")
     pinned += (steps or 0) // settings.keep_every if settings.keep_every else 0
     periodic = math.ceil(steps / settings.every) if steps else settings.keep + 1
-    return min(periodic, settings.keep + 1) + pinned + recipe.best_checkpoints
+    kept = min(periodic, settings.keep + 1) + pinned
+    # Each older one also keeps the step that was the best there.
+    their_best = (
+        min(periodic, settings.keep) - 1 + pinned if recipe.train.final_model == "best" else 0
+    )
+    return kept + their_best + recipe.best_checkpoints

@@ -1,7 +1,7 @@
 """Everything that can be checked, downloaded or tokenized before a device is needed."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from treadle.extras import require
 from treadle.files import json_sha256
 from treadle.hub import is_hub_id
 from treadle.model.checkpoint_files import StoredCheckpoint, is_checkpoint, open_checkpoint
-from treadle.model.stored import StoredModel, find_model
+from treadle.model.stored import StoredModel
 from treadle.optim.schedule import Timeline
 from treadle.quantize.groups import check_transforms
 from treadle.recipe.marks import EDITION
@@ -24,6 +24,7 @@ from treadle.recipe.schema import Recipe, with_edition
 from treadle.run_folder import RunFolder
 from treadle.text.chat import reply_stop_ids
 from treadle.text.tokenizer import Tokenizer, load_tokenizer
+from treadle.training.base_model import BASE, find_base, is_gone
 from treadle.training.benchmarks import check_tasks
 from treadle.training.resolve import count_steps, resolve, with_warmup
 from treadle.training.vocabulary import as_identified, recipe_tokenizer, rows_to_train
@@ -39,14 +40,20 @@ class Prepared:
     corpus: Corpus
     base: StoredModel | None
     """What `model.from` names."""
+    base_fingerprint: str | None = None
+    """That of a local model. A hub model is known by its commit."""
 
     @cached_property
     def timeline(self) -> Timeline:
         return Timeline(self.recipe, self.steps)
 
-    @cached_property
+    @property
     def fingerprints(self) -> dict[str, str]:
-        """What the data is, wherever it lies."""
+        """What the data and the base model are, wherever they lie."""
+        return self._of_data | ({BASE: self.base_fingerprint} if self.base_fingerprint else {})
+
+    @cached_property
+    def _of_data(self) -> dict[str, str]:
         corpus = self.corpus
         splits = {"source": corpus.sources, "validation": corpus.validation, "test": corpus.test}
         return {"the tokenizer": as_identified(self.tokenizer, self.recipe).fingerprint} | {
@@ -58,7 +65,13 @@ class Prepared:
     @cached_property
     def identity(self) -> dict[str, str]:
         settings = json_sha256(stored_identity(self.recipe))
-        return {"recipe": settings, "data": json_sha256(self.fingerprints)}
+        return {"recipe": settings, "data": json_sha256(self._of_data | self.hashed_base)}
+
+    @property
+    def hashed_base(self) -> dict[str, str]:
+        """The base model's part in a hash. The first edition hashed its path instead."""
+        is_hashed = self.recipe.defaults > 1
+        return {BASE: self.base_fingerprint} if self.base_fingerprint and is_hashed else {}
 
     @property
     def traits(self) -> dict[str, Any]:
@@ -86,7 +99,7 @@ def preflight(
         recipe = _pin(recipe, saved.recipe)
     elif recipe.model.from_ and recipe.model.init != Init():
         raise RecipeError("model.init has no effect beside model.from. Leave one of them out.")
-    base = _find_base(recipe, saved)
+    recipe, base, base_fingerprint = find_base(recipe, saved)
     recipe = resolve(recipe, base)
     shape = recipe.model.shape()
     check_transforms(recipe)
@@ -119,7 +132,7 @@ def preflight(
     if base and recipe.lora and recipe.lora.rows == "auto":
         pins["lora.rows"] = _lora_rows(recipe, tokenizer, corpus, base, saved)
     recipe = with_warmup(recipe.with_overrides(pins), steps)
-    prepared = Prepared(recipe, shape, steps, tokenizer, corpus, base)
+    prepared = Prepared(recipe, shape, steps, tokenizer, corpus, base, base_fingerprint)
     prepared.timeline.at(steps)  # Refuses now what it would refuse late in the run.
     return prepared
 
@@ -154,27 +167,14 @@ def _pin(recipe: Recipe, saved: Recipe) -> Recipe:
         for key, place in places.items()
         if new[key] is None and new[place] is not None and old.get(place) == new[place]
     }
-    if recipe.model.vocab_size is None and saved.tokenizer and _is_gone(saved.tokenizer):
+    if recipe.model.vocab_size is None and saved.tokenizer and is_gone(saved.tokenizer):
         pins["model.vocab_size"] = saved.model.vocab_size
     return recipe.with_overrides(pins)
 
 
-def _is_gone(name: str) -> bool:
-    return name != "bytes" and not is_hub_id(name) and not Path(name).exists()
-
-
-def _find_base(recipe: Recipe, saved: StoredCheckpoint | None) -> StoredModel | None:
-    name = recipe.model.from_
-    if name is None:
-        return None
-    if saved and saved.recipe.model.from_ == name and _is_gone(name):
-        return replace(find_model(saved.path), tokenizer=saved.recipe.tokenizer)
-    return find_model(name, recipe.model.revision)
-
-
 def _load_tokenizer(recipe: Recipe, saved: StoredCheckpoint | None) -> Tokenizer:
     name = recipe.tokenizer or "bytes"
-    if saved and saved.recipe.tokenizer == name and _is_gone(name):
+    if saved and saved.recipe.tokenizer == name and is_gone(name):
         return load_tokenizer(str(saved.path.parents[1] / "tokenizer"))
     if recipe.tokenizer_revision and not is_hub_id(name):
         raise RecipeError(f"tokenizer_revision applies only to a hub id, and not to {name}.")

@@ -8,6 +8,7 @@ from treadle.model.parts import LATENT
 from treadle.model.stored import StoredModel
 from treadle.model.token_rows import GrownWeights
 from treadle.model.weights import Weights
+from treadle.parallel.world import World
 from treadle.training.preflight import Prepared
 from treadle.training.state import RunState
 from treadle.training.vocabulary import new_ids
@@ -37,25 +38,27 @@ def set_first_tensors(worker: Worker, prepared: Prepared) -> None:
     sizes = {part.name: part.size for part in worker.parts}
     random = RandomWeights(prepared.shape, recipe.model.init, recipe.seed, sizes)
     trained, in_base = (
-        (_base_weights(prepared, base), prepared.shape.tensors()) if base else (random, {})
+        (_base_weights(prepared, base, world), prepared.shape.tensors()) if base else (random, {})
     )
     for part in worker.parts:
         part.master.copy_(
             (trained if part.name in in_base else random).read(part.name, part.region)
         )
-    if earlier and earlier.recipe.quantize and recipe.quantize:
-        earlier.verify(world.rank, world.size)
+    if base and earlier and earlier.recipe.quantize and recipe.quantize:
+        if not base.is_checkpoint:
+            earlier.verify(world.rank, world.size)
         _take_over_latents(worker, earlier)
 
 
-def _base_weights(prepared: Prepared, base: StoredModel) -> Weights:
+def _base_weights(prepared: Prepared, base: StoredModel, world: World) -> Weights:
     recipe, rows = prepared.recipe, prepared.shape.vocab_size
     new = new_ids(recipe, prepared.tokenizer, base)
+    weights = base.weights(world.rank, world.size)
     if rows > base.shape.vocab_size:
         note(f"The embedding grows from {base.shape.vocab_size:,} to {rows:,} rows.")
     elif not new:
-        return base.weights()
-    return GrownWeights(base.weights(), base.shape, rows, new, recipe.seed)
+        return weights
+    return GrownWeights(weights, base.shape, rows, new, recipe.seed)
 
 
 def _take_over_latents(worker: Worker, checkpoint: StoredCheckpoint) -> None:

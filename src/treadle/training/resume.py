@@ -41,14 +41,16 @@ def find_start(
     folder.require_usable()
     result = folder.read_result()
     has_ended = result is not None and result.status in ("finished", "diverged")
-    if result and has_ended and result.identity == prepared.identity:
-        is_whole = result.status == "diverged" or folder.model.is_dir()
-        if is_whole or not folder.checkpoint_steps():
-            return result
+    is_whole = result is not None and (result.status == "diverged" or folder.model.is_dir())
+    is_same = result is not None and result.identity == prepared.identity
+    if result and has_ended and is_same and (is_whole or not folder.checkpoint_steps()):
+        return result
     damaged = dict(damaged)
     own = _readable([folder.checkpoint(step) for step in folder.checkpoint_steps()], damaged)
     if own:
-        return _resume(prepared, folder, own, damaged, result if has_ended else None)
+        start = _resume(prepared, folder, own, damaged, result if has_ended else None)
+        # The first edition's hash also changes when the base model moves.
+        return result if result and has_ended and is_whole and not start.notes else start
     if has_ended:
         difference = _difference(prepared, folder)
         raise InputError(f"{folder.path} holds a run that has ended; {difference}. {_ELSEWHERE}")
