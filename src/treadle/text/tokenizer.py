@@ -210,7 +210,8 @@ class Tokenizer:
         listed = [*(self.settings.get("additional_special_tokens") or ()), *texts]
         settings = {**self.settings, "additional_special_tokens": [*dict.fromkeys(listed)]}
         values = {item.name: getattr(self, item.name) for item in fields(self)}
-        return Tokenizer(**values | {"backend": backend, "settings": settings})
+        values |= {"backend": backend, "settings": settings}
+        return Tokenizer(**values)  # Not a subclass, whose shortcuts would miss the new tokens.
 
     def within(self, rows: int) -> Self:
         """Without the tokens that side files add beyond a model's `rows`, if it can do without."""

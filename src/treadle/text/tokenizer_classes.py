@@ -119,7 +119,8 @@ def _apply_llama(backend: Tokenizer, config: dict[str, Any]) -> None:
 def _apply_byte_level(backend: Tokenizer, kind: str, side: SideFiles) -> None:
     """Many models name these classes and were trained with other rules, so the file's stand."""
     prefix, stage = bool(side.config.get("add_prefix_space")), backend.pre_tokenizer
-    last = [stage, *stage][-1] if isinstance(stage, pre_tokenizers.Sequence) else stage
+    steps: Any = stage if isinstance(stage, pre_tokenizers.Sequence) else [stage]
+    last = [None, *steps][-1]
     if isinstance(last, pre_tokenizers.ByteLevel) and kind == declared_class(side):
         last.add_prefix_space = prefix
     rebuilt = Tokenizer(backend.model)

@@ -11,7 +11,7 @@ from treadle.model.weights import Weights
 from treadle.parallel.world import World
 from treadle.training.preflight import Prepared
 from treadle.training.state import RunState
-from treadle.training.vocabulary import new_ids
+from treadle.training.vocabulary import new_ids, warn_about_unwritten
 from treadle.training.worker import Worker
 
 
@@ -53,6 +53,7 @@ def set_first_tensors(worker: Worker, prepared: Prepared) -> None:
 def _base_weights(prepared: Prepared, base: StoredModel, world: World) -> Weights:
     recipe, rows = prepared.recipe, prepared.shape.vocab_size
     new = new_ids(recipe, prepared.tokenizer, base)
+    warn_about_unwritten(prepared.tokenizer, new, prepared.corpus)
     weights = base.weights(world.rank, world.size)
     if rows > base.shape.vocab_size:
         note(f"The embedding grows from {base.shape.vocab_size:,} to {rows:,} rows.")

@@ -3,7 +3,7 @@
 import math
 import os
 
-from treadle.console import note
+from treadle.console import note, warn
 from treadle.data.corpus import Corpus
 from treadle.data.token_source import TokenSource
 from treadle.errors import RecipeError
@@ -54,6 +54,17 @@ def new_ids(recipe: Recipe, tokenizer: Tokenizer, base: StoredModel) -> range:
     if recipe.special_tokens:
         known = load_tokenizer(recipe.tokenizer or "bytes", recipe.tokenizer_revision).vocab_size
     return range(min(known, base.shape.vocab_size), tokenizer.vocab_size)
+
+
+def warn_about_unwritten(tokenizer: Tokenizer, new: range, corpus: Corpus) -> None:
+    """Raw text cannot write a special token, so the new ones of a user's tokenizer stay unused."""
+    markup = tokenizer.special_tokens.keys() - tokenizer.control_tokens.keys()
+    unwritten = [text for text in tokenizer.added_from(new.start) if text in markup]
+    if unwritten and any(isinstance(source, TokenSource) for source in corpus.sources.values()):
+        warn(
+            f"In raw text, {', '.join(unwritten[:_MOST_NAMED])} stays ordinary text. To train it "
+            "as a token there, name it in special_tokens."
+        )
 
 
 def rows_to_train(
