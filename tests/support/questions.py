@@ -73,6 +73,31 @@ def chat(*texts):
     return [{"role": roles[turn % 2], "content": text} for turn, text in enumerate(texts)]
 
 
+def user(content, **keys):
+    return {"role": "user", "content": content, **keys}
+
+
+def answer(content, **keys):
+    return {"role": "assistant", "content": content, **keys}
+
+
+def call(name, id_, **arguments):
+    return {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def result(content, of_call):
+    name = of_call["function"]["name"]
+    return {"role": "tool", "content": content, "tool_call_id": of_call["id"], "name": name}
+
+
+def schema(name, description, **arguments):
+    """A tool whose arguments, given with their descriptions, are all required text."""
+    properties = {key: {"type": "string", "description": text} for key, text in arguments.items()}
+    parameters = {"type": "object", "properties": properties, "required": list(arguments)}
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
 def write_csv(path, rows, header=("question", "answer"), encoding="utf-8", **dialect):
     with path.open("w", encoding=encoding, newline="") as file:
         csv.writer(file, **dialect).writerows([header, *rows])

@@ -20,6 +20,7 @@ from treadle.text.messages import (
     ChatRefused,
     Message,
     Variables,
+    with_reasoning_aliases,
 )
 from treadle.text.tokenizer import Tokenizer
 
@@ -142,4 +143,4 @@ class ChatStyle:
         variables: Variables = NO_VARIABLES,
     ) -> str:
         given = {**self._named, **variables, "add_generation_prompt": prompt}
-        return self._template.render(messages, **given)
+        return self._template.render(list(map(with_reasoning_aliases, messages)), **given)

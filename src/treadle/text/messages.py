@@ -15,7 +15,7 @@ Variables = Mapping[str, Any]
 """What a template is given beside the messages, such as `tools` and `enable_thinking`."""
 NO_VARIABLES: Variables = MappingProxyType({})
 
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 THINK, END_THINK = "<think>", "</think>"
 # Models whose prompt opens the thought write only its end.
 _INLINE_REASONING = re.compile(rf"\s*(?:{THINK})?(.*?){END_THINK}\n*(.*)", re.DOTALL)
@@ -27,6 +27,14 @@ class ChatRefused(InputError):
 
 def is_learned(message: Message) -> bool:
     return bool(message["role"] == "assistant" and message.get("weight") != 0)
+
+
+def with_reasoning_aliases(message: Message) -> Message:
+    """As transformers hands it to a template: with its reasoning under both usual names."""
+    reasoning = next((message[key] for key in REASONING_KEYS if message.get(key)), None)
+    return (
+        {"thinking": reasoning, **message, "reasoning_content": reasoning} if reasoning else message
+    )
 
 
 def split_reasoning(answer: Message) -> tuple[str | None, str]:
