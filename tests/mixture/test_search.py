@@ -4,6 +4,7 @@ import shlex
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from support.awkward import FOLDER, assert_stays_text
@@ -13,6 +14,7 @@ from support.megatron import indexed_dataset
 from support.searches import ALPHABETS, documents, write_search
 from treadle.campaign.runner import Runner
 from treadle.campaign.trials import TrialResult
+from treadle.mixture import analysis
 from treadle.mixture.definition import Target
 from treadle.mixture.targets import costs
 from treadle.recipe.schema import Recipe
@@ -79,6 +81,20 @@ def test_a_whole_search_which_is_interrupted_and_loses_a_proxy(cli, tmp_path, mo
         "holds a mixture search"
         in cli("campaign", "run", tiny_campaign(tmp_path), "--out", out).err
     )
+
+
+def test_a_chosen_mixture_that_loses_is_not_handed_out(cli, tmp_path, monkeypatch):
+    def useless(predictor, mixtures, caps, rng):
+        return np.array([0, 0, 0.4, 0.6])  # None of the targets' alphabets.
+
+    monkeypatch.setattr(analysis, "choose_mixture", useless)
+    file, out = write_search(tmp_path, rounds=[5], budget="10K"), tmp_path / "out"
+    result = cli("mix", "search", file, "--out", out, "--json").json
+    assert result["verdict"]["against"]["uniform"]["outcome"] == "worse"
+    assert (result["winner"], set(result["best"].values())) == ("uniform", {0.25})
+    sources = read_yaml(out / "sources.yaml")["data"]["sources"]
+    assert {source["weight"] for source in sources.values()} == {0.25}
+    assert set(result["tokens"].values()) == {2500}
 
 
 def test_a_dry_run_finds_a_leak_and_reads_given_candidates(cli, tmp_path):

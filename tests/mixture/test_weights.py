@@ -99,3 +99,8 @@ def test_an_effect_keeps_the_other_proportions():
 def test_a_gain_counts_only_beyond_the_seed_spread(natural, outcome):
     scores = {"chosen": {1: 2.0, 2: 2.1}, "natural": dict(enumerate(natural)), "uniform": {}}
     assert Verdict(scores).against("natural")["outcome"] == outcome
+
+
+def test_a_lead_between_seeds_that_all_agree_is_not_called_real():
+    verdict = Verdict({"chosen": {1: 1.0, 2: 1.0}, "natural": {1: 1.001, 2: 1.001}})
+    assert verdict.against("natural")["outcome"] == "unknown"

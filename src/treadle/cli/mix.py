@@ -122,7 +122,7 @@ def search(
     ]
     show(summary, "\n".join(lines), as_json=json)
     comparisons = summary["verdict"]["against"].values()
-    return EXIT_FAILED if any(one["outcome"] == "unknown" for one in comparisons) else 0
+    return EXIT_FAILED if any(one["gain"] is None for one in comparisons) else 0
 
 
 @app.command(sort_key=2)

@@ -8,7 +8,7 @@ from typing import Any
 from treadle.mixture.analysis import Analysis
 from treadle.mixture.overlap import Overlap
 from treadle.mixture.preparation import Setup
-from treadle.mixture.verdict import BASELINES, Verdict
+from treadle.mixture.verdict import BASELINES, CHOSEN, Verdict
 from treadle.mixture.weights import apportion
 from treadle.recipe.yaml_files import dump_yaml
 
@@ -46,17 +46,32 @@ class Outcome:
     verdict: Verdict
     verdict_by_target: dict[str, list[float]]
     """Each confirmed mixture's score on each target, as a mean over the seeds."""
-    delivered: dict[str, float]
-    """The shares that a confirming run of the chosen mixture really read."""
+    delivered: dict[str, dict[str, float]]
+    """By confirmed mixture, the shares that one of its runs really read."""
+
+    @cached_property
+    def winner(self) -> str:
+        """The confirmed mixture that the outputs hold."""
+        if self.setup.proxy.defaults == 1:
+            return CHOSEN
+        return self.verdict.winner(BASELINES if self._allows_uniform else ["natural"])
+
+    @cached_property
+    def weights(self) -> dict[str, float]:
+        return self.setup.confirmed(self.analysis.weights)[self.winner]
+
+    @property
+    def _allows_uniform(self) -> bool:
+        return bool(self.setup.caps.min() >= 1 / len(self.setup.caps))
 
     @cached_property
     def tokens(self) -> dict[str, int]:
-        return apportion(self.analysis.weights, self.setup.search.budget, self.setup.limits)
+        return apportion(self.weights, self.setup.search.budget, self.setup.limits)
 
     def source_rows(self) -> list[tuple[Any, ...]]:
         """Under SOURCE_COLUMNS."""
-        natural, weights = self.setup.named(self.setup.natural), self.analysis.weights
-        delivered, tokens = self.delivered.get, self.tokens
+        natural, weights = self.setup.named(self.setup.natural), self.weights
+        delivered, tokens = self.delivered.get(self.winner, {}).get, self.tokens
         return [
             (
                 name,
@@ -72,12 +87,9 @@ class Outcome:
 
     def cautions(self) -> list[str]:
         setup, notes = self.setup, []
-        if any(self.verdict.against(name)["outcome"] == "worse" for name in BASELINES):
-            notes.append(
-                "sources.yaml holds the chosen mixture all the same. Use the one that beat it, "
-                "or add rounds and run the command again."
-            )
-        if setup.caps.min() < 1 / len(setup.caps):
+        if self.winner != CHOSEN or self.verdict.winner(BASELINES) != CHOSEN:
+            notes.append(f"sources.yaml holds the {self.winner} mixture.")
+        if not self._allows_uniform:
             notes.append("The uniform mixture would break the cap on repeats at this budget.")
         epochs = self.analysis.measured.mixtures.max(axis=0) * setup.proxy_tokens
         for (name, size), read in zip(setup.sizes.items(), epochs, strict=True):
@@ -90,7 +102,7 @@ class Outcome:
     def sources_yaml(self) -> str:
         sources = {
             name: spec.model_dump(exclude_defaults=True)
-            | {"weight": float(f"{self.analysis.weights[name]:.9g}")}
+            | {"weight": float(f"{self.weights[name]:.9g}")}
             for name, spec in self.setup.proxy.data.sources.items()
         }
         return dump_yaml({"data": {"weights_count": "tokens", "sources": sources}})
@@ -113,6 +125,9 @@ class Outcome:
 
     def summary(self) -> dict[str, Any]:
         return self.analysis.summary() | {
+            "best": self.weights,
+            "winner": self.winner,
+            "chosen": self.analysis.weights,
             "budget": self.setup.search.budget,
             "tokens": self.tokens,
             "sources": [dict(zip(SOURCE_COLUMNS, row, strict=True)) for row in self.source_rows()],

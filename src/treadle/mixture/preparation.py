@@ -20,6 +20,7 @@ from treadle.mixture.predictors import require_predictor
 from treadle.mixture.proposals import sample_mixtures
 from treadle.mixture.tables import read_mixtures
 from treadle.mixture.targets import target_task, task_tokens
+from treadle.mixture.verdict import CHOSEN
 from treadle.mixture.weights import Array, limit_shares, normalise, token_limits
 from treadle.recipe.fields import stated_values
 from treadle.recipe.marks import deciding_keys
@@ -64,6 +65,11 @@ class Setup:
 
     def named(self, mixture: Array) -> dict[str, float]:
         return dict(zip(self.sources, mixture.tolist(), strict=True))
+
+    def confirmed(self, chosen: dict[str, float]) -> dict[str, dict[str, float]]:
+        """The mixtures that the verdict compares."""
+        uniform = dict.fromkeys(self.sources, 1 / len(self.sources))
+        return {CHOSEN: chosen, "natural": self.named(self.natural), "uniform": uniform}
 
     def vector(self, weights: dict[str, float]) -> Array:
         return normalise(np.array([weights.get(name, 0.0) for name in self.sources]))

@@ -59,7 +59,7 @@ def _verdict(outcome: Outcome) -> Html:
 def _mixture(outcome: Outcome) -> Html:
     analysis, data_path = outcome.analysis, outcome.megatron_data_path()
     shares = {"chosen": analysis.best.tolist(), "natural": outcome.setup.natural.tolist()}
-    header = ["Source", "Pool tokens", "Natural", "Chosen", "Delivered", "Final tokens", "Epochs"]
+    header = ["Source", "Pool tokens", "Natural", "Weight", "Delivered", "Final tokens", "Epochs"]
     return section(
         "The mixture",
         table(header, ([_rounded(cell, 4) for cell in row] for row in outcome.source_rows())),

@@ -27,7 +27,7 @@ from treadle.mixture.predictors import spearman
 from treadle.mixture.preparation import Setup, with_weights
 from treadle.mixture.proposals import propose_round
 from treadle.mixture.targets import costs, importance
-from treadle.mixture.verdict import CHOSEN, Verdict
+from treadle.mixture.verdict import Verdict
 from treadle.recipe.migration import stored_identity
 from treadle.reports.scores import read_task_scores
 
@@ -178,15 +178,9 @@ class _Driver:
         best = self._decide(f"choice-{key}", lambda: analysis.weights)
         return replace(analysis, best=np.array([best[name] for name in setup.sources]))
 
-    def _confirm(
-        self, analysis: Analysis
-    ) -> tuple[Verdict, dict[str, list[float]], dict[str, float]]:
+    def _confirm(self, analysis: Analysis) -> tuple[Verdict, dict[str, list[float]], _Weights]:
         setup, seeds, targets = self._setup, self._search.confirm.seeds, self._search.targets
-        mixtures = {
-            CHOSEN: analysis.weights,
-            "natural": setup.named(setup.natural),
-            "uniform": dict.fromkeys(setup.sources, 1 / len(setup.sources)),
-        }
+        mixtures = setup.confirmed(analysis.weights)
         trials = {}
         for mixture, weights in mixtures.items():
             recipe = with_weights(setup.judge, weights)
@@ -198,15 +192,15 @@ class _Driver:
         results = self._runner.run(list(trials.values()))
 
         scored: dict[str, dict[int, list[float]]] = {mixture: {} for mixture in mixtures}
-        delivered: dict[str, float] = {}
+        delivered: _Weights = {}
         for (mixture, seed), trial in trials.items():
             result = results[trial.name]
             if isinstance(scores := self._costs_of(trial.name, _ending(result)), str):
                 continue
             scored[mixture][seed] = scores
-            if mixture == CHOSEN and not delivered:
+            if mixture not in delivered:
                 last = result.run.read_metrics()[-1]
-                delivered = {name: last.get(f"share/{name}", 0.0) for name in setup.sources}
+                delivered[mixture] = {s: last.get(f"share/{s}", 0.0) for s in setup.sources}
         shares = importance(targets)
         verdict = Verdict(
             {name: {s: float(c @ shares) for s, c in runs.items()} for name, runs in scored.items()}

@@ -1,6 +1,6 @@
 """Whether the chosen mixture beats the obvious ones by more than seeds differ."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -24,12 +24,19 @@ class Verdict:
 
     def against(self, baseline: str) -> dict[str, Any]:
         spreads = [self.spread(CHOSEN), self.spread(baseline)]
-        if None in spreads or not any(spreads):
+        if None in spreads:
             return {"outcome": "unknown", "gain": None, "spread": None}
         spread = max(filter(None, spreads), default=0.0)
         gain = fmean(self.scores[baseline].values()) - fmean(self.scores[CHOSEN].values())
         outcome = "better" if gain > spread else "worse" if -gain > spread else "no better"
+        if gain and not spread:
+            outcome = "unknown"
         return {"outcome": outcome, "gain": gain, "spread": spread}
+
+    def winner(self, baselines: Iterable[str]) -> str:
+        """The chosen mixture, unless some of `baselines` beat it: then the best of those."""
+        better = [name for name in baselines if self.against(name)["outcome"] == "worse"]
+        return min(better, key=lambda name: fmean(self.scores[name].values()), default=CHOSEN)
 
     def sentences(self) -> list[str]:
         return [self._sentence(baseline, **self.against(baseline)) for baseline in BASELINES]
@@ -45,8 +52,10 @@ class Verdict:
 
     @staticmethod
     def _sentence(baseline: str, outcome: str, gain: float | None, spread: float | None) -> str:
+        if gain is None:
+            return f"Not compared with {baseline}: each needs two seeds that finished."
         if outcome == "unknown":
-            return f"Not compared with {baseline}: each needs two seeds that finished, and differ."
+            return f"The gain over {baseline} is {gain:.4f}. All seeds agree, so noise is unknown."
         return (
             f"{outcome.capitalize()} than {baseline}: the gain is {gain:.4f}, "
             f"and seeds differ by up to {spread:.4f}."
