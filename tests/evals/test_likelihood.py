@@ -3,10 +3,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from support.evals import write_random_model
 from treadle.errors import TreadleError
 from treadle.evals import likelihood
 from treadle.evals.batching import Batcher
 from treadle.evals.likelihood import continuation_likelihoods
+from treadle.evals.scorer import Scorer
+from treadle.model.loading import load
+from treadle.text.bpe import learn_bpe
 
 ids = st.lists(st.integers(0, 256), min_size=1, max_size=12)
 requests = st.lists(st.tuples(ids, st.lists(ids, min_size=1, max_size=4)), min_size=1, max_size=4)
@@ -26,6 +30,25 @@ def test_shared_contexts_give_what_transformers_gives_one_by_one(
         expected = [plainly(reference_model, context, ids) for ids in continuations]
         assert [one.log_probability for one in group] == pytest.approx(expected, abs=1e-3)
         assert [one.tokens for one in group] == [len(ids) for ids in continuations]
+
+
+@pytest.mark.parametrize(
+    ("context", "endings", "before"),
+    [("a cat t", ["h", "hin"], "a cat "), ("a cat t", ["he", "o"], "a cat "), ("a ", ["th"], "a")],
+)
+def test_a_token_that_spans_the_join_is_scored(tmp_path, context, endings, before):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    folder = write_random_model(tmp_path / "model", tokenizer=learn_bpe(["th"] * 9, 300))
+    model, tokenizer = (
+        kind.from_pretrained(folder) for kind in (AutoModelForCausalLM, AutoTokenizer)
+    )
+    assert len(tokenizer.encode("th")) == 1
+    start = len(tokenizer.encode(before))
+    wholes = [tokenizer.encode(context + ending) for ending in endings]
+    expected = [plainly(model, ids[:start], ids[start:]) for ids in wholes]
+    (found,) = Scorer(load(folder, "cpu", "fp32")).likelihoods([(context, endings)])
+    assert [one.log_probability for one in found] == pytest.approx(expected, abs=1e-3)
 
 
 def test_many_long_choices_are_split_without_changing_their_scores(loaded, monkeypatch):

@@ -6,9 +6,12 @@ import sys
 
 import pytest
 
-from support.evals import hellaswag_rows, read_rows, write_rows
+from support.evals import hellaswag_rows, read_rows, write_random_model, write_rows
 from support.paths import ROOT, reference
 from treadle.evals.evaluate import evaluate
+from treadle.model.loading import LoadedModel, load
+from treadle.text.chat import ensure_chat_template
+from treadle.text.tokenizer import load_tokenizer
 
 TEXTS = ["The cat sat on the mat . " * 30, "A dog ."]
 DATASETS = {
@@ -34,19 +37,31 @@ def _local_datasets(monkeypatch):
 
 @pytest.mark.external
 @pytest.mark.usefixtures("_local_datasets")
-@pytest.mark.parametrize(("name", "shots"), [("hellaswag", 2), ("nq_open", 1), ("wikitext", None)])
-def test_its_tasks_score_as_they_do_on_its_own_transformers_backend(
-    loaded, model_folder, tmp_path, name, shots
-):
+@pytest.mark.parametrize(
+    ("name", "shots", "chat"),
+    [
+        ("hellaswag", 2, False),
+        ("hellaswag", 2, True),
+        ("nq_open", 1, False),
+        ("nq_open", 1, True),
+        ("wikitext", None, False),
+    ],
+)
+def test_its_tasks_score_as_they_do_on_its_own_transformers_backend(tmp_path, name, shots, chat):
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM
 
     from treadle.evals.harness_tasks import task_manager
 
     out = tmp_path / "out.jsonl"
-    (ours,) = evaluate(loaded, f"lm_eval:{name}", shots=shots, per_example=out).values()
+    tokenizer = ensure_chat_template(load_tokenizer("bytes"))
+    model_folder = write_random_model(tmp_path / "model", tokenizer=tokenizer)
+    options = {"shots": shots, "chat": chat or None, "per_example": out}
+    (ours,) = evaluate(load(model_folder, "cpu", "fp32"), f"lm_eval:{name}", **options).values()
     peer = HFLM(str(model_folder), device="cpu", dtype="float32")
-    theirs = simple_evaluate(peer, tasks=[name], num_fewshot=shots, task_manager=task_manager())
+    theirs = simple_evaluate(
+        peer, tasks=[name], num_fewshot=shots, apply_chat_template=chat, task_manager=task_manager()
+    )
     expected = {
         key.removesuffix(",none").replace(",", "_"): value
         for key, value in theirs["results"][name].items()
@@ -54,6 +69,8 @@ def test_its_tasks_score_as_they_do_on_its_own_transformers_backend(
     }
     assert ours["count"] == len(DATASETS[name])
     assert {key: ours[key] for key in expected} == pytest.approx(expected, rel=1e-3)
+    prompts = [sample["arguments"][0][0] for sample in theirs["samples"][name]]
+    assert [row["prompt"] for row in read_rows(out)] == prompts
     if name == "nq_open":
         answers = [str(sample["filtered_resps"]) for sample in theirs["samples"][name]]
         assert [row["answer"] for row in read_rows(out)] == answers
@@ -69,6 +86,30 @@ def test_the_built_in_hellaswag_is_lm_evals(loaded, tmp_path, half):
     assert scores["hellaswag"] == pytest.approx(scores["lm_eval:hellaswag"])
     prompts = [row["prompt"] for row in read_rows(out)]
     assert prompts[:5] == prompts[5:]
+
+
+@pytest.mark.external
+@pytest.mark.usefixtures("_local_datasets")
+@pytest.mark.parametrize(("reply", "strict"), [(" 1+2=3\n#### 3", 1 / 6), (" 2, or 3.", 0)])
+def test_the_built_in_gsm8k_is_lm_evals(loaded, tmp_path, monkeypatch, reply, strict):
+    monkeypatch.setattr(LoadedModel, "generate", lambda _, p, **__: [[*reply.encode()]] * len(p))
+    path, out = write_rows(tmp_path / "a.jsonl", DATASETS["gsm8k"]), tmp_path / "out.jsonl"
+    ours, theirs = evaluate(
+        loaded, [f"gsm8k={path}", "lm_eval:gsm8k"], shots=0, per_example=out
+    ).values()
+    assert ours["exact_match_strict"] == theirs["exact_match_strict-match"] == strict
+    assert ours["exact_match"] == theirs["exact_match_flexible-extract"] == 1 / 6
+    prompts = [row["prompt"] for row in read_rows(out)]
+    assert prompts[:6] == prompts[6:12]
+
+
+@pytest.mark.external
+@pytest.mark.usefixtures("_local_datasets")
+def test_in_a_chat_its_tasks_judge_what_follows_the_reasoning(loaded, monkeypatch):
+    reply = [*b"<think>\nA dog, perhaps.\n</think>\n\ncat 2"]
+    monkeypatch.setattr(LoadedModel, "generate", lambda _, prompts, **__: [reply] * len(prompts))
+    (scores,) = evaluate(loaded, "nq_open", chat=True).values()
+    assert scores["exact_match_remove_whitespace"] == 1 / 6
 
 
 @pytest.mark.external

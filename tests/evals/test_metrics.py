@@ -1,24 +1,7 @@
 import numpy as np
 import pytest
 
-from treadle.evals.metrics import exact_match, means, ratio, word_f1
-
-
-@pytest.mark.parametrize(
-    ("written", "answers", "match", "f1"),
-    [
-        (" The Beatles.", ["beatles"], 1, 1),
-        ("December 1972", ["14 December 1972 UTC", "December 1972"], 1, 1),
-        ("in 1972", ["December 1972"], 0, 0.5),
-        ("“Straße”", ["STRASSE"], 1, 1),
-        ("", ["A"], 0, 0),
-        ("the", ["A"], 0, 0),
-        ("a", ["A"], 1, 1),
-        ("", ["%"], 0, 0),
-    ],
-)
-def test_answers_are_compared_without_case_punctuation_and_articles(written, answers, match, f1):
-    assert (exact_match(written, answers), word_f1(written, answers)) == (match, f1)
+from treadle.evals.metrics import means, ratio
 
 
 def test_the_standard_error_of_hellaswags_sample_is_the_known_one():

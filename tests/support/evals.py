@@ -19,8 +19,10 @@ SHAPE = Model(width=32, layers=2, heads=4, kv_heads=2, ffn=64).shape(vocab_size=
 def write_random_model(folder, context=512, tokenizer=None):
     """Weights large enough that each logit depends on the context."""
     folder.mkdir()
-    weights = RandomWeights(SHAPE, Init(std=0.3), seed=1)
-    write_model(folder, SHAPE, weights, tokenizer or load_tokenizer("bytes"), context=context)
+    tokenizer = tokenizer or load_tokenizer("bytes")
+    shape = SHAPE.model_copy(update={"vocab_size": tokenizer.vocab_size})
+    weights = RandomWeights(shape, Init(std=0.3), seed=1)
+    write_model(folder, shape, weights, tokenizer, context=context)
     return folder
 
 

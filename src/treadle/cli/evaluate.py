@@ -22,6 +22,7 @@ def evaluate(
     seq_len: int | None = None,
     document_masking: bool | None = None,
     chat: bool | None = None,
+    max_tokens: int | None = None,
     per_example: Path | None = None,
     device: str = "auto",
     precision: Literal["auto", "fp32", "bf16"] = "auto",
@@ -38,18 +39,21 @@ def evaluate(
         A run folder, a checkpoint, a Hugging Face folder or a hub id.
     task
         NAME, NAME=FILE or NAME=hub:DATASET; give it once for each task. The names are loss,
-        hellaswag, nq, simpleqa_wiki, simpleqa_wiki_nll, any task of lm-eval, and any other name
-        for your own multiple-choice or question file.
+        hellaswag, nq, simpleqa_wiki, simpleqa_wiki_nll, gsm8k, any task of lm-eval, and any other
+        name for your own multiple-choice or question file.
     limit
         Score only the first N examples of each task.
     shots
-        Solved examples before each question. Default: 5 for nq and simpleqa, else 0.
+        Solved examples before each question. Default: 5 for nq, simpleqa and gsm8k, else 0.
     seq_len
         Tokens in a row of the loss task. Default: that of the model's run, else 1024.
     document_masking
         For the loss task: attend only within each document. Default: as in the model's run.
     chat
-        Ask your own questions through the chat template. Default: if the model has one.
+        Ask through the chat template. Default: for gsm8k and your own questions if the model has
+        one, and not for lm-eval's tasks.
+    max_tokens
+        The most tokens in a reply, with its reasoning. Default: the task's own.
     per_example
         A .jsonl or .csv file for the outcome of every example.
     device
@@ -70,6 +74,7 @@ def evaluate(
         "seq_len": seq_len,
         "document_masking": document_masking,
         "chat": chat,
+        "max_tokens": max_tokens,
         "per_example": per_example,
         "revision": revision,
         "batch_tokens": batch_tokens,

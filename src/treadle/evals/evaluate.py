@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from treadle.data.tables.cells import cell_text
 from treadle.errors import InputError
 from treadle.evals.metrics import Scores
-from treadle.evals.tasks import BENCHMARKS, LOSS, ExampleTask, LossTask, OpenTask, open_tasks
+from treadle.evals.tasks import BENCHMARKS, LOSS, ExampleTask, LossTask, OpenTask, open_tasks, takes
 from treadle.files import to_json
 from treadle.ownership import require_replaceable, write_output
 from treadle.recipe.housekeeping import Task
@@ -31,6 +31,7 @@ def evaluate(
     seq_len: int | None = None,
     document_masking: bool | None = None,
     chat: bool | None = None,
+    max_tokens: int | None = None,
     device: str = "auto",
     precision: str = "auto",
     revision: str | None = None,
@@ -40,14 +41,14 @@ def evaluate(
     """Score a model, and return `{task: {"count": ..., METRIC: ..., METRIC_stderr: ...}}`.
 
     A task is `"NAME"`, `"NAME=FILE"`, or the keys of an entry of a recipe's `eval.tasks`. The
-    options from `limit` to `chat` go to each task that they apply to and that does not set them.
+    options from `limit` to `max_tokens` go to each task that takes them and does not set them.
     `per_example` is a .jsonl or .csv file for the outcome of every example.
     """
     out = None if per_example is None else _check_output(Path(per_example))
     if batch_tokens is not None and batch_tokens < 1:
         raise InputError(f"The tokens in a batch must be 1 or more, not {batch_tokens}.")
     layout = {"seq_len": seq_len, "document_masking": document_masking}
-    shared = {"limit": limit, "shots": shots, "chat": chat, **layout}
+    shared = {"limit": limit, "shots": shots, "chat": chat, "max_tokens": max_tokens, **layout}
     options = _with_shared([tasks] if isinstance(tasks, str) else tasks, shared)
     if out is not None and any(task.path and Path(task.path) == out.resolve() for task in options):
         raise InputError(f"{out} is a task's own file. Choose another for the per-example output.")
@@ -80,18 +81,12 @@ def _with_shared(tasks: Sequence[TaskLike], shared: dict[str, Any]) -> list[Task
         raise InputError(f"Name a task: {', '.join([f'{LOSS}=FILE', *BENCHMARKS])}, or NAME=FILE.")
     parsed = [task if isinstance(task, Task) else checked(task) for task in tasks]
     for key, value in shared.items():
-        takers = [number for number, task in enumerate(parsed) if _takes(task, key)]
+        takers = [number for number, task in enumerate(parsed) if takes(task, key)]
         if value is not None and not takers:
             raise InputError(f"The option {key} applies to none of these tasks. Leave it out.")
         for number in takers:
             parsed[number] = checked({key: value} | parsed[number].model_dump(exclude_none=True))
     return parsed
-
-
-def _takes(task: Task, key: str) -> bool:
-    is_loss = task.name == LOSS
-    is_own = not is_loss and task.name not in BENCHMARKS and bool(task.path or task.hub)
-    return {"limit": True, "shots": not is_loss, "chat": is_own}.get(key, is_loss)
 
 
 def _score(scorer: "Scorer", task: OpenTask, label: str) -> dict[str, Scores]:

@@ -1,11 +1,13 @@
 """Scoring multiple choice and questions."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+from treadle.evals.answers import Judge
 from treadle.evals.examples import Choice, Question
-from treadle.evals.metrics import Scores, exact_match, means, ratio, word_f1
-from treadle.evals.scorer import Scorer
+from treadle.evals.metrics import Scores, means, ratio
+from treadle.evals.scorer import REASONING_TOKENS, Scorer
 from treadle.evals.tasks import ExampleTask
 from treadle.text.chat import prompt_ids, reply_stop_ids
 
@@ -15,9 +17,9 @@ def score_examples(scorer: Scorer, task: ExampleTask) -> Scores:
     questions = {n: example for n, example in examples.items() if isinstance(example, Question)}
     if not questions:
         return _choose(scorer, task, {n: e for n, e in examples.items() if isinstance(e, Choice)})
-    if task.protocol.judge == "likelihood":
+    if task.protocol.judge is None:
         return _measure_answers(scorer, task, questions)
-    return _answer(scorer, task, questions)
+    return _answer(scorer, task, questions, task.protocol.judge)
 
 
 def _best(values: Sequence[float]) -> int:
@@ -66,31 +68,40 @@ def _measure_answers(scorer: Scorer, task: ExampleTask, examples: dict[int, Ques
     return Scores(means(rows, "nll") | per_token | per_character, rows)
 
 
-def _answer(scorer: Scorer, task: ExampleTask, examples: dict[int, Question]) -> Scores:
-    tokenizer, max_tokens = scorer.loaded.tokenizer, task.protocol.max_tokens
+def _answer(
+    scorer: Scorer, task: ExampleTask, examples: dict[int, Question], judge: Judge
+) -> Scores:
+    tokenizer, protocol, most = scorer.loaded.tokenizer, task.protocol, task.options.max_tokens
+    reasoning = (0 if most else REASONING_TOKENS) if protocol.allows_reasoning else None
+    write = partial(
+        scorer.write, max_tokens=most or protocol.max_tokens, reasoning_tokens=reasoning
+    )
     wants_chat = bool(tokenizer.chat_template) if task.options.chat is None else task.options.chat
     if wants_chat and all(example.chat for example in examples.values()):
         chats = [prompt_ids(tokenizer, _chat(task, n, e), e.variables) for n, e in examples.items()]
         prompts = [tokenizer.decode(ids) for ids in chats]
-        written = scorer.write(chats, max_tokens=max_tokens, stop_ids=reply_stop_ids(tokenizer))
+        written = write(chats, stop_ids=reply_stop_ids(tokenizer))
     else:
         prompts = [task.prompt(number) for number in examples]
         # Where right answers have several lines, only the next question can end one.
         has_lines = any("\n" in example.answer for example in task.examples)
-        stops = ("\nQuestion:", "\nQ:") if has_lines else task.protocol.stops
-        written = scorer.write(scorer.encode(prompts), max_tokens=max_tokens, stops=stops)
-    rows = [
-        {
-            "index": number,
-            "prompt": prompt,
-            "reference": example.answers if len(example.answers) > 1 else example.answer,
-            "answer": text.strip(),
-            "exact_match": exact_match(text, example.answers),
-            "f1": word_f1(text, example.answers),
-        }
-        for (number, example), prompt, text in zip(examples.items(), prompts, written, strict=True)
-    ]
-    return Scores(means(rows, "exact_match", "f1"), rows)
+        stops = ("\nQuestion:", "\nQ:") if has_lines and "\n" in protocol.stops else protocol.stops
+        written = write(scorer.encode(prompts), stops=stops)
+    rows = []
+    for (number, example), prompt, reply in zip(examples.items(), prompts, written, strict=True):
+        answer = (reply.answer or "").strip()
+        judged = judge(answer, example.answers)
+        rows.append(
+            {
+                "index": number,
+                "prompt": prompt,
+                "reference": example.answers if len(example.answers) > 1 else example.answer,
+                **({"reasoning": reply.thought} if reply.thought else {}),
+                "answer": answer,
+                **judged,
+            }
+        )
+    return Scores(means(rows, *judged), rows)
 
 
 def _chat(task: ExampleTask, number: int, example: Question) -> list[dict[str, str]]:

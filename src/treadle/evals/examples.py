@@ -10,6 +10,7 @@ from treadle.data.examples.values import parse_cell
 from treadle.data.tables.cells import cell_text, find_column, list_columns
 from treadle.data.tables.records import Record
 from treadle.errors import InputError
+from treadle.evals.answers import final_answer, last_number
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,18 @@ def read_simpleqa_wiki(records: Sequence[Record]) -> list[Question]:
         return not sources or any("en.wikipedia.org" in source for source in sources)
 
     return [_short_question(record, "problem") for record in records if is_wanted(record)]
+
+
+def read_gsm8k(records: Sequence[Record]) -> list[Question]:
+    """With lm-eval's prompt. A solved example shows the whole worked answer."""
+    examples = []
+    for record in records:
+        question, answer = (text_cell(record, name) for name in ("question", "answer"))
+        if last_number(final_answer(answer)) is None:
+            raise InputError(f"{record.place}: 'answer' must end in a number, as in '#### 35'.")
+        chat = [{"role": "user", "content": question}]
+        examples.append(Question(f"Question: {question}\nAnswer:", (answer,), chat))
+    return examples
 
 
 def _short_question(record: Record, column: str) -> Question:

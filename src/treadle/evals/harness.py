@@ -6,6 +6,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,22 +15,39 @@ from lm_eval.api.model import LM
 
 from treadle.evals.harness_tasks import task_manager
 from treadle.evals.metrics import Scores
-from treadle.evals.scorer import Scorer
+from treadle.evals.scorer import REASONING_TOKENS, Scorer
 from treadle.evals.tasks import HARNESS_PREFIX, HarnessTask, chosen
+from treadle.recipe.housekeeping import Task
+from treadle.text.chat import chat_format, reply_stop_ids
 
 DEFAULT_MAX_TOKENS = 256
 
 
 class HarnessModel(LM):  # type: ignore[misc]
-    def __init__(self, scorer: Scorer) -> None:
+    def __init__(self, scorer: Scorer, options: Task) -> None:
         super().__init__()
-        self._scorer = scorer
+        self._scorer, self._options = scorer, options
+        self._encode = scorer.encode_rendered if options.chat else scorer.encode
+
+    @property
+    def tokenizer_name(self) -> str:
+        """lm-eval files its prompts under this."""
+        return self._scorer.loaded.tokenizer.fingerprint
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        """Without the generation prompt, the last message is the start of the reply."""
+        prompt = chat_format(self._scorer.loaded.tokenizer).prompt_text
+        if add_generation_prompt:
+            return prompt(chat_history)
+        return prompt(chat_history[:-1]) + chat_history[-1]["content"]
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
         endings: dict[str, list[str]] = defaultdict(list)
         for request in requests:
             endings[request.args[0]].append(request.args[1])
-        groups = self._scorer.likelihoods(list(endings.items()))
+        groups = self._scorer.likelihoods(list(endings.items()), self._encode)
         found = {context: iter(group) for context, group in zip(endings, groups, strict=True)}
         in_order = (next(found[request.args[0]]) for request in requests)
         return [(likelihood.log_probability, likelihood.is_greedy) for likelihood in in_order]
@@ -43,10 +61,16 @@ class HarnessModel(LM):  # type: ignore[misc]
         for number, request in enumerate(requests):
             by_settings[_generation_settings(request)].append(number)
         texts: dict[int, str] = {}
+        write, most = self._scorer.write, self._options.max_tokens
+        if self._options.chat:
+            stop_ids = reply_stop_ids(self._scorer.loaded.tokenizer)
+            write = partial(
+                write, stop_ids=stop_ids, reasoning_tokens=0 if most else REASONING_TOKENS
+            )
         for (stops, max_tokens), numbers in by_settings.items():
-            prompts = self._scorer.encode([requests[number].args[0] for number in numbers])
-            written = self._scorer.write(prompts, max_tokens=max_tokens, stops=stops)
-            texts.update(zip(numbers, written, strict=True))
+            prompts = self._encode([requests[number].args[0] for number in numbers])
+            written = write(prompts, max_tokens=most or max_tokens, stops=stops)
+            texts.update(zip(numbers, (reply.answer or "" for reply in written), strict=True))
         return [texts[number] for number in range(len(requests))]
 
 
@@ -65,10 +89,11 @@ def score_harness_task(scorer: Scorer, task: HarnessTask, label: str) -> dict[st
     numbers = {part: list(chosen(options, len(t.eval_docs))) for part, t in task.parts.items()}
     with redirect_stdout(sys.stderr), _contained():
         outcome = simple_evaluate(
-            model=HarnessModel(scorer),
+            model=HarnessModel(scorer, options),
             tasks=[name],
             task_manager=task_manager(),
             num_fewshot=options.shots,
+            apply_chat_template=bool(options.chat),
             samples=numbers if options.half else None,
             limit=None if options.half else options.limit,
             bootstrap_iters=1000,

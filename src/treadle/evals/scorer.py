@@ -1,18 +1,31 @@
 """What tasks ask of a model, in terms of text."""
 
 import math
-from collections.abc import Collection, Sequence
-from functools import cached_property
+import os
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 
 from treadle.console import warn
 from treadle.errors import TreadleError
+from treadle.evals.answers import split_thought
 from treadle.evals.batching import BATCH_TOKENS, Batcher
 from treadle.evals.likelihood import Ids, Likelihood, continuation_likelihoods
 from treadle.model.loading import LoadedModel, text_pieces
 from treadle.recipe.data import Data
 from treadle.recipe.schema import Recipe
 from treadle.run_folder import RunFolder
+
+REASONING_TOKENS = 4096
+Encode = Callable[[Sequence[str]], list[list[int]]]
+
+
+@dataclass(frozen=True)
+class Reply:
+    thought: str
+    answer: str | None
+    """None if the reply ended within its reasoning."""
 
 
 class Scorer:
@@ -33,9 +46,15 @@ class Scorer:
         tokenizer = self.loaded.tokenizer
         return [tokenizer.opening_ids + ids for ids in tokenizer.encode_batch(texts)]
 
-    def likelihoods(self, requests: Sequence[tuple[str, Sequence[str]]]) -> list[list[Likelihood]]:
+    def encode_rendered(self, texts: Sequence[str]) -> list[list[int]]:
+        """For texts from the chat template, which writes BOS and its other tokens itself."""
+        return [self.loaded.tokenizer.encode_with_specials(text) for text in texts]
+
+    def likelihoods(
+        self, requests: Sequence[tuple[str, Sequence[str]]], encode: Encode | None = None
+    ) -> list[list[Likelihood]]:
         """For each context, the likelihood of each of its continuations."""
-        encoded = [self._encode_request(*request) for request in requests]
+        encoded = [self._encode_request(*request, encode or self.encode) for request in requests]
         self._warn_of_cuts(
             sum(
                 len(context) > 1 and len(context) + max(map(len, endings)) - 1 > self.window
@@ -46,10 +65,16 @@ class Scorer:
         check_finite([likelihood for group in found for likelihood in group])
         return found
 
-    def _encode_request(self, context: str, endings: Sequence[str]) -> tuple[Ids, list[Ids]]:
-        """As lm-eval splits them: an ending is what the whole text has beyond the context."""
-        head, *wholes = self.encode([context.rstrip(), *(context + ending for ending in endings)])
-        return head or self.loaded.prompt_ids(""), [whole[len(head) :] for whole in wholes]
+    def _encode_request(
+        self, context: str, endings: Sequence[str], encode: Encode
+    ) -> tuple[Ids, list[Ids]]:
+        """Each whole text's own tokens, split where the first of them leaves the context's.
+
+        A token that spans the join is thus scored, and all endings are scored from one place.
+        """
+        head, *wholes = encode([context.rstrip(), *(context + ending for ending in endings)])
+        fork = len(os.path.commonprefix([head, *wholes]))  # noqa: RUF071
+        return head[:fork] or self.loaded.prompt_ids(""), [whole[fork:] for whole in wholes]
 
     def write(
         self,
@@ -58,8 +83,12 @@ class Scorer:
         max_tokens: int,
         stops: Sequence[str] = (),
         stop_ids: Collection[int] | None = None,
-    ) -> list[str]:
-        """Each prompt's greedy continuation, up to the first of `stops`."""
+        reasoning_tokens: int | None = None,
+    ) -> list[Reply]:
+        """Each prompt's greedy continuation, up to the first of `stops`.
+
+        With `reasoning_tokens`, a reply may think first, and then gets that many tokens more.
+        """
         loaded = self.loaded
         longest = max(map(len, prompts), default=0)
         # Where both do not fit, the answer gets at most half of the window.
@@ -67,20 +96,41 @@ class Scorer:
         room = max(1, self.window - max_tokens)
         self._warn_of_cuts(sum(len(prompt) > room for prompt in prompts))
         kept = [prompt[-room:] or loaded.prompt_ids("") for prompt in prompts]
+        openings = [loaded.tokenizer.decode(list(prompt[-16:])) for prompt in kept]
 
+        def split(text: str, opening: str = "") -> tuple[str, str | None]:
+            return ("", text) if reasoning_tokens is None else split_thought(text, opening)
+
+        # A batch does not say whose tokens it asks about, and one template opens all its prompts.
         def is_done(ids: list[int]) -> bool:
-            text = loaded.tokenizer.decode(ids) if stops else ""
-            return any(stop in text for stop in stops)
+            answer = split(loaded.tokenizer.decode(ids), openings[0])[1] if stops else None
+            return any(stop in (answer or "") for stop in stops)
 
-        def work(batch: list[Ids]) -> list[list[int]]:
-            return loaded.generate(batch, max_tokens=max_tokens, stop_ids=stop_ids, is_done=is_done)
+        def continuations(those: list[Ids], most: int) -> list[list[int]]:
+            work = partial(loaded.generate, max_tokens=most, stop_ids=stop_ids, is_done=is_done)
+            return self.batcher.map(work, those, lambda prompt: len(prompt) + most)
 
-        written = self.batcher.map(work, kept, lambda prompt: len(prompt) + max_tokens)
-        texts = (
-            "".join(text_pieces(loaded.tokenizer, *pair))
-            for pair in zip(kept, written, strict=True)
-        )
-        return [min((text.partition(s)[0] for s in stops), key=len, default=text) for text in texts]
+        def reply(number: int) -> Reply:
+            text = "".join(text_pieces(loaded.tokenizer, kept[number], written[number]))
+            thought, answer = split(text, openings[number])
+            if answer is not None:
+                answer = min((answer.partition(s)[0] for s in stops), key=len, default=answer)
+            return Reply(thought, answer)
+
+        written = continuations(kept, max_tokens)
+        cut = [n for n, ids in enumerate(written) if len(ids) == max_tokens and reply(n).thought]
+        spare = self.window - max((len(kept[n]) for n in cut), default=0) - max_tokens
+        if (more := min(reasoning_tokens or 0, spare)) > 0 and cut:
+            longer = continuations([kept[n] for n in cut], max_tokens + more)
+            for number, ids in zip(cut, longer, strict=True):
+                written[number] = ids
+        replies = [reply(number) for number in range(len(kept))]
+        if endless := sum(one.answer is None for one in replies):
+            warn(
+                f"{self.batcher.activity}: {endless} replies ended within their reasoning, and "
+                "count as wrong. See --max-tokens."
+            )
+        return replies
 
     def _warn_of_cuts(self, count: int) -> None:
         if count:

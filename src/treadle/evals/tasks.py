@@ -4,9 +4,9 @@ import importlib.util
 import random
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from treadle.data.corpus import open_held_out
 from treadle.data.inputs import expand_paths
@@ -16,7 +16,15 @@ from treadle.data.tables.headers import HeaderTest
 from treadle.data.tables.records import Record, iter_records
 from treadle.errors import InputError
 from treadle.evals import own_files
-from treadle.evals.examples import Choice, Example, read_hellaswag, read_nq, read_simpleqa_wiki
+from treadle.evals.answers import Judge, judge_as_squad, judge_final_answer, judge_gsm8k
+from treadle.evals.examples import (
+    Choice,
+    Example,
+    read_gsm8k,
+    read_hellaswag,
+    read_nq,
+    read_simpleqa_wiki,
+)
 from treadle.evals.harness_tasks import load_harness_tasks
 from treadle.evals.hub_rows import cached_hub_rows, pin_or_recall
 from treadle.extras import install_command
@@ -27,6 +35,7 @@ from treadle.text.tokenizer import Tokenizer
 LOSS = "loss"
 LAYOUT_OPTIONS = ("seq_len", "document_masking")
 HARNESS_PREFIX = "lm_eval:"
+_OPTIONS = ("shots", "chat", "max_tokens", *LAYOUT_OPTIONS)
 _RESERVED_LABELS = ("step", "format_version")
 
 
@@ -42,8 +51,12 @@ class Protocol:
     header: str = ""
     separator: str = "\n\n"
     """Between one solved example and the next."""
-    judge: Literal["writing", "likelihood"] = "writing"
-    """For questions: compare what the model writes, or measure the right answer's likelihood."""
+    config: str | None = None
+    """Of the dataset `hub`."""
+    judge: Judge | None = judge_as_squad
+    """Of what the model writes to a question. None measures the right answer's likelihood."""
+    allows_reasoning: bool = False
+    """Whether a reply may think first. Stops, `max_tokens` and the judge apply to the rest."""
     stops: tuple[str, ...] = ()
     max_tokens: int = 256
 
@@ -70,9 +83,27 @@ BENCHMARKS = {
     ),
     # Its answers hold dates and initials, so only a line break ends one.
     "simpleqa_wiki": Protocol(*_SIMPLEQA, stops=("\n",), **_SHORT_ANSWERS),
-    "simpleqa_wiki_nll": Protocol(*_SIMPLEQA, judge="likelihood", **_SHORT_ANSWERS),
+    "simpleqa_wiki_nll": Protocol(*_SIMPLEQA, judge=None, **_SHORT_ANSWERS),
+    "gsm8k": Protocol(
+        read_gsm8k,
+        _has("question"),
+        "openai/gsm8k",
+        "test",
+        config="main",
+        shots=5,
+        judge=judge_gsm8k,
+        allows_reasoning=True,
+        stops=("Question:",),
+        max_tokens=512,
+    ),
 }
-_OWN_FILE = Protocol(own_files.read_own_file, own_files.is_header, stops=("\n",))
+_OWN_FILE = Protocol(
+    own_files.read_own_file,
+    own_files.is_header,
+    judge=judge_final_answer,
+    allows_reasoning=True,
+    stops=("\n",),
+)
 
 
 @dataclass(frozen=True)
@@ -161,20 +192,49 @@ def open_tasks(tasks: Sequence[Task]) -> dict[str, OpenTask]:
     return {label: open_task(task) for label, task in zip(task_labels(tasks), tasks, strict=True)}
 
 
+def protocol_of(task: Task) -> Protocol | None:
+    """None for the loss, and for lm-eval's tasks."""
+    if task.name == LOSS or task.name.startswith(HARNESS_PREFIX):
+        return None
+    if task.name in BENCHMARKS and (task.name, task.version) != ("gsm8k", 1):
+        return BENCHMARKS[task.name]
+    if not (task.path or task.hub):
+        return None
+    if task.version == 1:
+        return replace(_OWN_FILE, judge=judge_as_squad, allows_reasoning=False)
+    return _OWN_FILE
+
+
+def takes(task: Task, option: str) -> bool:
+    """Whether a task of this name can have the option. Its file may still rule it out."""
+    if task.name == LOSS:
+        return option in ("limit", *LAYOUT_OPTIONS)
+    protocol = protocol_of(task)
+    if option == "chat":
+        return protocol is None or protocol.hub is None or task.name == "gsm8k"
+    if option == "max_tokens":
+        return protocol is None or (protocol.judge is not None and task.name != "hellaswag")
+    return option not in LAYOUT_OPTIONS
+
+
 def open_task(task: Task) -> OpenTask:
+    _refuse_options(task, *(key for key in _OPTIONS if not takes(task, key)))
     if task.name == LOSS:
         return _open_loss(task)
-    if not task.name.startswith(HARNESS_PREFIX) and (
-        task.name in BENCHMARKS or task.path or task.hub
-    ):
-        return _open_examples(task, BENCHMARKS.get(task.name, _OWN_FILE))
-    _refuse_options(task, "path", "hub", "config", "split", "revision", "chat", *LAYOUT_OPTIONS)
+    if protocol := protocol_of(task):
+        return _open_examples(task, protocol)
+    _refuse_options(task, "path", "hub", "config", "split", "revision")
     if importlib.util.find_spec("lm_eval") is None:
         raise InputError(
             f"{_unknown_task(task.name)} For lm-eval's tasks, run: {install_command('lm-eval')}"
         )
     name = task.name.removeprefix(HARNESS_PREFIX)
-    return HarnessTask(task, load_harness_tasks(name, [LOSS, *BENCHMARKS], _unknown_task(name)))
+    parts = load_harness_tasks(name, [LOSS, *BENCHMARKS], _unknown_task(name))
+    if all(part.OUTPUT_TYPE != "generate_until" for part in parts.values()):
+        _refuse_options(task, "max_tokens")
+    if all(part.OUTPUT_TYPE == "loglikelihood_rolling" for part in parts.values()):
+        _refuse_options(task, "chat")
+    return HarnessTask(task, parts)
 
 
 def _unknown_task(name: str) -> str:
@@ -191,7 +251,6 @@ def _refuse_options(task: Task, *keys: str) -> None:
 
 
 def _open_loss(task: Task) -> LossTask:
-    _refuse_options(task, "shots", "chat")
     if task.path:
         expand_paths([task.path])
         return LossTask(task, SourceSpec(path=task.path))
@@ -203,15 +262,12 @@ def _open_loss(task: Task) -> LossTask:
     return LossTask(task, source.model_copy(update={"limit": documents}))
 
 
-def _hub_source(task: Task, hub: str, split: str) -> SourceSpec:
-    split = task.split or split
-    return pin_or_recall(
-        SourceSpec(hub=hub, config=task.config, split=split, revision=task.revision)
-    )
+def _hub_source(task: Task, hub: str, split: str, config: str | None = None) -> SourceSpec:
+    split, config = task.split or split, task.config or config
+    return pin_or_recall(SourceSpec(hub=hub, config=config, split=split, revision=task.revision))
 
 
 def _open_examples(task: Task, protocol: Protocol) -> ExampleTask:
-    _refuse_options(task, *LAYOUT_OPTIONS)
     records, revision = _read_records(task, protocol)
     examples = protocol.read(records) if records else []
     if not examples:
@@ -219,8 +275,8 @@ def _open_examples(task: Task, protocol: Protocol) -> ExampleTask:
             f"{task.path or task.hub or protocol.hub} has no example for {task.name}. It needs a "
             "header, then a question on each row."
         )
-    if isinstance(examples[0], Choice) or examples[0].chat is None:
-        _refuse_options(task, "chat")
+    if isinstance(examples[0], Choice):
+        _refuse_options(task, "chat", "max_tokens")
     chosen(task, len(examples))
     others = len(_half(task, len(examples))) - 1
     if task.shots is not None and task.shots > others:
@@ -236,6 +292,9 @@ def _read_records(task: Task, protocol: Protocol) -> tuple[list[Record], str | N
     if task.path:
         files = expand_paths([task.path])
         return [row for file in files for row in iter_records(file, protocol.is_header)], None
-    source = _hub_source(task, task.hub or protocol.hub or "", protocol.split)
+    hub = task.hub or protocol.hub or ""
+    source = _hub_source(
+        task, hub, protocol.split, protocol.config if hub == protocol.hub else None
+    )
     rows = enumerate(cached_hub_rows(source))
     return [Record(row, str(source.hub), number) for number, row in rows], source.revision

@@ -15,7 +15,7 @@ _SETTING = re.compile(
     r"|((n|num|total|train|global)_)?(steps?|iters?|iterations?|epochs?|tokens|params|parameters)"
     r"|index|id|(run|trial|replica|round)(_id)?|total|sum|flops|time|seconds|minutes|hours"
 )
-_MORE_IS_BETTER = re.compile(r"(?<![a-z])(acc|accuracy|exact_match|f1)(?![a-z])")
+_MORE_IS_BETTER = re.compile(r"(?<![a-z])(acc|accuracy|exact_match|contains|f1)(?![a-z])")
 _LESS_IS_BETTER = re.compile(r"(?<![a-z])(loss|nll|ppl|perplexity|bpb|bits_per_byte)(?![a-z])")
 _ROUNDING = 0.03
 """How far rounded weights may miss their total."""

@@ -18,7 +18,7 @@ from treadle.text.tokenizer import Tokenizer
 
 _USUAL_METRICS = ("acc_norm", "acc", "exact_match", "loss", "nll")
 _LESS_IS_BETTER = (*TEXT_METRICS, "nll")
-_ACCURACIES = ("acc", "exact_match", "f1")
+_ACCURACIES = ("acc", "exact_match", "contains", "f1")
 
 
 def target_task(name: str, target: Target, seq_len: int, *, for_verdict: bool) -> Task:

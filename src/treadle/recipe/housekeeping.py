@@ -29,8 +29,8 @@ class Task(Section):
     """A benchmark. `NAME`, `NAME=FILE` and `NAME=hub:DATASET[:CONFIG[:SPLIT]]` are short forms."""
 
     name: str = Field(min_length=1)
-    """`loss`, `hellaswag`, `nq`, `simpleqa_wiki`, `simpleqa_wiki_nll`, an lm-eval task, or any
-    other name for your own multiple-choice or question file."""
+    """`loss`, `hellaswag`, `nq`, `simpleqa_wiki`, `simpleqa_wiki_nll`, `gsm8k`, an lm-eval task,
+    or any other name for your own multiple-choice or question file."""
     label: str | None = Field(None, min_length=1)
     """The name under which the scores appear. Default: `name`."""
     path: LocalPath | None = None
@@ -54,7 +54,13 @@ class Task(Section):
     document_masking: bool | None = None
     """For `loss`: attend only within each document. Default: as in the model's run, else false."""
     chat: bool | None = None
-    """For your own questions: ask through the chat template. Default: if the model has one."""
+    """Ask through the chat template. Default: for `gsm8k` and your own questions if the model has
+    one, and not for lm-eval's tasks."""
+    max_tokens: Annotated[Count | None, Added(2, before=None)] = None
+    """The most tokens in a reply, with its reasoning. Default: the task's own."""
+    version: Annotated[Literal[1, 2], Added(2, before=1)] = 2
+    """Of the scoring rules. Under 1, whole replies to your own questions are judged as for `nq`,
+    and `gsm8k` is no built-in task."""
 
     @model_validator(mode="before")
     @classmethod

@@ -137,9 +137,11 @@ def preflight(
     return prepared
 
 
-def edition_at(*places: Path | None) -> int:
+def edition_at(out: Path | None, continue_from: Path | None = None) -> int:
     """The edition of the defaults that the first of these runs or checkpoints started with."""
-    for path in filter(None, places):
+    if out:  # This is the first look into it, and what it holds may be anything.
+        RunFolder(out).require_usable()
+    for path in filter(None, (out, continue_from)):
         folder = RunFolder(path)
         if is_checkpoint(path):
             return open_checkpoint(path).recipe.defaults

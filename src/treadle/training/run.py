@@ -42,7 +42,6 @@ def train(
     if stop_at is not None and stop_at < 1:
         raise InputError(f"--stop-at must be a step from 1 on, not {stop_at}.")
     folder = RunFolder(Path(out).expanduser().absolute())
-    folder.require_usable()
     earlier = None if continue_from is None else Path(continue_from).expanduser().absolute()
     recipe = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
     if recipe.train.device in ("cuda", "mps") and not folder.result.exists():
