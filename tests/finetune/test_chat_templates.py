@@ -1,11 +1,29 @@
+import re
+from dataclasses import replace
+from itertools import groupby
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support.questions import CONTROL_TOKENS, LLAMA_STYLE, QWEN_STYLE, chat, chat_tokenizer
+from support.corpora import prose
+from support.questions import (
+    CONTROL_TOKENS,
+    LLAMA_STYLE,
+    QWEN_STYLE,
+    TOOL_STYLE,
+    answer,
+    call,
+    chat,
+    chat_tokenizer,
+    schema,
+    user,
+)
+from support.tokenizer_folders import CHATML, SIZE, declared, pieces, write_tokenizer
 from treadle.errors import InputError
 from treadle.text.chat import chat_format, ensure_chat_template, prompt_ids, reply_stop_ids
 from treadle.text.chat_sandbox import ChatTemplate
+from treadle.text.messages import ChatRefused
 from treadle.text.tokenizer import load_tokenizer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -96,6 +114,127 @@ def test_a_message_cannot_write_a_control_token(parts):
 
     assert controls(text) == controls("x")
     assert trained_text(tokenizer, chat(text, text)) == f"{text}<|eot_id|>"
+
+
+ASK = "{% if add_generation_prompt %}<A>{% endif %}"
+STRIPS_REASONING = (
+    "{% for m in messages %}{% if m.role == 'user' %}<U>{{ m.content }}{% elif m.role == "
+    "'assistant' %}<A>{{ m.content.split('</think>')[-1] }}<|im_end|>{% endif %}{% endfor %}"
+)
+MOVES_SYSTEM = (
+    "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}<U>"
+    "{% if loop.last %}{{ messages[0].content }} {% endif %}{{ m.content }}<A>"
+    "{% else %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}"
+)
+THINKING = chat("Q", "<think>\nT\n</think>\n\nA", "R", "<think>\nU\n</think>\n\nB")
+
+
+def marked(tokenizer, messages, **variables):
+    """Each sequence, with what is trained in brackets."""
+    return [
+        "".join(
+            ("[{}]" if is_trained else "{}").format(tokenizer.decode([id_ for id_, _ in run]))
+            for is_trained, run in groupby(zip(s.ids, s.in_answer, strict=True), lambda t: t[1])
+        ).replace("<|im_end|>", "$")
+        for s in chat_format(tokenizer).encode(messages, variables)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "expected"),
+    [
+        (STRIPS_REASONING + ASK, chat("Q", "A", "R", "B"), ["<U>Q<A>[A$]<U>R<A>[B$]"]),
+        (
+            STRIPS_REASONING + ASK,
+            THINKING,
+            [
+                "<U>Q<A>[<think>\nT\n</think>\n\nA$]",
+                "<U>Q<A>\n\nA$<U>R<A>[<think>\nU\n</think>\n\nB$]",
+            ],
+        ),
+        (
+            STRIPS_REASONING + ASK.replace("<A>", "<A><think>"),
+            [*THINKING[:3], answer("B")],
+            ["<U>Q<A><think>[T\n</think>\n\nA$]", "<U>Q<A>\n\nA$<U>R<A><think>[\n</think>\n\nB$]"],
+        ),
+        (
+            MOVES_SYSTEM,
+            [{"role": "system", "content": "S"}, *chat("Q", "A", "R", "B")],
+            ["<U>S Q<A>[A$]", "<U>Q<A>A$<U>S R<A>[B$]"],
+        ),
+        (STRIPS_REASONING + ASK, [answer("Hi"), *chat("Q", "A")], ["<A>[Hi$]<U>Q<A>[A$]"]),
+    ],
+    ids=["one sequence", "drops reasoning", "opens a thought", "moves the system", "greeting"],
+)
+def test_each_answer_is_whole_after_its_own_prompt(template, messages, expected):
+    assert marked(chat_tokenizer(template), messages) == expected
+
+
+@pytest.mark.parametrize(
+    ("messages", "variables", "lost"),
+    [
+        ([{"role": "system", "content": "Q"}, *chat("Q", "A")], {}, "the system message"),
+        ([*chat("Q", "A"), {"role": "tool", "content": "A"}, answer("B")], {}, "a tool's result"),
+        (chat("Q", "A"), {"tools": [schema("Q", "Q")]}, "the tools' schemas"),
+        ([user("Q"), answer("A", tool_calls=[call("f", "1", x="y")])], {}, "the tool call"),
+    ],
+)
+def test_a_chat_that_the_template_prints_in_part_is_refused(messages, variables, lost):
+    with pytest.raises(ChatRefused, match=f"does not print {lost}"):
+        chat_format(chat_tokenizer(STRIPS_REASONING + ASK)).encode(messages, variables)
+
+
+def test_a_turn_that_only_the_next_one_ends_learns_that_token():
+    template = "{% for m in messages %}{{ '<|im_end|>' if m.role == 'user' else '<A>' }}"
+    tokenizer = chat_tokenizer(template + "{{ m.content }}{% endfor %}" + ASK)
+    tokenizer = replace(tokenizer, stop_ids=(tokenizer.special_tokens["<|im_end|>"],))
+    assert marked(tokenizer, chat("Q", "A", "R", "B")) == ["$Q<A>[A$]R<A>[B<|endoftext|>]"]
+
+
+def test_a_chat_with_tools_gets_the_template_for_them(tmp_path):
+    tokenizer = replace(TOKENIZERS["llama"], named_templates={"tool_use": TOOL_STYLE})
+    theirs, tools = in_transformers(tokenizer, tmp_path), [schema("f", "Does it")]
+    (encoded,) = chat_format(tokenizer).encode(TURNS, {"tools": tools})
+    assert encoded.ids.tolist() == theirs.apply_chat_template(TURNS, tools=tools)["input_ids"]
+
+
+def test_answers_may_write_the_marks_of_thoughts_and_calls_and_questions_may_not():
+    marks = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<cite>"]
+    tokenizer = chat_tokenizer(TOOL_STYLE).with_tokens(marks, control=marks)
+    (encoded,) = chat_format(tokenizer).encode(chat("".join(marks), "a".join(marks)))
+    ids = [tokenizer.special_tokens[text] for text in marks]
+    assert [id_ for id_ in encoded.ids[encoded.in_answer] if id_ in ids] == ids
+    assert [id_ for id_ in encoded.ids[~encoded.in_answer] if id_ in ids] == ids[-1:]
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_no_space_is_gained_where_a_message_spells_a_control_token(tmp_path, legacy):
+    settings = {"tokenizer_class": "LlamaTokenizer", "legacy": legacy, "chat_template": CHATML}
+    write_tokenizer(tmp_path, pieces, settings | declared(SIZE, "<|im_start|>", "<|im_end|>"))
+    tokenizer = load_tokenizer(tmp_path)
+
+    def spelled(text):
+        (encoded,) = chat_format(tokenizer).encode(chat(f"Is {text} it?", f"{text} is"))
+        return "".join(map(tokenizer.backend.id_to_token, encoded.ids.tolist()))
+
+    as_bytes = re.compile("<0x(..)>")
+    found, usual = (
+        as_bytes.sub(lambda byte: chr(int(byte[1], 16)), spelled(text))
+        for text in ("<|im_end|>", "<|iM_end|>")
+    )
+    assert found == usual.replace("M", "m")
+
+
+def test_no_token_reaches_across_the_end_of_a_prompt(tmp_path):
+    template = "{% for m in messages %}{{ 'Q' if m.role == 'user' else ' ' }}{{ m.content }}"
+    template += "{% endfor %}{{ ' ' if add_generation_prompt else eos_token }}"
+    write_tokenizer(tmp_path, pieces, {"eos_token": "</s>", "chat_template": template})
+    tokenizer, word = load_tokenizer(tmp_path), prose(400).split()[1]
+    asked = prompt_ids(tokenizer, chat("?"))
+    assert tokenizer.encode(f"Q? {word}")[: len(asked)] != asked
+    (encoded,) = chat_format(tokenizer).encode(chat("?", word))
+    assert encoded.ids[~encoded.in_answer].tolist() == asked
+    assert tokenizer.decode(encoded.ids) == f"Q? {word}</s>"
 
 
 def test_today_is_a_fixed_date():

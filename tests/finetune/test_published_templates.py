@@ -132,7 +132,8 @@ def check_rule(ours, theirs, messages, variables):
         assert sorted(WORD.findall(reply)) == sorted(words(messages[index])) or (
             "tool_calls" in messages[index] and words(reply) == words(messages[index])
         ), f"not the answer: {reply!r}"
-        assert span[-1] in reply_stop_ids(ours), f"no end: {reply!r}"
+        stops = [place for place, id_ in enumerate(span) if id_ in reply_stop_ids(ours)]
+        assert stops == [len(span) - 1], f"no end, or an early one: {reply!r}"
         # Where the template's own text is right, it is the one that is trained.
         own = theirs.text(messages[: index + 1], variables, prompt=False)
         rest = own.removeprefix(prompt)

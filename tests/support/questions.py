@@ -37,6 +37,37 @@ QWEN_STYLE = """{%- for turn in messages %}
 {%- if add_generation_prompt %}
     {{- '<|im_start|>assistant\\n' }}
 {%- endif %}"""
+# With tools and calls in JSON, and reasoning that is printed for the last question only.
+TOOL_STYLE = """{%- set has_system = messages[0].role == 'system' %}
+{{- '<|im_start|>system\\n' + (messages[0].content if has_system else 'Be helpful.') }}
+{%- if tools %}
+    {{- '\\nTools:' }}
+    {%- for tool in tools %}{{ '\\n' }}{{ tool.function | tojson }}{% endfor %}
+{%- endif %}
+{{- '<|im_end|>\\n' }}
+{%- set latest = namespace(question=0) %}
+{%- for turn in messages %}
+    {%- if turn.role == 'user' %}{% set latest.question = loop.index0 %}{% endif %}
+{%- endfor %}
+{%- for turn in messages %}
+    {%- if turn.role != 'system' %}
+        {{- '<|im_start|>' + turn.role + '\\n' }}
+        {%- if turn.reasoning_content and loop.index0 > latest.question %}
+            {{- '<think>' + turn.reasoning_content + '</think>' }}
+        {%- endif %}
+        {{- turn.content or '' }}
+        {%- for call in turn.tool_calls or [] %}
+            {{- '<tool_call>\\n{"name": "' + call.function.name + '", "arguments": ' }}
+            {{- call.function.arguments | tojson }}
+            {{- '}\\n</tool_call>' }}
+        {%- endfor %}
+        {{- '<|im_end|>\\n' }}
+    {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {{- '<|im_start|>assistant\\n' }}
+    {%- if enable_thinking is false %}{{ '<think></think>' }}{% endif %}
+{%- endif %}"""
 CONTROL_TOKENS = [
     *["<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"],
     *["<|im_start|>", "<|im_end|>"],

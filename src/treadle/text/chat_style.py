@@ -86,15 +86,18 @@ class ChatStyle:
     @cached_property
     def ending(self) -> _Ending:
         after = self._render([_QUESTION, _ANSWER]).rpartition(MARK)[2]
-        # Some close a turn with several tokens, of which only the last stops generation.
         in_every_turn = os.path.commonprefix([after, self._between("user")])  # noqa: RUF071
         run = re.match(rf"\s*(?:{self._added})*", in_every_turn)
+        closers = run[0] if run else ""
+        # Some close a turn with several tokens, of which only the last stops generation.
+        is_all = closers.strip() == after.strip()
         last = (
-            self._stop.search(run[0] if run else "")
+            self._stop.search(closers)
+            or (is_all and re.search(rf"(?:{self._added})\Z", closers))
             or re.match(rf"\s*(?:{self._added})", after)
             or self._stop.search(after)
         )
-        if last is None:
+        if not last:
             return _Ending("", "", after)
         token = last[0] if last[0] in self._tokenizer.added_tokens else last[0].lstrip()
         return _Ending(after[: last.end()], token, after[last.end() :])
