@@ -57,6 +57,11 @@ def is_manifest(path: Path, known_version: int, key: str) -> bool:
         return False
 
 
+def is_output(path: Path) -> bool:
+    """Whether treadle wrote `path`, whatever has become of it since."""
+    return _record_path(path).exists()
+
+
 def is_unchanged(path: Path) -> bool:
     """Whether `path` is just as treadle wrote it there."""
     recorded = _recorded(path)

@@ -16,6 +16,10 @@ from treadle.ownership import is_manifest, is_unchanged, require_free, write_out
 RESULT_FORMAT = 1
 _RECIPE_HEADER = "# Written by treadle, with every default resolved."
 _NUMBERED = ("evals/step-*", "probe/step-*", "profile/step-*", "earlier/steps-*")
+_OWN_NAMES = re.compile(
+    r"recipe\.yaml|(metrics|held_out)\.jsonl|(result|samples)\.json|answers\.csv|report\.html|model"
+    r"|tokenizer|checkpoints|evals|probe|profile|earlier|tensorboard|wandb|kept-\d+"
+)
 Status = Literal["finished", "stopped", "diverged", "failed"]
 
 
@@ -129,6 +133,10 @@ class RunFolder:
             return True
         was_killed = (self.path / LOCK_NAME).exists() and not self.result.exists()
         return was_killed and not any(path.exists() for path in self.final_outputs)
+
+    def owns(self, name: str) -> bool:
+        """Whether this is a run, and `name` one of the files and folders that a run writes."""
+        return bool(_OWN_NAMES.fullmatch(name)) and self.recipe.is_file() and self.holds_run()
 
     def require_usable(self) -> None:
         """Refuse a folder that holds no run, but files under a run's names."""

@@ -9,9 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.corpora import prose, write_jsonl
-from treadle.data.documents import read_passages, read_records
+from treadle.data.documents import read_passages, read_records, text_files
+from treadle.data.formats import ReadOptions
 from treadle.data.inputs import expand_paths
 from treadle.data.passages import cut_document
+from treadle.data.survey import survey
 from treadle.data.tables import json_rows
 from treadle.errors import InputError
 
@@ -22,7 +24,7 @@ JSON_VALUES = st.recursive(
 
 
 def read_documents(inputs):
-    return [passage.text for passage in read_passages(expand_paths(inputs))]
+    return [passage.text for passage in read_passages(text_files(survey(inputs)))]
 
 
 def test_every_format_gives_the_same_documents(tmp_path):
@@ -115,7 +117,8 @@ def test_an_array_reads_alike_wherever_its_chunks_end(tmp_path_factory, rows, in
 
 def test_records_keep_their_other_fields(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"body": "b", "score": 3}')
-    [document] = read_records([tmp_path], "body")
+    options = ReadOptions("body")
+    [document] = read_records(text_files(survey([tmp_path], options)), options)
     assert (document.text, document.record["score"]) == ("b", 3)
 
 

@@ -71,7 +71,7 @@ def test_separators_and_encodings(tmp_path, delimiter, encoding):
 )
 def test_windows_code_pages_are_read_and_named(tmp_path, capsys, encoding, pair):
     assert chats(write_csv(tmp_path / "qa.csv", [pair], encoding=encoding)) == [chat(*pair)]
-    assert encoding in capsys.readouterr().err
+    assert "name its `encoding`" in capsys.readouterr().err
 
 
 def test_rows_have_the_numbers_that_the_spreadsheet_shows(tmp_path):
@@ -175,7 +175,7 @@ def test_quotes_are_text_in_a_plain_tsv(tmp_path):
         ("a.csv", b"question,answer\n", "has no rows"),
         ("a.csv", b"", "has no rows"),
         ("a.csv", "q,a\néééééé,y\n".encode() + b"caf\xe9,y\n", "changes its encoding near.*caf"),
-        ("a.csv", "q,a\n中国的首都,北京\n".encode("gbk"), "code page cannot be told"),
+        ("a.csv", b"q,a\n\0\0\1\0\0\xff\0", "Name its `encoding`"),
         ("a.csv", b"PK\x03\x04", "is not text"),
         ("a.xlsx", b"question,answer", "not a readable xlsx"),
         ("a.parquet", b"question,answer", "not a readable Parquet"),

@@ -16,11 +16,13 @@ from treadle.cli.output import show as show_result
 from treadle.cli.slurm_options import NO_SLURM, SlurmFlags, submit_and_show
 from treadle.data.examples.inspection import inspect_examples
 from treadle.data.examples.source import longest_row
+from treadle.data.formats import ReadOptions
 from treadle.data.inspection import inspect_text, inspect_tokens
 from treadle.data.manifest import Manifest
-from treadle.data.prepare import finished, plan_parts, prepare_parts
+from treadle.data.prepare import choose_bos, finished, plan_parts, prepare_parts
+from treadle.data.remarks import collected
 from treadle.data.shard_writer import Encoder
-from treadle.data.text_sources import kind_of, source_files
+from treadle.data.text_sources import kind_of
 from treadle.data.train_tokenizer import DEFAULT_CHARACTERS, train_tokenizer
 from treadle.errors import InputError
 from treadle.launch.slurm.prepare import prepare_job
@@ -41,6 +43,8 @@ def tokenizer(
     vocab_size: str,
     out: Path,
     field: str | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
     max_characters: str = str(DEFAULT_CHARACTERS),
     json: JsonFlag = False,
 ) -> None:
@@ -56,11 +60,17 @@ def tokenizer(
         The folder to write.
     field
         The key or column that holds the text. Default: text, else content.
+    encoding
+        That of the text files, such as cp1254. Default: UTF-8, else the one that is detected.
+    sheet
+        The sheet of an xlsx file. Default: each visible one that has the columns.
     max_characters
         Learn from at most this much text, taken from each file by its size.
     """
     size, budget = _count("--vocab-size", vocab_size), _count("--max-characters", max_characters)
-    trained = train_tokenizer(inputs, size, out, field=field, max_characters=budget)
+    options = _read_options(inputs, field, encoding, sheet)
+    with collected(shown=True):
+        trained = train_tokenizer(inputs, size, out, options=options, max_characters=budget)
     result = {"path": out, "vocab_size": trained.vocab_size, "eos_id": trained.eos_id}
     show_result(result, f"A tokenizer of {trained.vocab_size:,} tokens is in {out}.", as_json=json)
 
@@ -72,8 +82,10 @@ def prepare(
     tokenizer: str,
     out: Path,
     field: str | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
     limit: str | None = None,
-    bos: bool = False,
+    bos: bool | None = None,
     eos: bool = True,
     eos_id: int | None = None,
     shard: str | None = None,
@@ -86,17 +98,21 @@ def prepare(
     Parameters
     ----------
     inputs
-        Text, JSONL (also .gz and .zst) or Parquet files, folders or globs.
+        Text, JSONL (also compressed), Parquet or Arrow files, folders or globs.
     tokenizer
         A folder, file or hub id, or `bytes`.
     out
         The folder to write.
     field
         The key or column that holds the text. Default: text, else content.
+    encoding
+        That of the text files, such as cp1254. Default: UTF-8, else the one that is detected.
+    sheet
+        The sheet of an xlsx file. Default: each visible one that has the columns.
     limit
         Use at most this many documents.
     bos
-        Put BOS before each document.
+        Put BOS before each document. Default: if the tokenizer adds one.
     eos
         Put EOS after each document.
     eos_id
@@ -112,20 +128,29 @@ def prepare(
     if eos_id is not None and not eos:
         raise InputError("--eos-id has no effect with --no-eos. Leave one of them out.")
     documents = None if limit is None else _count("--limit", limit)
-    parts = plan_parts(inputs, out, field, documents)
-    encoder = Encoder.of(load_tokenizer(tokenizer), bos=bos, eos=eos, eos_id=eos_id)
-    if options is None or finished(parts, encoder, out):
-        _show_prepared(prepare_parts(parts, encoder, out, _share(shard or "0/1")), out, json)
-        return
+    with collected(shown=True):
+        parts = plan_parts(inputs, out, _read_options(inputs, field, encoding, sheet), documents)
+        loaded = load_tokenizer(tokenizer)
+        bos = choose_bos(bos, loaded, out)
+        encoder = Encoder.of(loaded, bos=bos, eos=eos, eos_id=eos_id)
+        if options is None or finished(parts, encoder, out):
+            _show_prepared(prepare_parts(parts, encoder, out, _share(shard or "0/1")), out, json)
+            return
     for part in parts[:1]:  # A wrong field should not wait in the queue to be found.
         next(part.passages(), None)
     is_local = tokenizer != "bytes" and encoder.tokenizer.revision is None
-    flags = {"field": field, "limit": documents, "eos-id": eos_id}
+    flags = {
+        "field": field,
+        "encoding": encoding,
+        "sheet": sheet,
+        "limit": documents,
+        "eos-id": eos_id,
+    }
     arguments = [
         *map(_absolute, inputs),
         f"--tokenizer={_absolute(tokenizer) if is_local else tokenizer}",
         *(f"--{flag}={value}" for flag, value in flags.items() if value is not None),
-        *["--bos"] * bos,
+        "--bos" if bos else "--no-bos",
         *["--no-eos"] * (not eos),
     ]
     job = prepare_job(arguments, out, 1 if shards is None else shards, options)
@@ -140,6 +165,8 @@ def inspect(
     tokenizer: Annotated[str | None, Parameter(alias="--model")] = None,
     kind: Literal["auto", "text", "tokens", "examples"] = "auto",
     field: str | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
     dtype: Literal["uint16", "uint32"] | None = None,
     limit: str | None = None,
     question: str | None = None,
@@ -167,6 +194,10 @@ def inspect(
         What the files hold.
     field
         The key or column that holds the text.
+    encoding
+        That of the text files, such as cp1254. Default: UTF-8, else the one that is detected.
+    sheet
+        The sheet of an xlsx file. Default: each visible one that has the columns.
     dtype
         The type of the ids in token files without a header.
     limit
@@ -196,16 +227,17 @@ def inspect(
     columns = {"question": question, "answer": answer, "context": context, "system": system}
     keys = {"kind": kind, "field": field, "dtype": dtype, "limit": limit, "loss_on": loss_on}
     keys |= {"ignore": ignore, "chat_template_kwargs": template_variables(chat_template_kwargs)}
+    keys |= {"encoding": encoding, "sheet": sheet}
     spec = validate(SourceSpec, {"path": inputs, **keys, **columns}, folder=None, origin="inspect")
-    files = source_files(spec)
     loaded = load_tokenizer(tokenizer) if tokenizer else None
-    holds = kind_of(spec, files)
+    holds = kind_of(spec)
     if chat_template and not (loaded and holds == "examples"):
         raise InputError("--chat-template needs --model, and questions or chats to apply to.")
     if holds == "examples":
         loaded = loaded and with_template_of(loaded, chat_template)
         length = seq_len or _longest_row(tokenizer)
-        examples = inspect_examples(spec, loaded, length, show)
+        with collected(shown=True):
+            examples = inspect_examples(spec, loaded, length, show)
         if json:
             show_result(examples.as_dict(), "", as_json=True)
         else:
@@ -213,10 +245,18 @@ def inspect(
         return
     if seq_len is not None:
         raise InputError("--seq-len applies only to examples. Leave it out.")
-    found = (inspect_tokens if holds == "tokens" else inspect_text)(spec, files, loaded, show)
+    with collected(shown=True):
+        found = (inspect_tokens if holds == "tokens" else inspect_text)(spec, loaded, show)
     result = asdict(found)
     result |= result.pop("figures")
     show_result(result, describe_text(found), as_json=json)
+
+
+def _read_options(
+    inputs: list[str], field: str | None, encoding: str | None, sheet: str | None
+) -> ReadOptions:
+    keys = {"path": inputs, "field": field, "encoding": encoding, "sheet": sheet}
+    return ReadOptions.of(validate(SourceSpec, keys, folder=None, origin="the command"))
 
 
 def _longest_row(model: str | None) -> int:

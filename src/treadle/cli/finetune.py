@@ -25,6 +25,8 @@ def finetune(
     loss_on: LossOn | None = None,
     max_left_out: float | None = None,
     loop_drills: float | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
     limit: int | None = None,
     config: str | None = None,
     split: str | None = None,
@@ -66,6 +68,10 @@ def finetune(
         The part of the rows, up to 1, that may be unusable. Default: a fifth.
     loop_drills
         The part of the examples, up to 1, that also teach the model to leave a loop.
+    encoding
+        That of the file, such as cp1254. Default: UTF-8, else the one that is detected.
+    sheet
+        The sheet of an xlsx file. Default: each visible one that has the columns.
     limit
         Use only the first this many examples.
     config
@@ -85,6 +91,7 @@ def finetune(
     source |= {"ignore": ignore, "chat_template_kwargs": template_variables(chat_template_kwargs)}
     if chat_template:
         overrides = (f"chat_template={chat_template}", *overrides)
+    source |= {"encoding": encoding, "sheet": sheet}
     given = {key: value for key, value in source.items() if value is not None}
     recipe = finetune_recipe(model, file, overrides, given, edition_at(out.expanduser()))
     return run_recipe(recipe, out, nproc=nproc, stop_at=stop_at, slurm=slurm, as_json=json)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 from treadle.console import warn
@@ -16,14 +16,19 @@ from treadle.data.examples.source import (
 )
 from treadle.data.held_out import Withheld, hold_out_all, hold_out_part
 from treadle.data.hub_datasets import pin
+from treadle.data.inputs import total_bytes
 from treadle.data.manifest import TOKENIZER, find_manifest
+from treadle.data.remarks import collected
 from treadle.data.rows import Source
 from treadle.data.shuffle import window_extents
+from treadle.data.source_records import survey_source
+from treadle.data.summary import describe_examples, describe_held_out, describe_text, first_lines
 from treadle.data.text_sources import (
     kind_of,
     open_text,
     source_files,
 )
+from treadle.data.token_files import closer_digests
 from treadle.data.token_source import Text, TokenSource
 from treadle.errors import InputError, RecipeError
 from treadle.recipe.data import Data, SourceSpec
@@ -32,6 +37,7 @@ from treadle.text.chat import ensure_chat_template
 from treadle.text.tokenizer import Tokenizer
 
 VALIDATION, TEST = "validation", "test"
+_MOST_HASHED_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,10 @@ class Corpus:
     """Overrides that record the commits of hub datasets, and the choice of BOS, in the recipe."""
     has_bos: bool | None
     """Whether documents begin with BOS. Examples and others' token files do not tell."""
+    checks: dict[str, str]
+    """Closer hashes of large token files than their fingerprints are. A checkpoint keeps them."""
+    summary: list[str]
+    """Lines that say what was read from each source, and what was not."""
 
     def for_prompts(self, tokenizer: Tokenizer, *, from_scratch: bool) -> Tokenizer:
         """The tokenizer to store with the model, so that prompts begin as its training text did.
@@ -64,6 +74,12 @@ class Corpus:
 
 def open_corpus(recipe: Recipe, tokenizer: Tokenizer) -> Corpus:
     """Check the data, tokenize what is raw and not yet cached, and set held-out text aside."""
+    with collected() as remarks:
+        corpus = _open_corpus(recipe, tokenizer)
+    return replace(corpus, summary=[*corpus.summary, *first_lines(remarks)])
+
+
+def _open_corpus(recipe: Recipe, tokenizer: Tokenizer) -> Corpus:
     data = recipe.data
     vocab_size = _vocab_size(data, tokenizer, recipe.model.vocab_size)
     keys = {name: f"data.sources.{name}" for name in data.sources}
@@ -73,13 +89,13 @@ def open_corpus(recipe: Recipe, tokenizer: Tokenizer) -> Corpus:
     for key, spec in specs.items():  # Find every wrong path before tokenizing anything.
         with _about(key):
             specs[key] = pin(spec)
-            holds[key] = _holds(specs[key], data)
+            holds[key] = kind_of(specs[key], data.cache_dir)
     expects_bos = data.bos is None and bool(recipe.model.from_ and tokenizer.adds_bos)
     data = data.model_copy(update={"bos": data.bos or (expects_bos and "text" in holds.values())})
-    texts = {}
+    texts, remarks = {}, {}
     for key in (key for key in specs if holds[key] != "examples"):
-        with _about(key):
-            texts[key] = open_text(specs[key], data, tokenizer, vocab_size)
+        with _about(key), collected() as remarks[key]:
+            texts[key] = open_text(specs[key], data, tokenizer, vocab_size, holds[key])
             if expects_bos:
                 _check_has_bos(texts[key])
     _check_text_options(data, texts, is_raw="text" in holds.values())
@@ -124,6 +140,22 @@ def open_corpus(recipe: Recipe, tokenizer: Tokenizer) -> Corpus:
 
     named_validation, test = whole(VALIDATION), whole(TEST)
     warn_about_shared_questions([*sources.values()], [*named_validation.values(), *test.values()])
+
+    summary = []
+    trained = {key: sources[name] for name, key in keys.items()}
+    held_parts = {keys[name]: part for name, part in validation.items()}
+    for key, spec in specs.items():
+        part = held_parts.get(key)
+        if key in texts:
+            read = describe_text(spec, texts[key], holds[key])
+        else:
+            name = key.removeprefix("data.").removeprefix("sources.")
+            spec = of_examples[name] if key in trained else spec
+            files = [] if spec.hub else survey_source(spec, data.cache_dir).as_examples()
+            main = trained[key] if key in trained else (named_validation | test)[name]
+            read = describe_examples(spec, files, [main, part])
+        summary.append(f"{key}: {read}{describe_held_out(part)}.")
+        summary += [f"  {line}" for line in first_lines(remarks.get(key, ()))]
     return Corpus(
         sources,
         _shares(data, sources),
@@ -134,6 +166,8 @@ def open_corpus(recipe: Recipe, tokenizer: Tokenizer) -> Corpus:
         pins={f"{key}.revision": spec.revision for key, spec in specs.items() if spec.revision}
         | {"data.bos": data.bos or (expects_bos and _has_bos([*texts.values()]) is True)},
         has_bos=_has_bos([texts[key] for key in keys.values() if key in texts]),
+        checks=_checks({key: texts[key] for key in texts if holds[key] == "tokens"}, data),
+        summary=summary,
     )
 
 
@@ -142,9 +176,9 @@ def open_held_out(
 ) -> Source:
     """All of `spec`, to be scored. `vocab_size` is the model's, if it exceeds the tokenizer's."""
     spec = pin(spec)
-    if _holds(spec, data) == "examples":
+    if (holds := kind_of(spec, data.cache_dir)) == "examples":
         return open_all_examples(spec, data, tokenizer)
-    text = open_text(spec, data, tokenizer, _vocab_size(data, tokenizer, vocab_size))
+    text = open_text(spec, data, tokenizer, _vocab_size(data, tokenizer, vocab_size), holds)
     return _held_out_rows(text, data)
 
 
@@ -152,7 +186,9 @@ def prepared_tokenizer(recipe: Recipe) -> str | None:
     """The folder of the tokenizer that prepared the first source that `prepare` wrote."""
     for spec in recipe.data.sources.values():
         with suppress(InputError):  # A plan needs no data.
-            pairs = (p for p in source_files(spec, recipe.data) if p.suffix in (".bin", ".idx"))
+            pairs = (
+                p for p in source_files(spec, recipe.data.cache_dir) if p.suffix in (".bin", ".idx")
+            )
             for folder in dict.fromkeys(path.parent for path in pairs):
                 if find_manifest(folder):
                     return str(folder / TOKENIZER)
@@ -183,15 +219,23 @@ def _about(key: str) -> Iterator[None]:
         raise type(error)(f"{key}: {error}") from error
 
 
-def _holds(spec: SourceSpec, data: Data) -> str:
-    return kind_of(spec, source_files(spec, data), data.cache_dir)
+def _checks(texts: Mapping[str, Text], data: Data) -> dict[str, str]:
+    """`prepare`'s own files have checksums. Others are hashed whole, if that is quickly done."""
+    foreign = {key: [f for f in text.files if not f.manifest] for key, text in texts.items()}
+    size = total_bytes(file.path for files in foreign.values() for file in files)
+    whole = size <= _MOST_HASHED_BYTES
+    return {
+        f"{key} (by its {how})": digest
+        for key, files in foreign.items()
+        for how, digest in closer_digests(files, data.cache_dir, whole=whole).items()
+    }
 
 
 def _less_held_out_files(spec: SourceSpec, data: Data) -> SourceSpec:
     """A folder or glob of examples, without the files that are named as held out."""
     held_out = (other for other in (data.validation, data.test) if other)
-    named = {path.resolve() for other in held_out for path in source_files(other, data)}
-    files = source_files(spec, data)
+    named = {path.resolve() for other in held_out for path in source_files(other, data.cache_dir)}
+    files = [] if spec.hub else survey_source(spec, data.cache_dir).as_examples()
     rest = [str(path) for path in files if path.resolve() not in named]
     return spec.model_copy(update={"path": rest}) if 0 < len(rest) < len(files) else spec
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from treadle.data.cache import cache_folder
-from treadle.data.documents import record_text
+from treadle.data.documents import name_other_fields, record_text
 from treadle.data.kept_rows import Rows, kept_rows
 from treadle.data.memos import remembered
 from treadle.errors import InputError, TreadleError
@@ -69,9 +69,12 @@ def read_hub_texts(spec: SourceSpec, cache_dir: str | None) -> Iterator[str]:
     with closing(read_hub_records(spec, cache_dir)) as records:
         for number, record in enumerate(records, 1):
             try:
-                yield record_text(record, spec.field)
+                text = record_text(record, spec.field)
             except ValueError as error:
                 raise InputError(f"{spec.hub}, row {number}: {error}") from error
+            if number == 1:
+                name_other_fields(record, spec.field)
+            yield text
 
 
 def discard_download(spec: SourceSpec, cache_dir: str | None) -> None:

@@ -3,17 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from treadle.data.manifest import TOKENIZER, find_manifest
-from treadle.data.parts import file_parts
 from treadle.data.shard_writer import Encoder
-from treadle.data.text_sources import open_tokens, refuse_keys
+from treadle.data.text_sources import open_tokens, source_files, text_parts
 from treadle.data.token_source import Text
-from treadle.recipe.data import EXAMPLE_KEYS, SourceSpec
+from treadle.recipe.data import SourceSpec
 from treadle.text.tokenizer import Tokenizer, load_tokenizer
 
 _SAMPLE_TOKENS, _SEARCHED_TOKENS = 4096, 1 << 22
@@ -32,11 +30,9 @@ class Inspection:
     """The tokens of the samples, if a tokenizer is known."""
 
 
-def inspect_text(
-    spec: SourceSpec, files: list[Path], tokenizer: Tokenizer | None, show: int
-) -> Inspection:
-    refuse_keys(spec, ["dtype", *EXAMPLE_KEYS], "raw text")
-    passages = (p for part in file_parts(files, spec.field, spec.limit) for p in part.passages())
+def inspect_text(spec: SourceSpec, tokenizer: Tokenizer | None, show: int) -> Inspection:
+    parts = text_parts(spec)
+    passages = (passage for part in parts for passage in part.passages())
     encoded = (
         Encoder.of(tokenizer, eos=tokenizer.eos_id is not None).encode_all(passages)
         if tokenizer
@@ -52,15 +48,15 @@ def inspect_text(
         count += passage.opens
         text_bytes += len(passage.text.encode())
         tokens += len(ids)
-    figures = {"files": len(files), "text_bytes": text_bytes, "tokens": tokens or None}
+    files = sum(len(part.files) for part in parts)
+    figures = {"files": files, "text_bytes": text_bytes, "tokens": tokens or None}
     return Inspection(
         "text", count, "documents", figures, samples, sample_ids if tokenizer else None
     )
 
 
-def inspect_tokens(
-    spec: SourceSpec, files: list[Path], tokenizer: Tokenizer | None, show: int
-) -> Inspection:
+def inspect_tokens(spec: SourceSpec, tokenizer: Tokenizer | None, show: int) -> Inspection:
+    files = source_files(spec)
     folder = next((path.parent for path in files if path.suffix in (".bin", ".idx")), None)
     manifest = find_manifest(folder) if folder else None
     if tokenizer is None and folder and manifest:
@@ -68,7 +64,7 @@ def inspect_tokens(
     vocab_size, eos_id = (tokenizer.vocab_size, tokenizer.eos_id) if tokenizer else (None, None)
     if manifest and manifest.eos_id is not None and vocab_size:
         vocab_size = max(vocab_size, manifest.eos_id + 1)
-    text = open_tokens(spec, files, tokenizer, vocab_size, eos_id)
+    text = open_tokens(spec, tokenizer, vocab_size, eos_id)
     figures = {"files": len(text.files), "tokens": text.tokens, "dtype": text.files[0].dtype.name}
     count, unit = text.tokens, "tokens"
     if all(file.index for file in text.files):

@@ -1,6 +1,8 @@
 """The layout of a folder that `prepare` wrote."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import TypeAdapter, ValidationError
 
+from treadle.data.memos import remembered, stamps
 from treadle.errors import InputError
-from treadle.files import read_json, read_manifest, write_json
+from treadle.files import file_sha256, read_json, read_manifest, write_json
 
 FORMAT = 1
 MANIFEST, PROGRESS, TOKENIZER = "manifest.json", ".progress", "tokenizer"
@@ -34,8 +37,10 @@ class Manifest:
     eos_id: int | None
     dtype: str
     inputs: str
-    """A hash of the settings, and of the input files' names, sizes and times."""
+    """A hash of the settings, and of the input files' content."""
     shards: list[Shard]
+    remarks: list[str] | None = None
+    """What the readers said. Without it, `inputs` is of the files' names, sizes and times."""
 
     def totals(self) -> dict[str, int]:
         keys = ("documents", "tokens", "text_bytes")
@@ -58,6 +63,20 @@ def find_manifest(folder: Path) -> Manifest | None:
     except ValidationError as error:
         key = ".".join(map(str, error.errors()[0]["loc"]))
         raise InputError(f"{path} is damaged at {key}. Prepare the folder again.") from error
+
+
+def check_shards(folder: Path, shards: Iterable[Shard], cache_dir: str | None = None) -> None:
+    """Compare those that were touched or copied after the manifest with their checksums."""
+    written = (folder / MANIFEST).stat().st_mtime_ns
+    for shard in shards:
+        path = folder / f"{shard.name}.bin"
+        if path.stat().st_ctime_ns >= written:
+            key = ["sha256", stamps([path])]
+            if remembered(key, partial(file_sha256, path), cache_dir) != shard.sha256:
+                raise InputError(
+                    f"{path} has changed since it was prepared. Restore it, or delete {folder} "
+                    "and prepare it again."
+                )
 
 
 def write_keys(path: Path, keys: NDArray[np.uint64], lengths: NDArray[np.uint64]) -> None:

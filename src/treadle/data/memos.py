@@ -11,6 +11,7 @@ from treadle.errors import InputError
 from treadle.files import file_sha256, json_sha256, read_json, write_json
 
 T = TypeVar("T")
+_MOST_HASHED_IN_VAIN = 1 << 30
 
 
 def remembered(key: Any, find: Callable[[], T], cache_dir: str | None) -> T:
@@ -29,6 +30,13 @@ def stamps(files: Sequence[Path]) -> list[tuple[str, int, int, int]]:
     """What any write to the files changes. No program can set the last of these times back."""
     statuses = ((str(path.absolute()), path.stat()) for path in files)
     return [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in statuses]
+
+
+def version_of(files: Sequence[Path], cache_dir: str | None, *, partly_read: bool) -> Any:
+    """Their content, unless hashing it would be far more work than reading a part of them."""
+    if partly_read and sum(path.stat().st_size for path in files) > _MOST_HASHED_IN_VAIN:
+        return stamps(files)
+    return content_hash(files, cache_dir)
 
 
 def content_hash(files: Sequence[Path], cache_dir: str | None) -> str:

@@ -4,16 +4,28 @@ import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from treadle.console import note, short_count
 from treadle.data.cache import cache_folder as cache_folder
-from treadle.data.inputs import Inputs, expand_paths
-from treadle.data.manifest import MANIFEST, PROGRESS, TOKENIZER, Manifest, Shard, find_manifest
+from treadle.data.documents import text_files
+from treadle.data.formats import ReadOptions
+from treadle.data.inputs import Inputs
+from treadle.data.manifest import (
+    MANIFEST,
+    PROGRESS,
+    TOKENIZER,
+    Manifest,
+    Shard,
+    check_shards,
+    find_manifest,
+)
 from treadle.data.parts import Part, file_parts
+from treadle.data.remarks import collected, remark
 from treadle.data.shard_writer import Encoder, write_shard
-from treadle.data.token_files import holds_tokens
+from treadle.data.survey import survey
 from treadle.errors import InputError
 from treadle.files import json_sha256, read_json, write_json
 from treadle.locks import folder_lock
@@ -27,8 +39,10 @@ def prepare(
     out: Path,
     *,
     field: str | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
     limit: int | None = None,
-    bos: bool = False,
+    bos: bool | None = None,
     eos: bool = True,
     eos_id: int | None = None,
     shard: tuple[int, int] = (0, 1),
@@ -38,23 +52,41 @@ def prepare(
     With `shard=(i, n)` this call does the i-th of n shares of the work, counted from 0. The
     last one to end writes the manifest, and the others return None.
     """
-    encoder = Encoder.of(tokenizer, bos=bos, eos=eos, eos_id=eos_id)
-    return prepare_parts(plan_parts(inputs, out, field, limit), encoder, out, shard)
+    parts = plan_parts(inputs, out, ReadOptions(field, encoding, sheet), limit)
+    encoder = Encoder.of(tokenizer, bos=choose_bos(bos, tokenizer, out), eos=eos, eos_id=eos_id)
+    return prepare_parts(parts, encoder, out, shard)
 
 
-def plan_parts(inputs: Inputs, out: Path, field: str | None, limit: int | None) -> list[Part]:
+def choose_bos(bos: bool | None, tokenizer: Tokenizer, out: Path) -> bool:
+    """By default as in the folder if it is finished, and else as the tokenizer begins a text."""
+    if bos is not None:
+        return bos
+    manifest = find_manifest(out)
+    return manifest.bos_id is not None if manifest else tokenizer.adds_bos
+
+
+def plan_parts(inputs: Inputs, out: Path, options: ReadOptions, limit: int | None) -> list[Part]:
     if out.is_file():
         raise InputError(f"{out} is a file. Name a folder to write the token files in.")
-    files = expand_paths(inputs, outside=out)
-    if holds_tokens(files):
-        raise InputError(f"{files[0]}: these are token files. Name them in a recipe as they are.")
-    return file_parts(files, field, limit)
+    found = survey(inputs, options, outside=out)
+    if found.holds_tokens:
+        raise InputError(f"{found.name} holds token files. Name them in a recipe as they are.")
+    return file_parts(text_files(found), options, limit)
 
 
 def signature(parts: Sequence[Part], encoder: Encoder) -> str:
     """A hash of all that decides the tokens."""
     settings = [encoder.tokenizer.fingerprint, encoder.bos_id, encoder.eos_id]
-    return json_sha256([settings, [part.identity for part in parts]])
+    return json_sha256([settings, [part.identity() for part in parts]])
+
+
+def is_made_from(folder: Path, manifest: Manifest, parts: Sequence[Part]) -> bool:
+    """Whether a prepared folder holds the text that these parts have now."""
+    settings = [manifest.tokenizer_fingerprint, manifest.bos_id, manifest.eos_id]
+    written = (folder / MANIFEST).stat().st_mtime_ns
+    is_stamped = manifest.remarks is None
+    identities = [part.stamped(written) if is_stamped else part.identity() for part in parts]
+    return manifest.inputs == json_sha256([settings, identities])
 
 
 def prepare_parts(
@@ -80,13 +112,17 @@ def prepare_parts(
     return manifest
 
 
-def finished(parts: Sequence[Part], encoder: Encoder, out: Path) -> Manifest | None:
+def finished(
+    parts: Sequence[Part], encoder: Encoder, out: Path, cache_dir: str | None = None
+) -> Manifest | None:
     """The manifest if this very work is done. A folder that holds other work is refused."""
     manifest = find_manifest(out)
     if manifest is None:
         _refuse_other_work(out, encoder)
         return None
-    if manifest.inputs != signature(parts, encoder):
+    made_with = manifest.tokenizer_fingerprint, manifest.bos_id, manifest.eos_id
+    settings = encoder.tokenizer.fingerprint, encoder.bos_id, encoder.eos_id
+    if made_with != settings or not is_made_from(out, manifest, parts):
         raise InputError(
             f"{out} was prepared from other or since changed files, or with other settings. "
             "Choose another folder, or delete this one."
@@ -94,6 +130,9 @@ def finished(parts: Sequence[Part], encoder: Encoder, out: Path) -> Manifest | N
     for shard in manifest.shards:
         if not _is_complete(out, shard, encoder):
             raise InputError(f"{out / shard.name} is missing or cut short. Delete {out} and retry.")
+    check_shards(out, manifest.shards, cache_dir)
+    for message in manifest.remarks or ():
+        remark(message)
     return manifest
 
 
@@ -129,11 +168,23 @@ class _PartWork:
     def __init__(self, part: Part, number: int, encoder: Encoder, out: Path) -> None:
         self.part, self.encoder, self.out = part, encoder, out
         self.prefix = f"shard-{number:05d}"
-        self.signature = signature([part], encoder)
+
+    @cached_property
+    def signature(self) -> str:
+        return signature([self.part], self.encoder)
 
     def do(self, turn: int, turns: int) -> None:
         if self.shards() is not None:
             return
+        with collected() as remarks:
+            count = self._write_shards(turn, turns)
+        self._write_receipt(f"{self.prefix}-remarks", list(remarks))
+        self._write_receipt(self.prefix, count)
+
+    def remarks(self) -> list[str]:
+        return list(self._read_receipt(f"{self.prefix}-remarks") or ())
+
+    def _write_shards(self, turn: int, turns: int) -> int:
         count = 0
         for number, passages in self.part.shards():
             count += 1
@@ -143,7 +194,7 @@ class _PartWork:
                 shard = write_shard(self.out, name, passages, self.encoder)
                 self._write_receipt(name, asdict(shard))
                 note(f"Tokenized {self.part.name} into {name}: {short_count(shard.tokens)} tokens.")
-        self._write_receipt(self.prefix, count)
+        return count
 
     def shards(self) -> list[Shard] | None:
         """All of them, or None while one is missing."""
@@ -172,8 +223,9 @@ class _PartWork:
 
 def _finish(parts: Sequence[Part], encoder: Encoder, out: Path) -> Manifest | None:
     shards: list[Shard] = []
-    for number, part in enumerate(parts):
-        written = _PartWork(part, number, encoder, out).shards()
+    works = [_PartWork(part, number, encoder, out) for number, part in enumerate(parts)]
+    for work in works:
+        written = work.shards()
         if written is None:
             return None
         shards += written
@@ -194,8 +246,11 @@ def _finish(parts: Sequence[Part], encoder: Encoder, out: Path) -> Manifest | No
         encoder.dtype.name,
         signature(parts, encoder),
         shards,
+        list(dict.fromkeys(message for work in works for message in work.remarks())),
     )
     manifest.write(out)
+    for message in manifest.remarks or ():
+        remark(message)
     return manifest
 
 
@@ -203,9 +258,11 @@ def _is_shard_file(path: Path) -> bool:
     return bool(re.fullmatch(r"shard-\d{5,}-\d{5,}\.(bin|idx|keys)", path.name))
 
 
-def prepare_once(parts: Sequence[Part], encoder: Encoder, folder: Path) -> None:
+def prepare_once(
+    parts: Sequence[Part], encoder: Encoder, folder: Path, cache_dir: str | None
+) -> None:
     """Of several processes that need the same folder, one prepares it while the others wait."""
-    if not finished(parts, encoder, folder):
+    if not finished(parts, encoder, folder, cache_dir):
         with folder_lock(folder, wait=True):
-            if not finished(parts, encoder, folder):
+            if not finished(parts, encoder, folder, cache_dir):
                 prepare_parts(parts, encoder, folder)

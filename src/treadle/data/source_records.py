@@ -2,21 +2,21 @@
 
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import islice
-from pathlib import Path
 
+from treadle.data.cache import cache_folder
+from treadle.data.formats import SPREADSHEETS, ReadOptions
 from treadle.data.hub_datasets import hub_columns, read_hub_records
-from treadle.data.inputs import expand_paths
+from treadle.data.survey import Survey, survey
 from treadle.data.tables.headers import HeaderTest
-from treadle.data.tables.records import (
-    SPREADSHEET_SUFFIXES,
-    Record,
-    is_table,
-    iter_records,
-    table_suffix,
-)
+from treadle.data.tables.records import Record, first_records, iter_records
 from treadle.errors import InputError
 from treadle.recipe.data import SourceSpec
+
+
+def survey_source(spec: SourceSpec, cache_dir: str | None = None) -> Survey:
+    """The files of a source that has a `path`."""
+    outside = cache_folder(cache_dir)
+    return survey(spec.paths, ReadOptions.of(spec), outside=outside, cache_dir=cache_dir)
 
 
 def source_tables(
@@ -28,26 +28,25 @@ def source_tables(
             # From 0, as the hub's viewer counts.
             yield spec.hub, (Record(row, spec.hub, number) for number, row in enumerate(rows))
         return
-    for path in _tables(spec) or expand_paths(spec.paths):
-        yield str(path), iter_records(path, is_header)
+    found = survey_source(spec, cache_dir)
+    for path in found.as_examples():
+        yield str(path), iter_records(path, is_header, found.options)
 
 
 def first_columns(spec: SourceSpec, cache_dir: str | None, is_header: HeaderTest) -> list[str]:
     """The columns of a source's first records. Plain text has none."""
     if spec.hub:
         return hub_columns(spec, cache_dir)
-    for path in _tables(spec)[:1]:
-        try:
-            records = list(islice(iter_records(path, is_header), 3))
-        except InputError:
-            break  # Whichever reader gets the file will report the fault.
-        return list(dict.fromkeys(column for record in records for column in record.values))
-    return []
+    found = survey_source(spec, cache_dir)
+    if (table := found.first_table) is None:
+        return []
+    try:
+        records = first_records(table.path, is_header, found.options)
+    except InputError:
+        return []  # Whichever reader gets the file will report the fault.
+    return list(dict.fromkeys(column for record in records for column in record.values))
 
 
-def is_spreadsheet(spec: SourceSpec) -> bool:
-    return any(table_suffix(path) in SPREADSHEET_SUFFIXES for path in _tables(spec)[:1])
-
-
-def _tables(spec: SourceSpec) -> list[Path]:
-    return [path for path in expand_paths(spec.paths) if is_table(path)]
+def is_spreadsheet(spec: SourceSpec, cache_dir: str | None = None) -> bool:
+    table = None if spec.hub else survey_source(spec, cache_dir).first_table
+    return table is not None and table.format in SPREADSHEETS

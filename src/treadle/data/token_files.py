@@ -13,15 +13,18 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
+from treadle.data.formats import Format, is_stand_in
 from treadle.data.inputs import total_bytes
 from treadle.data.manifest import MANIFEST, PROGRESS, Manifest, find_manifest
 from treadle.data.megatron import Index
+from treadle.data.memos import content_hash, remembered, stamps
 from treadle.errors import InputError
 
-_SUFFIXES = (".bin", ".idx", ".npy")
+TOKEN_SUFFIXES = (".bin", ".idx", ".npy")
 _HASHED_WHOLE_BYTES = 32 << 20
 _SAMPLES, _SAMPLE_TOKENS = 3, 1 << 17
 _SOURCE_SAMPLE_TOKENS = 1 << 23  # The more files share it, the less each gives.
+_PROBES, _FEWEST_PROBES, _PROBE_TOKENS = 256, 8, 256
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,7 @@ class TokenFile:
 
 def holds_tokens(files: Sequence[Path]) -> bool:
     """Whether these are token files, with at most some notes and metadata beside them."""
-    candidates = [path for path in files if path.suffix in _SUFFIXES]
+    candidates = [path for path in files if path.suffix in TOKEN_SUFFIXES]
     if not candidates:
         return False
     if any(_is_paired(path) for path in candidates):
@@ -92,7 +95,7 @@ def open_token_files(
     files: Sequence[Path], vocab_size: int | None, dtype: str | None = None, *, named: bool = False
 ) -> list[TokenFile]:
     """The token files among `files`; if they are `named` as such, under any extension."""
-    known = [path for path in files if path.suffix in _SUFFIXES] or (files if named else [])
+    known = [path for path in files if path.suffix in TOKEN_SUFFIXES] or (files if named else [])
     paths = dict.fromkeys(p.with_suffix(".bin") if p.suffix == ".idx" else p for p in known)
     manifests = {folder: _manifest(folder) for folder in {path.parent for path in paths}}
     sizes = {f / f"{s.name}.bin": s.tokens for f, m in manifests.items() if m for s in m.shards}
@@ -136,6 +139,28 @@ def content_digest(files: Sequence[TokenFile]) -> str:
     return digest.hexdigest()
 
 
+def closer_digests(
+    files: Sequence[TokenFile], cache_dir: str | None, *, whole: bool
+) -> dict[str, str]:
+    """Hashes that notice more of an edit than `content_digest` does, where that only samples."""
+    paths = [file.path for file in files]
+    if total_bytes(paths) <= _HASHED_WHOLE_BYTES:
+        return {}
+
+    def probe() -> str:
+        digest = hashlib.sha256()
+        count = max(_PROBES // len(files), _FEWEST_PROBES)
+        for file in files:
+            room = max(file.tokens - _PROBE_TOKENS, 0)
+            for start in (room * (2 * number + 1) // (2 * count) for number in range(count)):
+                digest.update(file.read(start, min(start + _PROBE_TOKENS, file.tokens)).data)
+        return digest.hexdigest()
+
+    key = ["probes", stamps(paths), [file.dtype.str for file in files]]
+    digests = {"samples": remembered(key, probe, cache_dir)}
+    return digests | {"bytes": content_hash(paths, cache_dir)} if whole else digests
+
+
 def _is_paired(path: Path) -> bool:
     return path.with_suffix(".bin").is_file() and path.with_suffix(".idx").is_file()
 
@@ -152,6 +177,8 @@ def _open(
 ) -> TokenFile:
     if not path.is_file():
         raise InputError(f"{path} is missing: an .idx file needs its .bin file beside it.")
+    if is_stand_in(path):
+        raise InputError(f"{path} is {Format.STAND_IN}. Fetch the file itself (`git lfs pull`).")
     size, offset, promised, index = path.stat().st_size, 0, 0, None
     if path.suffix == ".bin" and _is_paired(path):
         index = Index.open(path.with_suffix(".idx"))

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,8 @@ class Text:
     spans: Spans
     digest: str
     eos_id: int | None
+    origins: Sequence[Path] = ()
+    """The raw files, if the tokens are the cache's."""
 
     @classmethod
     def whole(cls, files: Sequence[TokenFile], eos_id: int | None) -> "Text":

@@ -4,9 +4,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from treadle.console import note, warn
-from treadle.data.documents import check_field_applies, read_passages
-from treadle.data.inputs import Inputs, expand_paths, file_stamps
-from treadle.data.token_files import holds_tokens
+from treadle.data.documents import read_passages, text_files
+from treadle.data.formats import DEFAULTS, ReadOptions
+from treadle.data.inputs import Inputs, file_stamps
+from treadle.data.memos import version_of
+from treadle.data.survey import DataFile, survey
 from treadle.errors import InputError
 from treadle.files import json_sha256, read_manifest, write_json
 from treadle.locks import folder_lock
@@ -25,29 +27,34 @@ def train_tokenizer(
     vocab_size: int,
     out: Path,
     *,
-    field: str | None = None,
+    options: ReadOptions = DEFAULTS,
     max_characters: int = DEFAULT_CHARACTERS,
 ) -> Tokenizer:
     """Train a byte-level BPE tokenizer into `out`, unless this very one is there."""
     check_vocab_size(vocab_size)
-    files = expand_paths(inputs, outside=out)
-    if holds_tokens(files):
-        raise InputError(f"{files[0]}: these are token files, and a tokenizer learns from text.")
-    check_field_applies(files, field)
-    signature = json_sha256([file_stamps(files), vocab_size, field, max_characters])
+    found = survey(inputs, options, outside=out)
+    if found.holds_tokens:
+        raise InputError(f"{found.name} holds token files, and a tokenizer learns from text.")
+    files = text_files(found)
+    paths = [file.path for file in files]
+    signature = json_sha256(
+        [version_of(paths, None, partly_read=True), vocab_size, vars(options), max_characters]
+    )
+    # Older records know the files by their names, sizes and times.
+    stamped = json_sha256([file_stamps(paths), vocab_size, options.field, max_characters])
     record = out / _RECORD
     if not is_manifest(record, FORMAT, "inputs"):
         require_free(out, [_RECORD, *_SAVED], "a tokenizer that treadle trained")
     with folder_lock(out):
         if (out / "tokenizer.json").exists():
-            if read_manifest(record, FORMAT).get("inputs") != signature:
+            if read_manifest(record, FORMAT).get("inputs") not in (signature, stamped):
                 raise InputError(
                     f"{out} holds a tokenizer from other files or settings, which token files "
                     "and models may rely on. Choose another folder, or delete this one."
                 )
             note(f"{out} is already trained.")
             return load_tokenizer(out)
-        tokenizer = learn_bpe(_sample(files, field, max_characters), vocab_size)
+        tokenizer = learn_bpe(_sample(files, options, max_characters), vocab_size)
         if tokenizer.vocab_size < vocab_size:
             warn(f"The text is enough for only {tokenizer.vocab_size:,} of {vocab_size:,} tokens.")
         write_json(record, {"format_version": FORMAT, "inputs": signature})
@@ -57,17 +64,17 @@ def train_tokenizer(
     return tokenizer
 
 
-def _sample(files: Sequence[Path], field: str | None, budget: int) -> Iterator[str]:
+def _sample(files: Sequence[DataFile], options: ReadOptions, budget: int) -> Iterator[str]:
     """All the text, or if that exceeds the budget, the start of each file by its size."""
-    sizes = [path.stat().st_size for path in files]
+    sizes = [file.path.stat().st_size for file in files]
     remaining_bytes, left = sum(sizes), budget
-    for path, size in zip(files, sizes, strict=True):
+    for file, size in zip(files, sizes, strict=True):
         leave = left - left * size // max(remaining_bytes, 1)
         remaining_bytes -= size
-        for passage in read_passages([path], field, among_others=len(files) > 1):
+        for passage in read_passages([file], options):
             if left <= leave:
                 break
             left -= len(passage.text)
             yield passage.text
     if left == budget:
-        raise InputError(f"{files[0]} holds no text.")
+        raise InputError(f"{files[0].path} holds no text.")

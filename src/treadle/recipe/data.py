@@ -3,7 +3,7 @@
 import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, JsonValue, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from treadle.recipe.fields import (
     Count,
@@ -25,6 +25,17 @@ LossOn = Literal["answers", "all", "completions"]
 _Names = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
 
+def _known_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(f"there is no encoding '{name}'; try utf-8, utf-16 or cp1252") from None
+    return name
+
+
+Encoding = Annotated[str, AfterValidator(_known_encoding)]
+
+
 class SourceSpec(Section):
     """Text, token files, or questions and chats. A bare path stands for `{path: ...}`."""
 
@@ -38,6 +49,10 @@ class SourceSpec(Section):
     """What the files hold; `examples` are questions and chats. `auto` looks."""
     field: str | None = None
     """The JSON key or column that holds the text. Default: `text`, else `content`."""
+    encoding: Annotated[Encoding | None, Role.PLACE] = None
+    """That of the text files, such as `cp1254`. Default: UTF-8, else the one that is detected."""
+    sheet: Annotated[str | None, Role.PLACE] = None
+    """The sheet of an xlsx file. Default: each visible one that has the columns."""
     dtype: Literal["uint16", "uint32"] | None = None
     """The type of the ids in token files without a header. Default: what the vocabulary needs."""
     config: str | None = None
@@ -80,6 +95,8 @@ class SourceSpec(Section):
             raise ValueError("give either path or hub")
         if self.path and (self.config or self.split or self.revision):
             raise ValueError("config, split and revision apply only to a hub dataset")
+        if self.hub and (self.encoding or self.sheet):
+            raise ValueError("encoding and sheet apply only to the files of a path")
         if self.loop_drills and self.loss_on != "answers":
             raise ValueError("loop_drills needs loss_on: answers")
         return self

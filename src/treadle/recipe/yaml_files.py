@@ -1,6 +1,5 @@
 """Reading and writing YAML 1.2, in which `3e-4` is a number and `no` is text."""
 
-import codecs
 import io
 import json
 import warnings
@@ -12,6 +11,7 @@ from ruamel.yaml import YAML, events
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import YAMLError
 
+from treadle.decoding import guess_encoding
 from treadle.errors import RecipeError
 
 MAX_BYTES = 2 << 20
@@ -32,12 +32,7 @@ def read_settings_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
             f"{path} is over the {max_bytes >> 20} MiB limit for settings files. If it is data, "
             "name it in a recipe's data.sources."
         )
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16", errors="replace")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")
+    return raw.decode(guess_encoding(raw) or "utf-8", "replace").removeprefix("\ufeff")
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

@@ -6,7 +6,6 @@ It may if the steps taken so far would have been the same, or if only the mixtur
 from dataclasses import dataclass, fields
 from typing import Any
 
-from treadle.data.examples.source import ExampleSource
 from treadle.model.checkpoint_files import StoredCheckpoint
 from treadle.optim.schedule import Timeline
 from treadle.recipe.marks import Role
@@ -41,14 +40,16 @@ def compare(checkpoint: StoredCheckpoint, prepared: Prepared) -> Changes:
     safe = (*_TIMELINE, *mixture, *keys_with(Role.SELECTION))
     unsafe = [text for key, text in described.items() if not is_under(key, safe)]
     if not unsafe:  # Otherwise the settings explain the data's change.
-        before = checkpoint.manifest["fingerprints"]
-        now = prepared.fingerprints
-        unsafe = [f"{name} has changed" for name in now if before.get(name, now[name]) != now[name]]
+        changed = _differing(checkpoint.manifest["fingerprints"], prepared.fingerprints)
+        changed = changed or _differing(
+            checkpoint.manifest.get("checks", {}), prepared.corpus.checks
+        )
+        unsafe = [f"{name} has changed" for name in changed]
         if prepared.base_fingerprint and is_another_base(
             checkpoint, prepared.recipe, prepared.base_fingerprint
         ):
             unsafe.append(f"model.from was {checkpoint.recipe.model.from_}, which is another model")
-    unsafe += _misread_examples(checkpoint, prepared)
+    unsafe += _misread(checkpoint, prepared)
     same_until, difference = checkpoint.step, ""
     steps = checkpoint.manifest["steps"]
     if steps != prepared.steps and described.keys().isdisjoint(_LENGTH):
@@ -64,18 +65,17 @@ def compare(checkpoint: StoredCheckpoint, prepared: Prepared) -> Changes:
     return Changes([*dict.fromkeys([*described.values(), *unsafe])], unsafe, same_until, difference)
 
 
-def _misread_examples(checkpoint: StoredCheckpoint, prepared: Prepared) -> list[str]:
-    """The first edition's readers lost parts of chats, so the same file can give other rows."""
-    if checkpoint.recipe.defaults > 1:
-        return []
-    before, corpus = checkpoint.manifest["fingerprints"], prepared.corpus
-    sources = [*corpus.sources.values(), *corpus.validation.values(), *corpus.test.values()]
-    of_examples = {source.fingerprint for source in sources if isinstance(source, ExampleSource)}
-    now = prepared.fingerprints.items()
-    if all(new not in of_examples or before.get(name, new) == new for name, new in now):
+def _differing(before: dict[str, str], now: dict[str, str]) -> list[str]:
+    return [name for name, digest in now.items() if before.get(name, digest) != digest]
+
+
+def _misread(checkpoint: StoredCheckpoint, prepared: Prepared) -> list[str]:
+    """The first edition's readers lost files and parts of chats, and took notes for data."""
+    changed = _differing(checkpoint.manifest["fingerprints"], prepared.fingerprints)
+    if checkpoint.recipe.defaults > 1 or not changed:
         return []
     return [
-        "if its examples and their settings are as they were, an earlier treadle made wrong rows "
+        "if its files and their settings are as they were, an earlier treadle made wrong rows "
         "of them (`treadle inspect` shows the right ones), though its checkpoints still load"
     ]
 

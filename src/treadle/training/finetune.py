@@ -8,7 +8,7 @@ from typing import Any
 from treadle.data.corpus import open_corpus
 from treadle.data.examples.reading import holds_examples
 from treadle.data.examples.source import longest_example, longest_row
-from treadle.data.tables.records import TABLE_SUFFIXES, table_suffix
+from treadle.data.formats import TABLE_SUFFIXES, own_suffix
 from treadle.hub import is_hub_id
 from treadle.model.stored import find_model
 from treadle.recipe.data import READING_KEYS
@@ -33,7 +33,7 @@ def finetune_recipe(
     edition: int = EDITION,
 ) -> Recipe:
     """Train `model` on a file or hub dataset. `source` holds more keys for it, such as columns."""
-    is_dataset = is_hub_id(file) and table_suffix(Path(file)) not in TABLE_SUFFIXES
+    is_dataset = is_hub_id(file) and own_suffix(Path(file)) not in TABLE_SUFFIXES
     keys = {"hub" if is_dataset else "path": file, "kind": "examples", **(source or {})}
     values = {"defaults": edition, "model": {"from": model}, "data": {"sources": {SOURCE: keys}}}
     stated = flatten(parse_overrides(overrides))

@@ -210,6 +210,7 @@ class Trainer:
             "steps": prepared.steps,
             "recipe": prepared.recipe.to_dict(),
             "fingerprints": prepared.fingerprints,
+            "checks": prepared.corpus.checks,
             "traits": prepared.traits,
             "stream": self._stream.state(),
             "choices": record(self._choices, prepared, self._world),
@@ -222,6 +223,7 @@ class Trainer:
             if world.size > 1
             else world.device.type
         )
+        note("\n".join(prepared.corpus.summary))
         note(
             f"Training {short_count(prepared.shape.parameters)} parameters for {prepared.steps} "
             f"steps with {prepared.recipe.optimizer.name} on {where}: {choices.precision}, "

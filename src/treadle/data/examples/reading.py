@@ -13,10 +13,11 @@ from treadle.data.examples.example import Example, UnusableRow, UnwantedRow
 from treadle.data.examples.layouts import Layout, check_columns, find_layout
 from treadle.data.examples.row_reader import RowReader, holds_marks
 from treadle.data.examples.values import is_blank, without_nulls
+from treadle.data.formats import Format, format_of
 from treadle.data.source_records import first_columns, is_spreadsheet, source_tables
 from treadle.data.tables.cells import find_column
 from treadle.data.tables.headers import HeaderTest
-from treadle.data.tables.records import Place, Record, table_suffix
+from treadle.data.tables.records import Place, Record
 from treadle.errors import InputError
 from treadle.recipe.data import SourceSpec
 
@@ -48,7 +49,7 @@ def holds_examples(spec: SourceSpec, cache_dir: str | None = None) -> bool:
     if find_column(columns, *TEXT_FIELDS):
         return False
     halves = (*layouts.QUESTION_COLUMNS, *layouts.ANSWER_COLUMNS)
-    return is_spreadsheet(spec) or find_column(columns, *halves) is not None
+    return is_spreadsheet(spec, cache_dir) or find_column(columns, *halves) is not None
 
 
 def read_examples(spec: SourceSpec, cache_dir: str | None = None) -> Reading:
@@ -80,7 +81,7 @@ def layout_finder(first: Sequence[Record], spec: SourceSpec) -> Callable[[Record
 
 
 def _read_part(reading: Reading, origin: str, records: Iterator[Record], spec: SourceSpec) -> None:
-    if spec.hub or table_suffix(Path(origin)) in (".parquet", ".arrow"):
+    if spec.hub or format_of(Path(origin), spec.encoding) in (Format.PARQUET, Format.ARROW):
         records = map(_without_filler, records)
     first = list(islice(records, _PEEKED_ROWS))
     if not first:

@@ -7,6 +7,8 @@ import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
+TEXT_FIELDS = ("text", "content")
+
 
 def column_key(name: str) -> str:
     """A column's name without what people vary: case, spaces, hyphens and a final colon."""
@@ -21,6 +23,11 @@ def find_column(columns: Iterable[str], *names: str) -> str | None:
         if matches := [column for column, key in keys.items() if key == wanted]:
             return name if name in matches else matches[0]
     return None
+
+
+def text_column(columns: Iterable[str], field: str | None) -> str | None:
+    """The column that holds a document's text."""
+    return find_column(columns, *([field] if field else TEXT_FIELDS))
 
 
 def list_columns(columns: Iterable[str]) -> str:

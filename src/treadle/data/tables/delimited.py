@@ -17,10 +17,12 @@ MAX_CHARACTERS = 1 << 24
 MAX_COLUMNS = 16_384
 
 
-def read_delimited(path: Path, is_header: HeaderTest | None) -> tuple[Iterator[list[str]], int]:
+def read_delimited(
+    path: Path, is_header: HeaderTest | None, encoding: str | None
+) -> tuple[Iterator[list[str]], int]:
     """All the rows, and which of them is the header."""
     csv.field_size_limit(MAX_CHARACTERS)
-    heads = {delimiter: _head(path, delimiter) for delimiter in "\t;,|"}
+    heads = {delimiter: _head(path, encoding, delimiter) for delimiter in "\t;,|"}
 
     def fit(delimiter: str) -> tuple[bool, float]:
         head = heads[delimiter]
@@ -31,23 +33,24 @@ def read_delimited(path: Path, is_header: HeaderTest | None) -> tuple[Iterator[l
         return named_header(head, is_header) is not None, alike / len(head)
 
     delimiter = max(heads, key=fit)
-    rows = _rows(path, delimiter, quoted=delimiter != "\t" or not _is_plain_tsv(path))
+    quoted = delimiter != "\t" or not _is_plain_tsv(path, encoding)
+    rows = _rows(path, encoding, delimiter, quoted=quoted)
     return rows, find_header(heads[delimiter], is_header)
 
 
-def _head(path: Path, delimiter: str) -> list[list[str]]:
+def _head(path: Path, encoding: str | None, delimiter: str) -> list[list[str]]:
     """The first rows under a separator that may be the wrong one, so that no quote is a fault."""
     head = []
-    with open_text(path) as file, suppress(csv.Error):
+    with open_text(path, encoding) as file, suppress(csv.Error):
         reader = csv.reader(_lines(path, file), delimiter=delimiter, skipinitialspace=True)
         for row in islice(reader, HEADER_ROWS):
             head.append([trim(cell) for cell in row[:MAX_COLUMNS]])
     return head
 
 
-def _rows(path: Path, delimiter: str, *, quoted: bool) -> Iterator[list[str]]:
+def _rows(path: Path, encoding: str | None, delimiter: str, *, quoted: bool) -> Iterator[list[str]]:
     number = 0
-    with open_text(path) as file:
+    with open_text(path, encoding) as file:
         reader = csv.reader(
             _lines(path, file),
             delimiter=delimiter,
@@ -82,10 +85,10 @@ def _lines(path: Path, file: TextIO) -> Iterator[str]:
         yield line
 
 
-def _is_plain_tsv(path: Path) -> bool:
+def _is_plain_tsv(path: Path, encoding: str | None) -> bool:
     """Whether quotes are ordinary characters here, as in files that scripts join with tabs."""
     with suppress(InputError):
-        for _ in islice(_rows(path, "\t", quoted=True), 100_000):
+        for _ in islice(_rows(path, encoding, "\t", quoted=True), 100_000):
             pass
         return False
-    return len({len(row) for row in _rows(path, "\t", quoted=False) if any(row)}) == 1
+    return len({len(row) for row in _rows(path, encoding, "\t", quoted=False) if any(row)}) == 1

@@ -3,10 +3,12 @@
 import json
 import re
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
+from treadle.data.formats import own_suffix
+from treadle.data.tables.headers import HeaderTest
 from treadle.data.text_files import open_text
 from treadle.errors import InputError
 
@@ -15,15 +17,18 @@ MAX_CHARACTERS = 1 << 26
 MAX_DEPTH = 64
 _CHUNK = 1 << 20
 _NOT_DATA = ("//", "#", "```")
+_LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")
 _LIST_KEYS = ("data", "rows", "records", "items", "examples", "questions", "train")
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
 _DECODER = json.JSONDecoder(strict=False)
 
 
-def read_json_rows(path: Path) -> Iterator[tuple[str, int, dict[str, Any]]]:
+def read_json_rows(
+    path: Path, is_header: HeaderTest | None = None, encoding: str | None = None
+) -> Iterator[tuple[str, int, dict[str, Any]]]:
     """Each object, after its place: ("line", 7) in JSON Lines and ("item", 7) in an array."""
-    with open_text(path) as file:
-        unit, values = _values(path, file)
+    with open_text(path, encoding) as file:
+        unit, values = _values(path, file, is_header)
         for number, value in values:
             if is_too_deep(value):
                 raise _too_deep(f"{path}, {unit} {number}")
@@ -45,7 +50,9 @@ def is_too_deep(value: Any) -> bool:
     return True
 
 
-def _values(path: Path, file: TextIO) -> tuple[str, Iterator[tuple[int, Any]]]:
+def _values(
+    path: Path, file: TextIO, is_header: HeaderTest | None
+) -> tuple[str, Iterator[tuple[int, Any]]]:
     lines = _data_lines(file)
     number, first = next(lines, (0, ""))
     if not first:
@@ -53,9 +60,13 @@ def _values(path: Path, file: TextIO) -> tuple[str, Iterator[tuple[int, Any]]]:
     if first.startswith("["):
         return "item", enumerate(_array_items(path, first, number, file), 1)
     if len(first) > MAX_CHARACTERS or _is_one_object(first):
-        return "line", ((n, _parse(path, line, n)) for n, line in chain([(number, first)], lines))
-    whole = _parse(path, first + file.read(MAX_CHARACTERS), number)
-    return "item", enumerate(_wrapped_list(whole) or [whole], 1)
+        whole, second = _parse(path, first, number), list(islice(lines, 1))
+        if second or own_suffix(path) in _LINES_SUFFIXES or not _wrapped_list(whole, is_header):
+            rest = ((n, _parse(path, line, n)) for n, line in chain(second, lines))
+            return "line", chain([(number, whole)], rest)
+    else:
+        whole = _parse(path, first + file.read(MAX_CHARACTERS), number)
+    return "item", enumerate(_wrapped_list(whole, is_header) or [whole], 1)
 
 
 def _data_lines(file: TextIO) -> Iterator[tuple[int, str]]:
@@ -71,7 +82,7 @@ def _is_one_object(line: str) -> bool:
         value = _DECODER.decode(line.rstrip().rstrip(","))
     except (ValueError, RecursionError):
         return False
-    return isinstance(value, dict) and _wrapped_list(value) is None
+    return isinstance(value, dict)
 
 
 def _array_items(path: Path, text: str, line: int, file: TextIO) -> Iterator[Any]:
@@ -101,9 +112,11 @@ def _array_items(path: Path, text: str, line: int, file: TextIO) -> Iterator[Any
         raise _invalid(path, line, json.JSONDecodeError("More follows the array", text, at))
 
 
-def _wrapped_list(value: Any) -> list[Any] | None:
+def _wrapped_list(value: Any, is_header: HeaderTest | None) -> list[Any] | None:
     """The rows of a file of the form {"version": 1, "data": [{...}, ...]}."""
     if not isinstance(value, dict) or len(value) > 1 + sum(map(_is_metadata, value.values())):
+        return None
+    if "text" in value or (is_header and is_header(list(value))):  # It is a row itself.
         return None
     for key in _LIST_KEYS:
         rows = value.get(key)

@@ -2,28 +2,28 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from treadle.console import warn
+from treadle.data.formats import (
+    DEFAULTS,
+    TABLE_SUFFIXES,
+    Format,
+    ReadOptions,
+    format_of,
+    own_suffix,
+    read_head,
+)
+from treadle.data.remarks import collected, remark, some_of
 from treadle.data.tables.cells import find_column
+from treadle.data.tables.columnar import read_arrow_rows, read_parquet_rows
 from treadle.data.tables.delimited import read_delimited
 from treadle.data.tables.headers import HeaderTest, find_header, named_header
 from treadle.data.tables.json_rows import read_json_rows
-from treadle.data.tables.workbooks import read_sheets
-from treadle.data.text_files import COMPRESSED_SUFFIXES
+from treadle.data.tables.workbooks import Sheet, read_sheets
 from treadle.errors import InputError
-
-_DELIMITED = (".csv", ".tsv", ".tab")
-_JSON = (".json", ".jsonl", ".ndjson")
-_WORKBOOKS = (".xlsx", ".xlsm")
-TABLE_SUFFIXES = (*_DELIMITED, *_JSON, *_WORKBOOKS, ".parquet")
-SPREADSHEET_SUFFIXES = (*_DELIMITED, *_WORKBOOKS, ".xls", ".ods", ".numbers")
-"""Those that are not among the tables' are refused, with the formats to save them in."""
-_warn_once = cache(warn)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,71 +61,83 @@ class Table:
         return find_column(self.columns, name)
 
 
-def is_table(path: Path) -> bool:
-    """Whether a file is meant as one, even if it must first be saved in another format."""
-    return table_suffix(path) in (*TABLE_SUFFIXES, *SPREADSHEET_SUFFIXES)
-
-
-def table_suffix(path: Path) -> str:
-    """The extension that tells the format: `.jsonl` for `a.JSONL.gz`."""
-    suffix = path.suffix.lower()
-    return Path(path.stem).suffix.lower() if suffix in COMPRESSED_SUFFIXES else suffix
-
-
-def read_table(path: Path, is_header: HeaderTest | None = None) -> Table:
-    records = list(iter_records(path, is_header))
+def read_table(
+    path: Path, is_header: HeaderTest | None = None, options: ReadOptions = DEFAULTS
+) -> Table:
+    records = list(iter_records(path, is_header, options))
     return Table(list(dict.fromkeys(key for row in records for key in row.values)), records)
 
 
-def iter_records(path: Path, is_header: HeaderTest | None = None) -> Iterator[Record]:
+def iter_records(
+    path: Path, is_header: HeaderTest | None = None, options: ReadOptions = DEFAULTS
+) -> Iterator[Record]:
     """The rows that are not blank. `is_header` helps to find the header below any titles."""
-    suffix = table_suffix(path)
-    if suffix in _JSON:
-        yield from (Record(row, str(path), n, unit) for unit, n, row in read_json_rows(path))
-    elif suffix == ".parquet":
-        yield from _parquet_records(path)
-    elif suffix in _WORKBOOKS:
-        yield from _workbook_records(path, is_header)
-    elif suffix in (*_DELIMITED, ".txt"):  # Excel saves "Unicode text" with tabs, as .txt.
-        yield from _records(path, *read_delimited(path, is_header))
+    kind = format_of(path, options.encoding)
+    if kind is Format.JSON:
+        rows = read_json_rows(path, is_header, options.encoding)
+        yield from (Record(row, str(path), number, unit) for unit, number, row in rows)
+    elif kind in (Format.PARQUET, Format.ARROW):
+        read = read_parquet_rows if kind is Format.PARQUET else read_arrow_rows
+        yield from (Record(row, str(path), number) for number, row in enumerate(read(path), 1))
+    elif kind is Format.WORKBOOK:
+        yield from _workbook_records(path, is_header, options.sheet)
+    elif kind is Format.DELIMITED or (kind is Format.PROSE and own_suffix(path) == ".txt"):
+        # Excel saves "Unicode text" with tabs, as .txt.
+        yield from _records(str(path), *read_delimited(path, is_header, options.encoding))
     else:
         raise InputError(
-            f"{path}: treadle reads no table whose name ends in '{suffix}'. Save it as one of "
+            f"{path} is {kind}, and no table that treadle reads. Save it as one of "
             f"{', '.join(TABLE_SUFFIXES)}."
         )
 
 
-def _parquet_records(path: Path) -> Iterator[Record]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
-            rows = (row for batch in file.iter_batches(256) for row in batch.to_pylist())
-            for number, row in enumerate(rows, 1):
-                yield Record(row, str(path), number)
-    except (OSError, ValueError, pyarrow.ArrowException) as error:
-        raise InputError(
-            f"{path} is not a readable Parquet file ({error}). Copy or save it again."
-        ) from error
+def first_records(path: Path, is_header: HeaderTest, options: ReadOptions) -> list[Record]:
+    """A look at the first few rows, without remarks and without reading on to tell the encoding."""
+    head = read_head(path)
+    if options.encoding is None and head.isascii() and 0 not in head:
+        options = replace(options, encoding="latin-1")
+    with collected():
+        return list(islice(iter_records(path, is_header, options), 3))
 
 
-def _workbook_records(path: Path, is_header: HeaderTest | None) -> Iterator[Record]:
-    sheets = {name: rows for name, rows in read_sheets(path).items() if any(rows)}
-    named = [name for name, rows in sheets.items() if named_header(rows, is_header) is not None]
-    if len(candidates := named or list(sheets)) > 1:
-        _warn_once(
-            f"{path}: only the sheet '{candidates[0]}' is read, not {candidates[1:]}. Move "
-            "another to the front to read that one."
-        )
-    for name in candidates[:1]:
-        rows = sheets[name]
-        header = find_header(rows, is_header)
+def _workbook_records(
+    path: Path, is_header: HeaderTest | None, wanted: str | None
+) -> Iterator[Record]:
+    sheets = read_sheets(path)
+    chosen = _choose_sheets(path, sheets, is_header, wanted)
+    others = [
+        repr(name) for name, sheet in sheets.items() if name not in chosen and any(sheet.rows)
+    ]
+    if others or chosen[1:]:
+        rest = f", and not {some_of(others)}" if others else ""
+        remark(f"{path}: reading {some_of(map(repr, chosen))}{rest}. `sheet` chooses one.")
+    for name in chosen:
+        sheet = sheets[name]
+        origin = f"{path}, sheet '{name}'" if chosen[1:] else str(path)
+        for unit, hidden in (("rows", sheet.hidden_rows), ("columns", sheet.hidden_columns)):
+            if hidden:
+                remark(f"Not read in {origin} (hidden {unit}): {some_of(hidden)}.")
+        header = find_header(sheet.rows, is_header)
         # Beside a workbook's table, a cell is a remark and no sign of a stray separator.
-        yield from _records(path, (row[: len(rows[header])] for row in rows), header)
+        yield from _records(origin, (row[: len(sheet.rows[header])] for row in sheet.rows), header)
 
 
-def _records(path: Path, rows: Iterator[list[str]], header: int) -> Iterator[Record]:
+def _choose_sheets(
+    path: Path, sheets: dict[str, Sheet], is_header: HeaderTest | None, wanted: str | None
+) -> list[str]:
+    """The named one, else the visible ones that have the columns, else the first."""
+    if wanted is not None:
+        if (name := find_column(sheets, wanted)) is None:
+            raise InputError(
+                f"{path} has no sheet '{wanted}', only {some_of(map(repr, sheets), 40)}."
+            )
+        return [name]
+    shown = [name for name, sheet in sheets.items() if sheet.is_visible and any(sheet.rows)]
+    fitting = [name for name in shown if named_header(sheets[name].rows, is_header) is not None]
+    return fitting or shown[:1]
+
+
+def _records(origin: str, rows: Iterator[list[str]], header: int) -> Iterator[Record]:
     names = next(islice(rows, header, None), [])
     seen: Counter[str] = Counter()
     columns = {}
@@ -137,10 +149,10 @@ def _records(path: Path, rows: Iterator[list[str]], header: int) -> Iterator[Rec
     for number, row in enumerate(rows, header + 2):
         if any(row[len(names) :]):
             raise InputError(
-                f"{path}, row {number} has {len(row)} cells, and the header (row {header + 1}) "
+                f"{origin}, row {number} has {len(row)} cells, and the header (row {header + 1}) "
                 f"has {len(names)}. Put quotes around each cell that holds the separator."
             )
         # Pasted tables bring a code fence along, and joined exports repeat the header.
         if any(row) and row != names and row != ["```"]:
             cells = row + [""] * (len(names) - len(row))
-            yield Record({name: cells[at] for name, at in columns.items()}, str(path), number)
+            yield Record({name: cells[at] for name, at in columns.items()}, origin, number)

@@ -5,10 +5,12 @@ import re
 import warnings
 import zipfile
 from collections.abc import Iterator
+from dataclasses import dataclass
 from decimal import ROUND_HALF_UP, Context, Decimal
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 from treadle.data.tables.cells import trim
 from treadle.errors import InputError
@@ -16,14 +18,23 @@ from treadle.extras import require
 from treadle.files import file_sha256
 
 MAX_UNPACKED_BYTES = 1 << 30
-MAX_ROWS, MAX_CELLS = 1 << 20, 1 << 24
+MAX_ROWS, MAX_COLUMNS, MAX_CELLS = 1 << 20, 1 << 14, 1 << 24
 _NUMBER_FORMAT = re.compile(
     r"(?P<grouped>#,##)?(?P<whole>0+)(?:\.(?P<decimals>0+))?(?P<percent>%)?"
 )
 
 
-def read_sheets(path: Path) -> dict[str, list[list[str]]]:
-    """The rows of each visible sheet, from row 1 on, without the blank cells at their ends."""
+@dataclass(frozen=True)
+class Sheet:
+    rows: list[list[str]]
+    """From row 1 on, without the blank cells at their ends. Hidden cells are blank."""
+    is_visible: bool
+    hidden_rows: list[int]
+    hidden_columns: list[str]
+    """Like the hidden rows, only those that hold something."""
+
+
+def read_sheets(path: Path) -> dict[str, Sheet]:
     require("openpyxl", extra="xlsx", purpose=f"Reading {path.name}")
     try:
         return _sheets(path, file_sha256(path))
@@ -32,7 +43,7 @@ def read_sheets(path: Path) -> dict[str, list[list[str]]]:
 
 
 @lru_cache(1)  # Parsing is slow, and one command opens its file several times.
-def _sheets(path: Path, _checksum: str) -> dict[str, list[list[str]]]:
+def _sheets(path: Path, _checksum: str) -> dict[str, Sheet]:
     import openpyxl
 
     try:
@@ -45,8 +56,7 @@ def _sheets(path: Path, _checksum: str) -> dict[str, list[list[str]]]:
         with path.open("rb") as file, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # About styles and extensions that are not read.
             workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            visible = (sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible")
-            return {sheet.title: list(_rows(path, sheet)) for sheet in visible}
+            return {sheet.title: _as_seen(path, sheet) for sheet in workbook.worksheets}
     except InputError:
         raise
     except Exception as error:  # A damaged workbook fails with any parser's error.
@@ -54,6 +64,56 @@ def _sheets(path: Path, _checksum: str) -> dict[str, list[list[str]]]:
             f"{path} is not a readable xlsx workbook ({error}). "
             "Save it again as xlsx or CSV, without a password."
         ) from error
+
+
+def _as_seen(path: Path, sheet: Any) -> Sheet:
+    from openpyxl.utils import get_column_letter
+
+    rows = list(_rows(path, sheet))
+    hidden_rows, hidden_columns, merged = _layout(sheet)
+    filled, in_use = 0, [any(row) for row in rows]
+    for left, top, _, bottom in merged:
+        # A merged cell stands beside each of its rows. Across columns it counts once, as a title.
+        text = "".join(rows[top - 1][left - 1 : left]) if top <= len(rows) else ""
+        if not text:
+            continue
+        for row, is_used in zip(rows[top:bottom], in_use[top:bottom], strict=True):
+            if (filled := filled + left) > MAX_CELLS:
+                raise InputError(f"{path}: '{sheet.title}' has too many merged cells. Save as CSV.")
+            if is_used:
+                row += [""] * (left - len(row))
+                row[left - 1] = text
+    lost_rows, lost_columns = [], set[int]()
+    for number, row in enumerate(rows, 1):
+        if number in hidden_rows and any(row):
+            lost_rows.append(number)
+            row.clear()
+        for column in (at for at, text in enumerate(row, 1) if text and at in hidden_columns):
+            lost_columns.add(column)
+            row[column - 1] = ""
+    letters = [get_column_letter(column) for column in sorted(lost_columns)]
+    return Sheet(rows, sheet.sheet_state == "visible", lost_rows, letters)
+
+
+def _layout(sheet: Any) -> tuple[set[int], set[int], list[tuple[int, int, int, int]]]:
+    """The hidden rows and columns, and the merged ranges. openpyxl's streaming skips them."""
+    from openpyxl.utils import range_boundaries
+
+    rows, columns, merged, number = set(), set[int](), [], 0
+    with sheet._get_source() as source:
+        for _, element in ElementTree.iterparse(source):
+            tag, is_hidden = element.tag.rpartition("}")[2], element.get("hidden") in ("1", "true")
+            if tag == "row":
+                number = int(element.get("r", number + 1))
+                if is_hidden:
+                    rows.add(number)
+                element.clear()
+            elif tag == "col" and is_hidden:
+                last = min(int(element.attrib["max"]), MAX_COLUMNS)
+                columns.update(range(max(int(element.attrib["min"]), 1), last + 1))
+            elif tag == "mergeCell":
+                merged.append(range_boundaries(element.attrib["ref"]))
+    return rows, columns, merged
 
 
 def _rows(path: Path, sheet: Any) -> Iterator[list[str]]:

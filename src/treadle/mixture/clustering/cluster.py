@@ -15,8 +15,10 @@ from safetensors.numpy import load_file, save
 
 from treadle import extras, hub
 from treadle.console import note
-from treadle.data.documents import Document, check_field_applies, read_records
-from treadle.data.inputs import expand_paths, file_stamps
+from treadle.data.documents import Document, read_records, text_files
+from treadle.data.formats import ReadOptions
+from treadle.data.inputs import file_stamps
+from treadle.data.survey import DataFile, survey
 from treadle.errors import InputError
 from treadle.files import atomic_file, json_sha256, read_manifest, to_json, write_json
 from treadle.locks import folder_lock
@@ -54,8 +56,7 @@ def cluster_documents(
     """Write one JSONL source for each cluster into `out`, and return `clusters.json`."""
     for module in ("sklearn", "transformers"):
         extras.require(module, extra="mix", purpose="`mix cluster`")
-    files = expand_paths(inputs, outside=out)
-    check_field_applies(files, settings.field)
+    files = text_files(survey(inputs, ReadOptions(settings.field), outside=out))
     if next(_documents(files, settings), None) is None:
         raise InputError(f"{inputs[0]} holds no text.")
     work, summary = out / "work", out / "clusters.json"
@@ -64,7 +65,7 @@ def cluster_documents(
         raise InputError(f"{out} holds other files. Choose an empty folder.")
     model = _model_folder(settings.model)
     with folder_lock(out):
-        progress = _resume(out, files, model, settings, regroup)
+        progress = _resume(out, [file.path for file in files], model, settings, regroup)
         if summary.exists():
             note(f"{out} is already done.")
             return read_manifest(summary, FORMAT)
@@ -91,8 +92,9 @@ def cluster_documents(
         return result
 
 
-def _documents(files: Sequence[Path], settings: ClusterSettings) -> Iterator[Document]:
-    return (document for document in read_records(files, settings.field) if document.text.strip())
+def _documents(files: Sequence[DataFile], settings: ClusterSettings) -> Iterator[Document]:
+    documents = read_records(files, ReadOptions(settings.field))
+    return (document for document in documents if document.text.strip())
 
 
 def _model_folder(name: str) -> Path:
