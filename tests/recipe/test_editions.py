@@ -69,8 +69,18 @@ def test_a_saved_recipe_with_another_optimizer_has_that_ones_momentum(tmp_path, 
     assert resolve(muon.with_overrides(["optimizer.name=adamw"])).optimizer.momentum is None
 
 
-def test_only_a_stored_adamw_run_may_state_a_momentum():
-    recipe = Recipe.from_dict(SMALLEST, ["optimizer.name=adamw", "optimizer.momentum=0.9"])
-    assert resolve(with_edition(recipe, 1)).optimizer.momentum is None
-    with pytest.raises(RecipeError, match="momentum is Muon's"):
+@pytest.mark.parametrize(
+    "changes",
+    [
+        ["optimizer.name=adamw", "optimizer.momentum=0.9"],
+        ["data.validation=/held", "data.validation.weight=2"],
+        ["data.test=/held", "data.test.weight=0"],
+        ["data.weights_count=documents"],
+        ["schedule.name=constant", "schedule.reaches_zero=true"],
+    ],
+)
+def test_a_key_without_effect_is_refused_unless_a_stored_run_has_it(changes):
+    recipe = Recipe.from_dict(SMALLEST, changes)
+    assert resolve(with_edition(recipe, 1)).defaults == 1
+    with pytest.raises(RecipeError, match=f"{changes[-1].partition('=')[0]} has no effect"):
         resolve(recipe)

@@ -75,7 +75,7 @@ def unpack(archive, folder):
     return folder
 
 
-def _treadle(*arguments, code=0):
+def run_treadle(*arguments, code=0):
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         assert main([*arguments, "--json"]) == code
     return json.loads(printed.getvalue())
@@ -92,22 +92,22 @@ def _make_data():
     for name, documents in {"text": 40, "raw": 20, "target": 10}.items():
         write_corpus(Path(f"{name}.jsonl"), documents, seed=documents)
     write_csv(Path("sums.csv"), sums(30))
-    _treadle("tokenizer", "text.jsonl", "--vocab-size=264", "--out=tokenizer")
-    _treadle("prepare", "text.jsonl", "--tokenizer=tokenizer", "--out=tokens")
+    run_treadle("tokenizer", "text.jsonl", "--vocab-size=264", "--out=tokenizer")
+    run_treadle("prepare", "text.jsonl", "--tokenizer=tokenizer", "--out=tokens")
 
 
 def _make_runs():
     """Each is stopped halfway. Returns the losses of the same run without a stop."""
     _write_recipe("base", {"schedule": {"name": "constant"}, "eval.tasks": ["loss=target.jsonl"]})
-    _treadle("train", "base.yaml", "--out=base")
+    run_treadle("train", "base.yaml", "--out=base")
     losses = {}
     for name, changes in _RUNS.items():
         recipe = _write_recipe(name, changes)
         if name == "sharded":
             train_on_ranks(2, [(recipe.with_overrides(["parallel.shard=2"]), name, 3)])
         else:
-            _treadle("train", f"{name}.yaml", f"--out={name}", "--stop-at=3", code=75)
-        _treadle("train", f"{name}.yaml", "--out=whole")
+            run_treadle("train", f"{name}.yaml", f"--out={name}", "--stop-at=3", code=75)
+        run_treadle("train", f"{name}.yaml", "--out=whole")
         losses[name] = {key: metrics(Path("whole"), key) for key in ("loss", "val_loss")}
         shutil.rmtree("whole")
     return losses
@@ -130,13 +130,13 @@ def _make_campaign_and_search():
     search |= {"predictor": "ridge", "max_epochs": 4, "confirm": {"seeds": [1, 2]}}
     Path("search.yaml").write_text(json.dumps(shared | search))
 
-    _treadle("campaign", "run", "campaign.yaml", "--out=campaign")
-    _treadle(*LONGER_CAMPAIGN[:-1], "whole")
-    winners = _treadle("campaign", "status", "whole")["winners"]
+    run_treadle("campaign", "run", "campaign.yaml", "--out=campaign")
+    run_treadle(*LONGER_CAMPAIGN[:-1], "whole")
+    winners = run_treadle("campaign", "status", "whole")["winners"]
     shutil.rmtree("whole")
     return {
         "winners": winners,
-        "best": _treadle("mix", "search", "search.yaml", "--out=search")["best"],
+        "best": run_treadle("mix", "search", "search.yaml", "--out=search")["best"],
     }
 
 
@@ -156,15 +156,23 @@ def _pack(archive):
             packed.addfile(entry, io.BytesIO(content))
 
 
-if __name__ == "__main__":
+def write_archive(archive, make):
+    """Pack what `make` writes into the working folder, and what it returns as `expected.json`."""
     _PLACE.mkdir()
     try:
         os.environ["TREADLE_CACHE"] = str(_PLACE / "cache")
         os.chdir(_PLACE)
-        _make_data()
-        expected = {"versions": VERSIONS, "runs": _make_runs(), **_make_campaign_and_search()}
-        Path("expected.json").write_text(json.dumps(expected))
+        Path("expected.json").write_text(json.dumps(make()))
         shutil.rmtree("cache")
-        _pack(FOLDER / f"{len(ARCHIVES) + 1:02}.tar.xz")
+        _pack(archive)
     finally:
         shutil.rmtree(_PLACE)
+
+
+def _make():
+    _make_data()
+    return {"versions": VERSIONS, "runs": _make_runs(), **_make_campaign_and_search()}
+
+
+if __name__ == "__main__":
+    write_archive(FOLDER / f"{len(ARCHIVES) + 1:02}.tar.xz", _make)

@@ -13,6 +13,7 @@ from treadle.model.stored import StoredModel, find_model
 from treadle.recipe.model import Shape
 from treadle.recipe.schema import Recipe
 from treadle.recipe.training import LENGTH_KEYS
+from treadle.recipe.unused import refuse_unused
 from treadle.training.vocabulary import default_vocab_size
 
 _FREE_OF_WEIGHTS = ("rope_theta", "rope_scaling", "norm_eps")
@@ -60,14 +61,13 @@ def resolve_offline(recipe: Recipe, tell: Callable[[str], None] = note) -> Recip
 
 def with_shape(recipe: Recipe, shape: Shape) -> Recipe:
     """Write out the shape, and the defaults that follow from it."""
+    refuse_unused(recipe)
     from_model = recipe.model.from_ is not None
     changes: dict[str, Any] = {f"model.{key}": v for key, v in shape.model_dump().items()}
     changes["model.rope_scaling"] = changes["model.rope_scaling"] or "none"
     changes["optimizer.name"] = name = recipe.optimizer.name_for(from_model=from_model)
     if name == "muon" and recipe.optimizer.momentum is None:
         changes["optimizer.momentum"] = 0.9
-    if name == "adamw" and recipe.optimizer.momentum is not None and recipe.defaults > 1:
-        raise RecipeError("optimizer: momentum is Muon's; AdamW's is beta1")
     if recipe.optimizer.lr is None:
         from_scratch = float(f"{0.1 / math.sqrt(shape.width):.2g}")
         changes["optimizer.lr"] = 3e-4 if recipe.lora else 5e-5 if from_model else from_scratch

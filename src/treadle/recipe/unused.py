@@ -1,0 +1,36 @@
+"""Keys that the rest of a recipe leaves without effect."""
+
+from treadle.errors import RecipeError
+from treadle.recipe.schema import Recipe
+
+
+def refuse_unused(recipe: Recipe) -> None:
+    """Not part of reading a recipe: runs of the first edition have such keys, and go on."""
+    data, schedule = recipe.data, recipe.schedule
+    optimizer = recipe.optimizer.name_for(from_model=recipe.model.from_ is not None)
+    is_weighted = all(source.weight is not None for source in data.sources.values())
+    can_reach_zero = schedule.counts_from == 1 and schedule.name in ("wsd", "cosine", "linear")
+    cases = [
+        (
+            "optimizer.momentum",
+            optimizer == "adamw" and recipe.optimizer.momentum is not None,
+            "momentum is Muon's; AdamW's is beta1",
+        ),
+        *(
+            (f"data.{role}.weight", spec and spec.weight is not None, "only sources are mixed")
+            for role, spec in (("validation", data.validation), ("test", data.test))
+        ),
+        (
+            "data.weights_count",
+            data.weights_count == "documents" and not is_weighted,
+            "the sources have no weights",
+        ),
+        (
+            "schedule.reaches_zero",
+            schedule.reaches_zero and not can_reach_zero,
+            "it applies to wsd, cosine and linear with counts_from: 1",
+        ),
+    ]
+    for key, is_unused, reason in cases:
+        if is_unused and recipe.defaults > 1:
+            raise RecipeError(f"{key} has no effect: {reason}. Leave it out.")
