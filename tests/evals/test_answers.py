@@ -148,6 +148,11 @@ def test_the_answer_after_the_reasoning_is_scored(tmp_path, replying, chat, thou
     assert rows == [("35", 1, 1), ("35", 0, 0)]
 
 
+def test_a_long_reference_can_be_matched(tmp_path, replying):
+    replying(answer := " ".join(map(str, range(200))))
+    assert score(chat_model(tmp_path), tmp_path, [answer])["exact_match"] == 1
+
+
 def test_reasoning_that_never_ends_is_no_answer(tmp_path, replying, capsys):
     model = chat_model(tmp_path, "<think>\n")
     replying("Perhaps 35. Let me check.</think>35")

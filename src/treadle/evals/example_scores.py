@@ -74,7 +74,7 @@ def _answer(
     tokenizer, protocol, most = scorer.loaded.tokenizer, task.protocol, task.options.max_tokens
     reasoning = (0 if most else REASONING_TOKENS) if protocol.allows_reasoning else None
     write = partial(
-        scorer.write, max_tokens=most or protocol.max_tokens, reasoning_tokens=reasoning
+        scorer.write, max_tokens=most or _room(scorer, task), reasoning_tokens=reasoning
     )
     wants_chat = bool(tokenizer.chat_template) if task.options.chat is None else task.options.chat
     if wants_chat and all(example.chat for example in examples.values()):
@@ -102,6 +102,14 @@ def _answer(
             }
         )
     return Scores(means(rows, *judged), rows)
+
+
+def _room(scorer: Scorer, task: ExampleTask) -> int:
+    """The tokens of a reply. Outside the published short answers, every reference must fit."""
+    if not task.protocol.allows_reasoning:
+        return task.protocol.max_tokens
+    references = scorer.encode([f" {example.answer}" for example in task.examples])
+    return max(task.protocol.max_tokens, *(len(ids) + 1 for ids in references))
 
 
 def _chat(task: ExampleTask, number: int, example: Question) -> list[dict[str, str]]:
