@@ -6,7 +6,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support.corpora import prose
 from support.questions import (
     CONTROL_TOKENS,
     LLAMA_STYLE,
@@ -229,7 +228,8 @@ def test_no_token_reaches_across_the_end_of_a_prompt(tmp_path):
     template = "{% for m in messages %}{{ 'Q' if m.role == 'user' else ' ' }}{{ m.content }}"
     template += "{% endfor %}{{ ' ' if add_generation_prompt else eos_token }}"
     write_tokenizer(tmp_path, pieces, {"eos_token": "</s>", "chat_template": template})
-    tokenizer, word = load_tokenizer(tmp_path), prose(400).split()[1]
+    tokenizer = load_tokenizer(tmp_path)
+    word = max((piece for piece in tokenizer.backend.get_vocab() if piece[0] == "▁"), key=len)[1:]
     asked = prompt_ids(tokenizer, chat("?"))
     assert tokenizer.encode(f"Q? {word}")[: len(asked)] != asked
     (encoded,) = chat_format(tokenizer).encode(chat("?", word))

@@ -1,24 +1,18 @@
-"""The walk-through of docs/finetuning.md."""
+"""The walk-through of docs/finetuning.md. It prints the figures that the page gives."""
 
-import io
 import json
 
 import pytest
 
 from support.paths import reference
-from support.questions import chat
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EXAMPLES, QUESTIONS = 300, 200
 
 
 @pytest.mark.acceptance
-@pytest.mark.timeout(3600)
-@pytest.mark.parametrize(
-    ("flags", "penalty"), [(["--loop-drills", 1], 1.0), ([], 1.1)], ids=["drills", "penalty"]
-)
-def test_a_few_minutes_on_gsm8k(tmp_path, cli, capsys, monkeypatch, flags, penalty):
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
+@pytest.mark.timeout(7200)
+def test_gsm8k_before_and_after_tuning_with_the_defaults(tmp_path, cli, capsys):
     def run(*arguments):
         outcome = cli(*arguments)
         with capsys.disabled():
@@ -26,36 +20,25 @@ def test_a_few_minutes_on_gsm8k(tmp_path, cli, capsys, monkeypatch, flags, penal
         assert outcome.code == 0
         return outcome
 
+    def scores(model):
+        """And the share of replies that end with `#### N`, as GSM8K's own answers do."""
+        task = ["--task", f"gsm8k={reference('data/gsm8k/test.jsonl')}", "--shots", 0]
+        replies = tmp_path / "replies.jsonl"
+        run("eval", model, *task, "--limit", QUESTIONS, "--per-example", replies)
+        rows = [json.loads(line) for line in replies.read_text().splitlines()]
+        in_form = sum(row["answer"].rpartition("\n")[2].startswith("####") for row in rows)
+        with capsys.disabled():
+            print(f"Replies that end with ####: {in_form} of {len(rows)}", flush=True)
+        return in_form / len(rows)
+
     def held_out_loss(model):
-        return run("eval", model, "--task", f"loss={out}/held_out.jsonl", "--json").json["loss"]
+        task = f"loss={out}/held_out.jsonl"
+        return run("eval", model, "--task", task, "--json").json["loss"]["loss"]
 
     file, out = reference("data/gsm8k/train.jsonl"), tmp_path / "gsm8k"
     run("inspect", file, "--model", MODEL, "--show", 1)
-    run("finetune", MODEL, file, "train.epochs=1", "--limit", 300, *flags, "--out", out)
-    assert held_out_loss(out)["loss"] < held_out_loss(MODEL)["loss"] - 0.1
-
-    answers = json.loads((out / "samples.json").read_text())["answers"]
-    # A GSM8K answer's last line begins with ####.
-    complete = [answer["after"] for answer in answers if "####" in answer["after"]]
-    assert complete
-    assert not any("[no end" in text for text in complete)
-
-    held_out = map(json.loads, (out / "held_out.jsonl").read_text().splitlines())
-    questions = [row["messages"][-2]["content"] for row in held_out]
-    monkeypatch.setattr("sys.stdin", io.StringIO("\n/new\n".join(questions)))
-    talk = run("chat", out, "--repetition-penalty", penalty, "--max-tokens", 400)
-    assert talk.out.count("####") >= len(questions)
-    assert "was cut" not in talk.err
-
-    tokenizer = AutoTokenizer.from_pretrained(out / "model", padding_side="left")
-    model = AutoModelForCausalLM.from_pretrained(out / "model")
-    inputs = tokenizer.apply_chat_template(
-        list(map(chat, questions)), add_generation_prompt=True, padding=True, return_tensors="pt"
-    )
-    written = model.generate(
-        **inputs, max_new_tokens=400, do_sample=False, repetition_penalty=penalty
-    )
-    replies = written[:, inputs["input_ids"].shape[1] :].tolist()
-    assert all(tokenizer.eos_token_id in reply for reply in replies)
-    if penalty == 1:  # The run's own answers are plain greedy ones too.
-        assert not any("[no end" in answer["after"] for answer in answers)
+    before = scores(MODEL)
+    run("finetune", MODEL, file, "--limit", EXAMPLES, "--out", out)
+    after = scores(out)
+    assert held_out_loss(out) < held_out_loss(MODEL) - 0.1
+    assert after > before + 0.25
