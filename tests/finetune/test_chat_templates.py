@@ -18,7 +18,14 @@ from support.questions import (
     schema,
     user,
 )
-from support.tokenizer_folders import CHATML, SIZE, declared, pieces, write_tokenizer
+from support.tokenizer_folders import (
+    CHATML,
+    SIZE,
+    declared,
+    pieces,
+    pieces_as_json,
+    write_tokenizer,
+)
 from treadle.errors import InputError
 from treadle.text.chat import chat_format, ensure_chat_template, prompt_ids, reply_stop_ids
 from treadle.text.chat_sandbox import ChatTemplate
@@ -224,17 +231,17 @@ def test_no_space_is_gained_where_a_message_spells_a_control_token(tmp_path, leg
     assert found == usual.replace("M", "m")
 
 
-def test_no_token_reaches_across_the_end_of_a_prompt(tmp_path):
-    template = "{% for m in messages %}{{ 'Q' if m.role == 'user' else ' ' }}{{ m.content }}"
-    template += "{% endfor %}{{ ' ' if add_generation_prompt else eos_token }}"
-    write_tokenizer(tmp_path, pieces, {"eos_token": "</s>", "chat_template": template})
+@pytest.mark.parametrize("write", [pieces, pieces_as_json])
+def test_no_token_reaches_across_the_end_of_a_prompt(tmp_path, write):
+    template = "{% for m in messages %}{{ 'he' if m.role == 'assistant' }}{{ m.content }}"
+    template += "{% endfor %}{{ 'he' if add_generation_prompt else eos_token }}"
+    write_tokenizer(tmp_path, write, {"eos_token": "</s>", "chat_template": template})
     tokenizer = load_tokenizer(tmp_path)
-    word = max((piece for piece in tokenizer.backend.get_vocab() if piece[0] == "▁"), key=len)[1:]
-    asked = prompt_ids(tokenizer, chat("?"))
-    assert tokenizer.encode(f"Q? {word}")[: len(asked)] != asked
-    (encoded,) = chat_format(tokenizer).encode(chat("?", word))
-    assert encoded.ids[~encoded.in_answer].tolist() == asked
-    assert tokenizer.decode(encoded.ids) == f"Q? {word}</s>"
+    assert tokenizer.backend.encode("?hed").tokens[-1] == "hed"
+    (encoded,) = chat_format(tokenizer).encode(chat("?", "d"))
+    assert encoded.ids[~encoded.in_answer].tolist() == prompt_ids(tokenizer, chat("?"))
+    answered = map(tokenizer.backend.id_to_token, encoded.ids[encoded.in_answer].tolist())
+    assert list(answered) == ["d", "</s>"]
 
 
 def test_today_is_a_fixed_date():

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -151,11 +151,16 @@ class ChatFormat:
         self, messages: Sequence[Message], variables: Variables
     ) -> tuple[ChatStyle, list[Message], Variables]:
         style = self._for_tools if variables.get("tools") else self._usual
+
+        def disarmed(keys: Variables, allowed: Collection[str] = ()) -> Message:
+            return {
+                k: v if k == "role" else self._tokens.disarm(v, allowed) for k, v in keys.items()
+            }
+
         safe = [
-            self._tokens.disarm(m, style.answer_marks if m["role"] == "assistant" else ())
-            for m in messages
+            disarmed(m, style.answer_marks if m["role"] == "assistant" else ()) for m in messages
         ]
-        return style, safe, self._tokens.disarm(variables)
+        return style, safe, disarmed(variables)
 
 
 def _next_role(messages: Sequence[Message], index: int) -> str | None:
