@@ -3,6 +3,9 @@
 import pytest
 
 from support.imports import LINGUA, OLMO, TRAINING_ARGUMENTS, imported, write_config
+from support.tiny import write_corpus
+from treadle.data.corpus import open_corpus
+from treadle.text.tokenizer import load_tokenizer
 
 TRL_COMMAND = {"model_name_or_path": "/models/base", "dataset_name": "a/b", "output_dir": "out"}
 
@@ -81,3 +84,22 @@ def test_linguas_shards_are_not_all_its_devices(cli, tmp_path, distributed, devi
     notes = cli("import", tmp_path / "config.json", "--out", tmp_path, "--json").json["notes"]
     [note] = [note for note in notes if note.startswith("train.batch_size")]
     assert ("does not state the number of devices" not in note) == is_stated
+
+
+@pytest.mark.parametrize(
+    ("masks", "loss_on"),
+    [
+        ({}, "completions"),
+        ({"assistant_only_loss": False, "completion_only_loss": None}, "completions"),
+        ({"assistant_only_loss": True}, "answers"),
+        ({"completion_only_loss": False}, "all"),
+    ],
+)
+def test_a_trl_file_has_the_loss_mask_of_trl(tmp_path, masks, loss_on):
+    assert imported(tmp_path, TRL_COMMAND | masks).data.sources["train"].loss_on == loss_on
+
+
+def test_a_trl_file_trains_on_plain_text_too(tmp_path):
+    text = write_corpus(tmp_path / "text.jsonl")
+    recipe = imported(tmp_path, TRL_COMMAND, overrides=[f"data.sources.train.path={text}"])
+    assert not open_corpus(recipe, load_tokenizer("bytes")).has_examples

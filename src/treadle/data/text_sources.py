@@ -62,6 +62,8 @@ def _is_mostly_prose(found: Survey) -> bool:
 
 def refuse_keys(spec: SourceSpec, keys: Sequence[str], holds: str) -> None:
     for key in keys:
+        if key == "loss_on" and spec.loss_on == "completions":  # As in TRL, all of a text counts.
+            continue
         if getattr(spec, key) != SourceSpec.model_fields[key].default:
             raise InputError(f"`{key}` does not apply, as this source holds {holds}. Leave it out.")
 

@@ -153,9 +153,15 @@ def _data(job: Translation) -> None:
 
 def _mask(job: Translation, *, is_trl: bool) -> None:
     target, masks = "data.sources.train.loss_on", ("completion_only_loss", "assistant_only_loss")
-    if stated := [job[mask] for mask in masks if job.has(mask)]:
-        job.put(target, "answers" if any(stated) else "all", *masks)
-    elif job["format"] != "text":
+    if any(job[mask] for mask in masks):
+        job.put(target, "answers", *masks)
+    elif job["completion_only_loss"] is False:
+        job.put(target, "all", *masks)
+    elif job["format"] == "text":
+        return
+    elif is_trl or job.has("assistant_only_loss"):
+        job.put(target, "completions", *masks)
+    else:
         job.note(
             target,
             "The file states neither columns, template nor mask. Assumed: the usual column names "
