@@ -15,10 +15,12 @@ from support.searches import ALPHABETS, documents, write_search
 from treadle.campaign.runner import Runner
 from treadle.campaign.trials import TrialResult
 from treadle.mixture import analysis
-from treadle.mixture.definition import Target
+from treadle.mixture.definition import Search, Target
+from treadle.mixture.preparation import set_up
 from treadle.mixture.targets import costs
 from treadle.recipe.schema import Recipe
 from treadle.recipe.yaml_files import read_yaml
+from treadle.training.preflight import preflight
 
 
 def test_a_whole_search_which_is_interrupted_and_loses_a_proxy(cli, tmp_path, monkeypatch):
@@ -95,6 +97,17 @@ def test_a_chosen_mixture_that_loses_is_not_handed_out(cli, tmp_path, monkeypatc
     sources = read_yaml(out / "sources.yaml")["data"]["sources"]
     assert {source["weight"] for source in sources.values()} == {0.25}
     assert set(result["tokens"].values()) == {2500}
+
+
+def test_no_proxy_trains_on_a_targets_documents(tmp_path):
+    leaked = documents("=SUM(A1)", 3, 0)
+    write_jsonl(tmp_path / "leaked.jsonl", leaked[:2])
+    setup = set_up(Search.load(write_search(tmp_path, targets={"leaked": "leaked.jsonl"})))
+    for recipe in (setup.proxy, setup.judge):
+        source = preflight(recipe).corpus.sources["=SUM(A1)"]
+        ids = np.concatenate([source.row(n).tokens for n in range(len(source))])
+        trained = bytes(ids[ids < 256].tolist()).decode()
+        assert [text in trained for text in leaked] == [False, False, True]
 
 
 def test_a_dry_run_finds_a_leak_and_reads_given_candidates(cli, tmp_path):

@@ -85,11 +85,15 @@ def _open_corpus(recipe: Recipe, tokenizer: Tokenizer) -> Corpus:
     keys = {name: f"data.sources.{name}" for name in data.sources}
     specs = {keys[name]: spec for name, spec in data.sources.items()}
     specs |= {f"data.{role}": spec for role in (VALIDATION, TEST) if (spec := getattr(data, role))}
+    withholds = {f"data.withhold.{name}": spec for name, spec in data.withhold.items()}
+    specs |= withholds
     holds = {}
     for key, spec in specs.items():  # Find every wrong path before tokenizing anything.
         with _about(key):
             specs[key] = pin(spec)
             holds[key] = kind_of(specs[key], data.cache_dir)
+            if key in withholds and holds[key] == "examples":
+                raise InputError("this holds questions or chats, and only text can be withheld.")
     expects_bos = data.bos is None and bool(recipe.model.from_ and tokenizer.adds_bos)
     data = data.model_copy(update={"bos": data.bos or (expects_bos and "text" in holds.values())})
     texts, remarks = {}, {}
@@ -100,7 +104,7 @@ def _open_corpus(recipe: Recipe, tokenizer: Tokenizer) -> Corpus:
                 _check_has_bos(texts[key])
     _check_text_options(data, texts, is_raw="text" in holds.values())
 
-    named = (key for key in (f"data.{VALIDATION}", f"data.{TEST}") if key in texts)
+    named = (key for key in (f"data.{VALIDATION}", f"data.{TEST}", *withholds) if key in texts)
     held = {key: hold_out_all(texts[key]) for key in named}
     if data.validation is None:
         for key in (key for key in keys.values() if key in texts):

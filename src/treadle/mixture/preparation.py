@@ -11,8 +11,10 @@ from treadle.campaign.fairness import why_seeds_agree
 from treadle.campaign.trials import carried, without_reports
 from treadle.console import note, short_count, warn
 from treadle.data.rows import Ids
+from treadle.data.text_sources import kind_of
 from treadle.data.token_source import TokenSource
 from treadle.errors import InputError, RecipeError
+from treadle.evals.tasks import LOSS, LossTask, open_task
 from treadle.files import json_sha256
 from treadle.mixture.definition import FEWEST_RUNS, Candidate, Search
 from treadle.mixture.overlap import Overlap, measure_overlap, passage_length
@@ -22,7 +24,9 @@ from treadle.mixture.tables import read_mixtures
 from treadle.mixture.targets import target_task, task_tokens
 from treadle.mixture.verdict import CHOSEN
 from treadle.mixture.weights import Array, limit_shares, normalise, token_limits
+from treadle.recipe.data import SourceSpec
 from treadle.recipe.fields import stated_values
+from treadle.recipe.housekeeping import Task
 from treadle.recipe.marks import deciding_keys
 from treadle.recipe.migration import stored_identity
 from treadle.recipe.schema import Recipe
@@ -107,12 +111,15 @@ class Setup:
         overlap = measure_overlap(
             self.target_tokens, self.sources, self.passage_tokens, self.search.overlap_tokens
         )
+        left = "The search will"
+        if self.proxy.data.withhold:
+            left = "Proxies skip exact copies of its documents, but any other copy will"
         for target, share in overlap.found_anywhere.items():
             if share >= _NOTABLE_OVERLAP:
                 source = max(self.sources, key=lambda name: overlap.found[target][name])
                 warn(
                     f"{share:.0%} of the target '{target}' is also in the pool, most of all in "
-                    f"'{source}'. The search will reward memorising it. Remove it from the pool."
+                    f"'{source}'. {left} reward memorising it. Remove it from the pool."
                 )
         return overlap
 
@@ -132,11 +139,15 @@ def set_up(search: Search) -> Setup:
         raise RecipeError(f"recipe: {reason}")
     proxy = _scored(base, search, base.data.seq_len, for_verdict=False)
     judge = _scored(larger, search, base.data.seq_len, for_verdict=True)
+    pool = preflight(proxy)
+    if proxy.defaults > 1:
+        texts = _target_texts([*proxy.eval.tasks, *judge.eval.tasks], proxy.data.cache_dir)
+        proxy, judge = proxy.with_overrides(texts), judge.with_overrides(texts)
     prepared, judge_prepared = preflight(proxy), preflight(judge)
     tokenizer = prepared.tokenizer
     if judge_prepared.tokenizer.fingerprint != tokenizer.fingerprint:
         raise RecipeError("confirm.overrides: that model has another tokenizer than the proxy.")
-    sources = _text_sources(prepared)
+    sources = _text_sources(pool)
     sizes = {name: source.token_count for name, source in sources.items()}
     note(f"The pool holds {short_count(sum(sizes.values()))} tokens in {len(sizes)} sources.")
     target_tokens = {
@@ -208,6 +219,16 @@ def _scored(recipe: Recipe, search: Search, seq_len: int, *, for_verdict: bool) 
         for name, target in search.targets.items()
     ]
     return recipe.with_overrides({"eval.tasks": tasks, "eval.tasks_every": _NEVER})
+
+
+def _target_texts(tasks: list[Task], cache_dir: str | None) -> dict[str, Any]:
+    """Overrides that keep the targets' text out of training."""
+    specs: list[SourceSpec] = []
+    for opened in (open_task(task) for task in tasks if task.name == LOSS):
+        assert isinstance(opened, LossTask)
+        if opened.source not in specs and kind_of(opened.source, cache_dir) != "examples":
+            specs.append(opened.source)
+    return {f"data.withhold.target-{n}": stated_values(spec) for n, spec in enumerate(specs, 1)}
 
 
 def _text_sources(prepared: Prepared) -> dict[str, TokenSource]:

@@ -125,6 +125,8 @@ class Data(Section):
     """The part of each source that is held out when there is no `validation`; 0 for none."""
     test: SourceSpec | None = None
     """Data that is scored once, with the final model."""
+    withhold: Annotated[dict[str, SourceSpec], Added(2, before={})] = {}
+    """Further text, by name, that is cut from the sources as held-out text is, and not scored."""
     weights_count: Literal["tokens", "documents"] = "tokens"
     """Whether a weight is a share of the tokens or of the documents."""
     document_masking: bool = False
