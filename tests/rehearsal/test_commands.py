@@ -154,3 +154,10 @@ def test_two_ranks_go_on_from_one(tmp_path, cli, layout):
     outcome = cli(*command, *overrides, "--out", tmp_path / "run", "--nproc", 2)
     assert_finished_on_cuda(outcome, tmp_path / "run")
     assert json.loads((tmp_path / "run/result.json").read_text())["hardware"]["processes"] == 2
+
+
+def test_a_rehearsal_never_passes_for_a_check_of_numbers():
+    from treadle.doctor.fast_paths import FastPath
+    from treadle.doctor.trial import try_path
+
+    assert try_path(FastPath("plain", "cuda", "fp32")).status == "differs"
