@@ -170,6 +170,8 @@ def test_notes_are_no_stand_in_for_data_but_are_text_in_a_tree_or_by_name(tmp_pa
     write(tmp_path, {"b.py": "b = 1\n" * 99, "c.py": "c = 1", "d.py": "d = 1", "e.zip": b"PK\3\4"})
     texts, summary = read(tmp_path)
     assert (texts[:2], len(texts), "e.zip" in summary) == (["Read me.", "A novel."], 5, True)
+    write(tmp_path, {"f.py": "f = 1", "log.txt": '{"a": 1}\n{"a": 2}\n'})
+    assert read(tmp_path)[0][-1] == '{"a": 1}\n{"a": 2}\n'
 
 
 def test_questions_do_not_hide_the_text_beside_them(tmp_path):

@@ -20,7 +20,7 @@ def path(tmp_path):
             ["B?"],
             ["C?", "No."],
         ],
-        "Family": [["question", "answer"], ["D?", "Yes."]],
+        "Family": [["question", "answer"], ["D?", "Yes."], ["F?", "=1+1"]],
         "Draft": [["question", "answer"], ["E?", "Perhaps."]],
     }
     for name, rows in sheets.items():
@@ -46,6 +46,7 @@ def test_merged_cells_fill_their_rows_and_what_is_hidden_is_named(path, cli):
         told = cli("inspect", path).err
         for words in ("(hidden rows): 5.", "(hidden columns): C.", "and not 'Sheet', 'Draft'"):
             assert words in told
+        assert "without a saved result, which read as empty: B3." in told
 
 
 def test_a_sheet_can_be_chosen(path, cli):

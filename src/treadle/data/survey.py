@@ -28,7 +28,7 @@ from treadle.data.token_files import TOKEN_SUFFIXES, holds_tokens
 from treadle.errors import InputError
 from treadle.files import read_json
 
-_RULES = 1
+_RULES = 2
 """Part of what the cache is asked for. Raise it when `_look_at` changes its answers."""
 _FEW = 8
 _NOTES = re.compile(
@@ -61,6 +61,8 @@ class Doubt(StrEnum):
     """It is JSON or CSV without a field of text, as trees of source code hold them too."""
     OBJECT = auto()
     """The same, of one JSON object."""
+    SHARD = auto()
+    """The same, under a name that the files of a corpus have."""
     RECIPE = auto()
 
 
@@ -120,7 +122,8 @@ class Survey:
         if not self.is_tree and any(file.is_table and not file.doubt for file in readable):
             left_out |= {file.path: "notes" for file in readable if file.doubt is Doubt.OBJECT}
         kept = [file for file in self.files if left_out.get(file.path) != "notes"]
-        odd = [file for file in kept if file.is_table and file.doubt]
+        doubts = (Doubt.TABLE, Doubt.OBJECT, *([Doubt.SHARD] if self.is_tree else []))
+        odd = [file for file in kept if file.doubt in doubts]
         prose = total_bytes(file.path for file in kept if file.is_prose)
         tables = total_bytes(file.path for file in odd if file.doubt is Doubt.TABLE)
         if odd and len(readable) > 1 and (prose > tables or (told and not self.options.field)):
@@ -128,7 +131,10 @@ class Survey:
             remark(
                 f"Read as plain text, having no field '{self.options.field or 'text'}': {names}."
             )
-            kept = [replace(file, format=Format.PROSE) if file.doubt else file for file in kept]
+            kept = [
+                replace(file, format=Format.PROSE) if file.doubt in doubts else file
+                for file in kept
+            ]
         self._tell(left_out)
         return replace(self, files=kept)
 
@@ -233,15 +239,17 @@ def _look_at(path: Path, options: ReadOptions) -> tuple[Format, Doubt | None]:
         head = read_head(path)
         if re.search(rb"^data:", head, re.M) and re.search(rb"\bsources:", head):
             return kind, Doubt.RECIPE
-    is_surely_data = path.suffix.lower() in (*_CORPUS_SUFFIXES, ".jsonl", ".ndjson")
-    if kind not in (Format.JSON, Format.DELIMITED) or is_surely_data:
+    if kind not in (Format.JSON, Format.DELIMITED) or path.suffix.lower() in (".jsonl", ".ndjson"):
         return kind, None
+    is_shard = path.suffix.lower() in _CORPUS_SUFFIXES or own_suffix(path) != path.suffix.lower()
     try:
         rows = first_records(path, lambda row: bool(text_column(row, options.field)), options)
     except InputError:
-        return kind, Doubt.TABLE
+        return kind, Doubt.SHARD if is_shard else Doubt.TABLE
     if rows and text_column(rows[0].values, options.field):
         return kind, None
+    if is_shard:
+        return kind, Doubt.SHARD
     return kind, Doubt.OBJECT if kind is Format.JSON and len(rows) == 1 else Doubt.TABLE
 
 

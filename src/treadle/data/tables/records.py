@@ -117,6 +117,11 @@ def _workbook_records(
         for unit, hidden in (("rows", sheet.hidden_rows), ("columns", sheet.hidden_columns)):
             if hidden:
                 remark(f"Not read in {origin} (hidden {unit}): {some_of(hidden)}.")
+        if sheet.uncomputed:
+            remark(
+                f"warning: {origin} has formulas without a saved result, which read as empty: "
+                f"{some_of(sheet.uncomputed)}. Open it in a spreadsheet, and save it again."
+            )
         header = find_header(sheet.rows, is_header)
         # Beside a workbook's table, a cell is a remark and no sign of a stray separator.
         yield from _records(origin, (row[: len(sheet.rows[header])] for row in sheet.rows), header)

@@ -32,6 +32,8 @@ class Sheet:
     hidden_rows: list[int]
     hidden_columns: list[str]
     """Like the hidden rows, only those that hold something."""
+    uncomputed: list[str]
+    """Cells with a formula whose result is not in the file."""
 
 
 def read_sheets(path: Path) -> dict[str, Sheet]:
@@ -70,7 +72,7 @@ def _as_seen(path: Path, sheet: Any) -> Sheet:
     from openpyxl.utils import get_column_letter
 
     rows = list(_rows(path, sheet))
-    hidden_rows, hidden_columns, merged = _layout(sheet)
+    hidden_rows, hidden_columns, merged, uncomputed = _layout(sheet)
     filled, in_use = 0, [any(row) for row in rows]
     for left, top, _, bottom in merged:
         # A merged cell stands beside each of its rows. Across columns it counts once, as a title.
@@ -92,14 +94,14 @@ def _as_seen(path: Path, sheet: Any) -> Sheet:
             lost_columns.add(column)
             row[column - 1] = ""
     letters = [get_column_letter(column) for column in sorted(lost_columns)]
-    return Sheet(rows, sheet.sheet_state == "visible", lost_rows, letters)
+    return Sheet(rows, sheet.sheet_state == "visible", lost_rows, letters, uncomputed)
 
 
-def _layout(sheet: Any) -> tuple[set[int], set[int], list[tuple[int, int, int, int]]]:
-    """The hidden rows and columns, and the merged ranges. openpyxl's streaming skips them."""
+def _layout(sheet: Any) -> tuple[set[int], set[int], list[tuple[int, int, int, int]], list[str]]:
+    """What openpyxl's streaming skips: hidden rows and columns, merges and bare formulas."""
     from openpyxl.utils import range_boundaries
 
-    rows, columns, merged, number = set(), set[int](), [], 0
+    rows, columns, merged, uncomputed, number = set(), set[int](), [], [], 0
     with sheet._get_source() as source:
         for _, element in ElementTree.iterparse(source):
             tag, is_hidden = element.tag.rpartition("}")[2], element.get("hidden") in ("1", "true")
@@ -111,9 +113,12 @@ def _layout(sheet: Any) -> tuple[set[int], set[int], list[tuple[int, int, int, i
             elif tag == "col" and is_hidden:
                 last = min(int(element.attrib["max"]), MAX_COLUMNS)
                 columns.update(range(max(int(element.attrib["min"]), 1), last + 1))
+            elif tag == "c" and element.get("t") != "str" and element.find("{*}f") is not None:
+                if not element.findtext("{*}v"):
+                    uncomputed.append(element.get("r", "?"))
             elif tag == "mergeCell":
                 merged.append(range_boundaries(element.attrib["ref"]))
-    return rows, columns, merged
+    return rows, columns, merged, uncomputed
 
 
 def _rows(path: Path, sheet: Any) -> Iterator[list[str]]:
