@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from treadle.data.data_files import DataFile
 from treadle.data.formats import DEFAULTS, ReadOptions
 from treadle.data.passages import Passage, cut_document
 from treadle.data.remarks import remark
-from treadle.data.survey import DataFile, Survey
+from treadle.data.survey import Survey
 from treadle.data.tables.cells import TEXT_FIELDS as TEXT_FIELDS
 from treadle.data.tables.cells import cell_text, list_columns, text_column
 from treadle.data.tables.records import iter_records

@@ -8,13 +8,13 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from treadle.data.data_files import DataFile
 from treadle.data.documents import passages_of, read_passages
 from treadle.data.formats import ReadOptions
 from treadle.data.hub_datasets import read_hub_texts
 from treadle.data.inputs import expand_paths, file_stamps
 from treadle.data.memos import version_of
 from treadle.data.passages import Passage
-from treadle.data.survey import DataFile
 from treadle.recipe.data import SourceSpec
 
 SMALLEST_SHARD = 1 << 24

@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from treadle.console import note, warn
+from treadle.data.data_files import DataFile
 from treadle.data.documents import read_passages, text_files
 from treadle.data.formats import DEFAULTS, ReadOptions
 from treadle.data.inputs import Inputs, file_stamps
 from treadle.data.memos import version_of
-from treadle.data.survey import DataFile, survey
+from treadle.data.survey import survey
 from treadle.errors import InputError
 from treadle.files import json_sha256, read_manifest, write_json
 from treadle.locks import folder_lock

@@ -15,10 +15,11 @@ from safetensors.numpy import load_file, save
 
 from treadle import extras, hub
 from treadle.console import note
+from treadle.data.data_files import DataFile
 from treadle.data.documents import Document, read_records, text_files
 from treadle.data.formats import ReadOptions
 from treadle.data.inputs import file_stamps
-from treadle.data.survey import DataFile, survey
+from treadle.data.survey import survey
 from treadle.errors import InputError
 from treadle.files import atomic_file, json_sha256, read_manifest, to_json, write_json
 from treadle.locks import folder_lock
