@@ -129,7 +129,15 @@ def open_tokens(
 
 
 def _can_read(tokenizer: Tokenizer, folder: Path, made_by: str) -> bool:
-    return made_by == tokenizer.fingerprint or tokenizer.extends(load_tokenizer(folder / TOKENIZER))
+    if made_by == tokenizer.fingerprint:
+        return True
+    earlier = load_tokenizer(folder / TOKENIZER)
+    if not tokenizer.extends(earlier):
+        return False
+    added = tokenizer.added_from(earlier.vocab_size)
+    if missed := [text for text in added if text not in tokenizer.special_tokens]:
+        remark(f"{folder} holds {some_of(missed)} as ordinary text. Prepare it again for tokens.")
+    return True
 
 
 def _refuse_text(found: Survey, prepared: dict[Path, Manifest], cache_dir: str | None) -> None:
