@@ -330,7 +330,7 @@ def test_rows_that_the_template_rejects_are_listed_and_too_many_are_refused(tmp_
     many = finetune(12)
     assert (many.code, "12 of 40 rows" in many.err) == (2, True)
     assert not (tmp_path / "run12").exists()
-    assert finetune(12, "--max-left-out", 0.5).code == 0
+    assert finetune(12, "data.max_left_out=0.5").code == 0
 
 
 def test_another_template_is_trained_with_and_kept(tmp_path, cli):

@@ -6,11 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.questions import LLAMA_STYLE, QWEN_STYLE, chat, chat_tokenizer, sums, write_csv
+from treadle.data.corpus import open_corpus
 from treadle.data.examples.source import open_examples
 from treadle.data.examples.split import held_out_questions
 from treadle.data.rows import IGNORED
 from treadle.errors import InputError
 from treadle.recipe.data import Data
+from treadle.recipe.schema import Recipe
 
 TOKENIZER = chat_tokenizer(None)
 PROMPT = "<|begin_of_text|>### User:\nQ\n\n### Assistant:\n"
@@ -92,6 +94,24 @@ def test_a_question_in_capitals_is_held_out_with_its_twin(tmp_path, lower, upper
 def test_questions_without_twins_are_split_as_stored_runs_split_them():
     questions = [f"Kıdem {n}?" for n in range(20)]
     assert held_out_questions(questions, 0.15) == {"kidem 10", "kidem 9", "kidem 1"}
+
+
+@pytest.mark.parametrize("role", ["validation", "test"])
+def test_no_prompt_of_a_held_out_file_is_trained(tmp_path, capsys, role):
+    header = ("context", "question", "answer")
+    path = write_csv(tmp_path / "qa.csv", [("A", "Who?", "1"), ("B", "Who?", "2")], header)
+    held_out = write_csv(tmp_path / "other.csv", [("a", "WHO", "One")], header)
+    data = {"sources": {"qa": str(path)}, role: str(held_out)}
+    data |= {"validation_fraction": 0} if role == "test" else {}
+
+    def answers(edition):
+        values = {"defaults": edition, "model": {"width": 32, "layers": 1}, "data": data}
+        source = open_corpus(Recipe.from_dict(values), TOKENIZER).sources["qa"]
+        return [example.messages[-1]["content"] for example in source.examples()]
+
+    assert answers(2) == ["2"]
+    assert "a question that is also trained on" in capsys.readouterr().err
+    assert answers(1) == ["1", "2"]
 
 
 def test_one_request_with_many_contexts_is_still_split(tmp_path):

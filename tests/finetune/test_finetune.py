@@ -169,8 +169,8 @@ def test_from_a_spreadsheet_to_answers_before_and_after(base, tmp_path, cli):
     command += ["--question", "frage", "--answer", "antwort"]
     outcome = cli(*command)
     result = outcome.json
-    assert "also trained on" in outcome.err
-    assert result["steps"] == math.ceil(3 * 36 / 8)
+    assert "also in held-out data" in outcome.err
+    assert result["steps"] == math.ceil(3 * 34 / 8)
     assert result["test_loss"] > 0
     assert cli(*command).json == result
 

@@ -23,7 +23,6 @@ def finetune(
     chat_template: str | None = None,
     chat_template_kwargs: str | None = None,
     loss_on: LossOn | None = None,
-    max_left_out: float | None = None,
     loop_drills: float | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
@@ -64,8 +63,6 @@ def finetune(
         Variables for the template, as JSON: '{"enable_thinking": true}'.
     loss_on
         Train on the answers (the default), or on every token.
-    max_left_out
-        The part of the rows, up to 1, that may be unusable. Default: a fifth.
     loop_drills
         The part of the examples, up to 1, that also teach the model to leave a loop.
     encoding
@@ -86,7 +83,7 @@ def finetune(
 
     slurm.options(nproc)  # A stray flag is refused before the file is read.
     columns = {"question": question, "answer": answer, "context": context, "system": system}
-    rows = {"limit": limit, "config": config, "split": split, "max_left_out": max_left_out}
+    rows = {"limit": limit, "config": config, "split": split}
     source = {**columns, **rows, "loss_on": loss_on, "loop_drills": loop_drills}
     source |= {"ignore": ignore, "chat_template_kwargs": template_variables(chat_template_kwargs)}
     if chat_template:

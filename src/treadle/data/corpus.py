@@ -110,12 +110,22 @@ def _open_corpus(recipe: Recipe, tokenizer: Tokenizer) -> Corpus:
         for key in (key for key in keys.values() if key in texts):
             held[key] = hold_out_part(texts[key], data.validation_fraction)
     withheld = Withheld(list(held.values()))
+
+    def whole(role: str) -> dict[str, Source]:
+        key = f"data.{role}"
+        with _about(key):
+            if key in texts:
+                return {role: _held_out_rows(texts[key], data)}
+            return {role: open_all_examples(specs[key], data, tokenizer)} if key in specs else {}
+
+    named_validation, test = whole(VALIDATION), whole(TEST)
     of_examples = {
         name: _less_held_out_files(specs[key], data)
         for name, key in keys.items()
         if key not in texts
     }
-    splits = open_examples(of_examples, data, tokenizer) if of_examples else {}
+    given = [*named_validation.values(), *test.values()]
+    splits = open_examples(of_examples, data, tokenizer, given if data.mask_held_out else ())
 
     sources: dict[str, Source] = {}
     validation: dict[str, Source] = {}
@@ -135,15 +145,7 @@ def _open_corpus(recipe: Recipe, tokenizer: Tokenizer) -> Corpus:
         if part:
             validation[name] = part
 
-    def whole(role: str) -> dict[str, Source]:
-        key = f"data.{role}"
-        with _about(key):
-            if key in texts:
-                return {role: _held_out_rows(texts[key], data)}
-            return {role: open_all_examples(specs[key], data, tokenizer)} if key in specs else {}
-
-    named_validation, test = whole(VALIDATION), whole(TEST)
-    warn_about_shared_questions([*sources.values()], [*named_validation.values(), *test.values()])
+    warn_about_shared_questions([*sources.values()], given)
 
     summary = []
     trained = {key: sources[name] for name, key in keys.items()}

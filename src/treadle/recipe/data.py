@@ -17,7 +17,7 @@ from treadle.recipe.fields import (
 from treadle.recipe.marks import Added, Changed, Role
 
 COLUMN_KEYS = ("question", "answer", "context", "system")
-READING_KEYS = (*COLUMN_KEYS, "ignore", "chat_template_kwargs", "loss_on", "max_left_out")
+READING_KEYS = (*COLUMN_KEYS, "ignore", "chat_template_kwargs", "loss_on")
 EXAMPLE_KEYS = (*READING_KEYS, "loop_drills")
 DEFAULT_SEQ_LEN = 1024
 
@@ -78,9 +78,6 @@ class SourceSpec(Section):
     loss_on: LossOn = "answers"
     """For examples: train on the answers and their end-of-turn token, or on every token.
     `completions` is TRL's default: every token of a `messages` column, else the answers."""
-    max_left_out: Annotated[Share | None, Role.HOUSEKEEPING] = None
-    """The part of the rows that a new run may lose as unusable. Default: a fifth, or half while
-    that is under ten rows."""
     loop_drills: Annotated[Share | None, Added(1, before=None)] = None
     """The part of the training examples that also teach the model to leave a loop."""
 
@@ -133,6 +130,9 @@ class Data(Section):
     """Attend only within each document. Examples never see each other, whatever this says."""
     mask_held_out: Annotated[bool, Added(2, before=False)] = True
     """Give no loss to copies of held-out text that cannot be cut out before training starts."""
+    max_left_out: Annotated[Share | None, Role.HOUSEKEEPING, Added(2, before=1.0)] = None
+    """The part of a source's examples that may be unusable. Default: a fifth, or half while that
+    is under ten rows."""
     bos: Annotated[bool | None, Changed(2, before=False)] = None
     """Put BOS before each raw document. Default: if the tokenizer of `model.from` adds one."""
     eos: bool = True

@@ -7,7 +7,8 @@ from treadle.console import warn
 from treadle.data.examples.reading import Reading
 from treadle.data.examples.tokenized import TokenizedExample
 from treadle.data.tables.records import Place
-from treadle.recipe.data import SourceSpec
+from treadle.errors import InputError
+from treadle.recipe.data import Data
 
 # A small file may lose up to half, since a few blank rows are a large part of it.
 _MOST_LOST, _MOST_LOST_OF_FEW, _FEW = 0.2, 0.5, 10
@@ -47,19 +48,15 @@ def warn_about_losses(reading: Reading, items: Sequence[TokenizedExample], seq_l
         warn_once(f"{reading.origin}: not used: {', '.join(unused[:_MOST_NAMED])}{more}.")
 
 
-def heavy_loss(
-    reading: Reading, items: Sequence[TokenizedExample], spec: SourceSpec, seq_len: int
-) -> str | None:
-    """Why a run should not start on this source, if it would lose a large part of its rows."""
+def refuse_heavy_loss(reading: Reading, items: Sequence[TokenizedExample], data: Data) -> None:
     kept = {item.example.place for item in items if len(item.ids)}
-    too_long = f"no answer begins within data.seq_len ({seq_len})"
+    too_long = f"no answer begins within data.seq_len ({data.seq_len})"
     lost = reading.unusable + [(e.place, too_long) for e in reading.examples if e.place not in kept]
     total = len(reading.unusable) + len(reading.examples)
     usual = _MOST_LOST_OF_FEW if len(lost) < _FEW else _MOST_LOST
-    if len(lost) / total <= (usual if spec.max_left_out is None else spec.max_left_out):
-        return None
-    return (
-        f"{reading.origin}: {len(lost):,} of {total:,} rows would be left out. At {lost[0][0]}, "
-        f"{lost[0][1]}. `treadle inspect` lists them all. To train on the rest, add "
-        "--max-left-out 1, or the source's `max_left_out` key in a recipe."
-    )
+    if len(lost) / total > (usual if data.max_left_out is None else data.max_left_out):
+        raise InputError(
+            f"{reading.origin}: {len(lost):,} of {total:,} rows would be left out. At "
+            f"{lost[0][0]}, {lost[0][1]}. `treadle inspect` lists them all. To train on the rest, "
+            "set data.max_left_out=1."
+        )

@@ -11,13 +11,19 @@ import numpy as np
 from treadle.data.cache import cache_folder
 from treadle.data.examples.drills import Drills
 from treadle.data.examples.example import Example
-from treadle.data.examples.losses import heavy_loss, warn_about_losses, warn_about_rows, warn_once
+from treadle.data.examples.losses import (
+    refuse_heavy_loss,
+    warn_about_losses,
+    warn_about_rows,
+    warn_once,
+)
 from treadle.data.examples.reading import Reading, read_examples
 from treadle.data.examples.split import comparable, held_out_questions
 from treadle.data.examples.tokenized import TokenizedExample, tokenize
 from treadle.data.rows import IGNORED, Row
 from treadle.errors import InputError
 from treadle.recipe.data import DEFAULT_SEQ_LEN, Data, SourceSpec
+from treadle.text.messages import message_text
 from treadle.text.tokenizer import Tokenizer
 
 PLAIN_NOTE = (
@@ -33,8 +39,6 @@ class ExampleSource:
 
     items: Sequence[TokenizedExample]
     drills: Drills | None = None
-    objection: str | None = None
-    """Why no new run should start on it."""
 
     @cached_property
     def fingerprint(self) -> str:
@@ -94,7 +98,9 @@ def _tokenize(
     return tokenize(reading, tokenizer, data.seq_len, cache_folder(data.cache_dir))
 
 
-def open_all_examples(spec: SourceSpec, data: Data, tokenizer: Tokenizer) -> ExampleSource:
+def open_all_examples(
+    spec: SourceSpec, data: Data, tokenizer: Tokenizer, *, to_train: bool = False
+) -> ExampleSource:
     """Every example that has something to train on. The others are warned about."""
     reading, items = _tokenize(spec, data, tokenizer)
     kept = [item for item in items if len(item.ids)]
@@ -106,10 +112,12 @@ def open_all_examples(spec: SourceSpec, data: Data, tokenizer: Tokenizer) -> Exa
             f"{reading.origin}: no answer begins within data.seq_len ({data.seq_len}) tokens. "
             f"Raise it: the longest example needs {max(item.length for item in items)}."
         )
+    if to_train:
+        refuse_heavy_loss(reading, items, data)
     warn_about_losses(reading, items, data.seq_len)
     if tokenizer.chat_template and any(example.is_plain for example in reading.examples):
         warn_once(f"{reading.origin}: {PLAIN_NOTE}")
-    return ExampleSource(kept, objection=heavy_loss(reading, items, spec, data.seq_len))
+    return ExampleSource(kept)
 
 
 def has_chats(sources: Iterable[object]) -> bool:
@@ -118,17 +126,22 @@ def has_chats(sources: Iterable[object]) -> bool:
     return any(not item.example.is_plain for item in items)
 
 
-def refuse_heavy_losses(sources: Iterable[object]) -> None:
-    for source in sources:
-        if isinstance(source, ExampleSource) and source.objection:
-            raise InputError(source.objection)
-
-
 def open_examples(
-    specs: Mapping[str, SourceSpec], data: Data, tokenizer: Tokenizer
+    specs: Mapping[str, SourceSpec],
+    data: Data,
+    tokenizer: Tokenizer,
+    withheld: Iterable[object] = (),
 ) -> dict[str, Split]:
-    """Sources split together, so that none trains on a question that another holds out."""
-    sources = {name: open_all_examples(spec, data, tokenizer) for name, spec in specs.items()}
+    """Sources split together, so that none trains on a question that another holds out.
+
+    None trains on a prompt of the `withheld` sources either.
+    """
+    sources = {
+        name: open_all_examples(spec, data, tokenizer, to_train=True)
+        for name, spec in specs.items()
+    }
+    others = (source for source in withheld if isinstance(source, ExampleSource))
+    prompts = {_prompt(example) for source in others for example in source.examples()}
     fraction = 0 if data.validation else data.validation_fraction
     questions = {name: _split_keys(source) for name, source in sources.items()}
     held_out = set[str]().union(*(held_out_questions(q, fraction) for q in questions.values()))
@@ -141,6 +154,8 @@ def open_examples(
                 f"Every question of the source '{name}' is held out by another source. "
                 "Remove it, or set data.validation_fraction=0."
             )
+        if prompts:
+            train = _without(prompts, train, name)
         if share := specs[name].loop_drills:
             ids = np.unique(np.concatenate([item.ids for item in train.items])).tolist()
             train = replace(train, drills=Drills.of(share, data.seq_len, tokenizer, ids))
@@ -155,6 +170,23 @@ def warn_about_shared_questions(training: Sequence[object], held_out: Sequence[o
         items = source.items if isinstance(source, ExampleSource) else []
         shared = [i.example.place for i in items if comparable(i.example.question) in trained]
         warn_about_rows(shared, "held out, yet with a question that is also trained on")
+
+
+def _prompt(example: Example) -> tuple[str, ...]:
+    said = (message for message in example.messages[:-1] if message["role"] != "system")
+    return tuple(comparable(message_text(message)) for message in said)
+
+
+def _without(prompts: set[tuple[str, ...]], source: ExampleSource, name: str) -> ExampleSource:
+    is_new = [_prompt(item.example) not in prompts for item in source.items]
+    if not any(is_new):
+        raise InputError(
+            f"Every prompt of the source '{name}' is also in the validation or test data. Hold out "
+            "other examples, or set data.mask_held_out=false."
+        )
+    copies = source.select([not new for new in is_new]).examples()
+    warn_about_rows([example.place for example in copies], "left out as also in held-out data")
+    return source.select(is_new)
 
 
 def _split_keys(source: ExampleSource) -> list[str]:
