@@ -115,6 +115,7 @@ def stand_ins(tmp_path_factory):
     write_rows(folder / "hellaswag.jsonl", hellaswag_rows(3))
     write_csv(folder / "quiz.csv", sums(3))
     write_jsonl(folder / "train.jsonl", [{"question": q, "answer": a} for q, a in sums(12)])
+    write_jsonl(folder / "test.jsonl", [{"question": "1+1?", "answer": "Two.\n#### 2"}])
     workbook = openpyxl.Workbook()
     for row in [("question", "answer"), *sums(12)]:
         workbook.active.append(row)
