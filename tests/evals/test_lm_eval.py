@@ -4,12 +4,16 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from support.evals import hellaswag_rows, read_rows, write_random_model, write_rows
 from support.paths import ROOT, reference
+from support.tiny import tiny_recipe
+from treadle import train
 from treadle.evals.evaluate import evaluate
 from treadle.model.loading import LoadedModel, load
+from treadle.run_folder import RunFolder
 from treadle.text.chat import ensure_chat_template
 from treadle.text.tokenizer import load_tokenizer
 
@@ -164,3 +168,14 @@ def test_smollm2_scores_on_hellaswag_as_in_lm_eval():
     assert result["count"] == 500
     for metric in ("acc", "acc_norm"):
         assert abs(result["treadle"][metric] - result["lm_eval"][metric]) <= 1
+
+
+@pytest.mark.external
+@pytest.mark.usefixtures("_local_datasets")
+def test_a_bootstrapped_metric_is_scored_inside_a_run(tmp_path, monkeypatch):
+    monkeypatch.setattr("multiprocessing.Pool", None)  # A signal to the job would strand it.
+    recipe = tiny_recipe(tmp_path, ["train.steps=2", "eval.tasks=[lambada_openai]"])
+    np.random.seed(5)
+    assert train(recipe, tmp_path / "run").status == "finished"
+    assert RunFolder(tmp_path / "run").read_metrics()[-1]["eval/lambada_openai/perplexity_stderr"]
+    assert np.random.random() == np.random.RandomState(5).random()

@@ -85,6 +85,7 @@ def failure(launcher, run):
         ("launcher", signal.SIGTERM, "step", 5),
         pytest.param("rank", signal.SIGUSR2, "step", 5, marks=pytest.mark.external),
         ("group", signal.SIGTERM, "validation", 6),
+        pytest.param("group", signal.SIGHUP, "step", 5, marks=pytest.mark.external),
     ],
 )
 def test_a_signal_saves_and_stops(launch, traps, finish, target, number, place, stops_after):
@@ -96,6 +97,19 @@ def test_a_signal_saves_and_stops(launch, traps, finish, target, number, place, 
     assert launcher.returncode == 75, errors
     assert json.loads(out)["steps"] == stops_after
     finish(stops_after)
+
+
+@pytest.mark.external
+def test_nothing_listens_beyond_loopback(launch, traps):
+    caught = traps.hold(1, "step", 2)
+    with launch() as launcher:
+        caught()
+        sockets = [
+            each
+            for rank in psutil.Process(launcher.pid).children()
+            for each in rank.net_connections()
+        ]
+    assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
 
 
 @pytest.mark.external

@@ -76,7 +76,9 @@ def test_jobs_that_slurm_will_never_start_are_pointed_out(slurm_cluster, job):
 
 
 @pytest.mark.external
-def test_a_poll_asks_the_controller_for_the_users_jobs_alone(slurm_cluster, job):
+def test_a_poll_asks_the_controller_for_the_users_jobs_alone(slurm_cluster, job, monkeypatch):
+    monkeypatch.setattr(os, "getuid", lambda: 65534)  # To squeue, root's 0 means no user.
+
     def requests():
         counts = re.findall(r"(REQUEST_JOB_\w*INFO) .*?count:(\d+)", call("sdiag"))
         return {name: int(count) for name, count in counts}
@@ -155,9 +157,9 @@ def test_a_job_asks_for_the_memory_that_saving_and_offloading_take(tmp_path, mon
 
 @pytest.mark.external
 def test_an_estimate_that_slurm_refuses_gives_way_to_its_default(slurm_cluster, job, capsys):
-    jobs = [replace(job(str(gib), extra=("--hold",)), memory_gib=gib) for gib in (3, 999)]
+    jobs = [replace(job(str(gib)), memory_gib=gib) for gib in (3, 999)]
     granted = [slurm_cluster.job(submit(each).job_id)["MinMemoryNode"] for each in jobs]
-    cancel(each.folder for each in jobs)
+    slurm_cluster.wait()
     assert granted == ["3G", "0"]
     assert "refused --mem=999G" in capsys.readouterr().err
     with pytest.raises(InputError, match="Memory specification"):

@@ -87,7 +87,7 @@ def test_a_wrong_account_is_pointed_out(cli, slurm_cluster, reference, tmp_path)
     flags = ("--slurm", "--partition", "private", "--account", "stranger", "--json")
     sent = cli("train", reference.recipe, "--out", tmp_path / "run", *flags)
     call("scancel", sent.json["job_id"])
-    assert "account not permitted to use this partition" in sent.err
+    assert "(private allows lab)" in sent.err
 
 
 def test_prepare_as_an_array_equals_prepare_here(cli, slurm_cluster, tmp_path, monkeypatch):

@@ -44,6 +44,7 @@ def use_treadle(folder, out):
     return (
         treadle.evaluate(out, f"loss={folder / 'corpus.jsonl'}", limit=4, precision="fp32"),
         (out / "exported" / "model.safetensors").read_bytes(),
+        treadle.load(out, precision="fp32").complete("the cat", max_tokens=8),
     )
 
 
@@ -61,6 +62,15 @@ def test_the_callers_settings_change_no_result(plain, tmp_path, host):
         assert use_treadle(folder, tmp_path / "run") == expected
     assert_identical(tmp_path / "run", folder / "run")
     assert torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_the_callers_choice_of_tf32_is_kept(plain, tmp_path):
+    matmul = torch.backends.cuda.matmul
+    with HOSTS["coarse products"]():
+        matmul.allow_tf32 = True
+        treadle.train(tiny_recipe(plain[0], ["train.steps=1"]), tmp_path / "run")
+        assert matmul.allow_tf32
+        torch.set_float32_matmul_precision("medium")
 
 
 AFTER_A_RUN = """

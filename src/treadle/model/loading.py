@@ -9,6 +9,7 @@ from treadle.model.build import build_model, pick_device, pick_dtype
 from treadle.model.decoder import Decoder
 from treadle.model.generate import GREEDY, IsDone, Sampling, new_tokens
 from treadle.model.stored import StoredModel, find_model
+from treadle.model.torch_settings import default_settings
 from treadle.text.tokenizer import Tokenizer
 
 MOST_NEW_TOKENS = 131_072
@@ -116,6 +117,7 @@ def text_pieces(tokenizer: Tokenizer, prompt: Sequence[int], new: Iterable[int])
         yield rest
 
 
+@default_settings()
 def load(
     name: str | Path, device: str = "auto", precision: str = "auto", revision: str | None = None
 ) -> LoadedModel:

@@ -1,7 +1,7 @@
 """PyTorch's process-wide settings, which treadle shares with the program that calls it."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -40,10 +40,10 @@ def _full_fp32() -> Iterator[None]:
     """PyTorch has one setting for all backends and one for each, and keeps both."""
     backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
     by_backend = [backend.fp32_precision for backend in backends]
-    try:
+    for_all = "highest"
+    with suppress(RuntimeError):  # Each query is refused once the settings disagree.
+        for_all = "high" if torch.backends.cuda.matmul.allow_tf32 else "highest"
         for_all = torch.get_float32_matmul_precision()
-    except RuntimeError:  # It refuses to answer once a backend has been set by itself.
-        for_all = "highest"
     torch.set_float32_matmul_precision("highest")
     try:
         yield
