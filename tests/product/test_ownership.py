@@ -48,7 +48,7 @@ WRITERS = [
     "mix search search.yaml --out OUT",
     "mix cluster corpus.jsonl --model ./encoder --clusters 2 --out OUT",
 ]
-READERS = {"init", "inspect", "plan", "rows", "generate", "chat"}
+READERS = {"doctor", "init", "inspect", "plan", "rows", "generate", "chat"}
 
 
 @pytest.fixture(scope="module")
