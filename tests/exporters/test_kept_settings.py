@@ -64,7 +64,13 @@ def tuned(base, run):
 
 @pytest.mark.parametrize(
     ("family", "config"),
-    [("mistral", {}), ("mistral", {"sliding_window": None}), ("qwen3", {}), ("llama3.2", {})],
+    [
+        ("mistral", {}),
+        ("mistral", {"sliding_window": None}),
+        ("qwen2", {}),
+        ("qwen3", {}),
+        ("llama3.2", {}),
+    ],
 )
 def test_exports_keep_what_training_did_not_change(tmp_path, family, config):
     from transformers import AutoConfig, AutoTokenizer
@@ -82,6 +88,7 @@ def test_exports_keep_what_training_did_not_change(tmp_path, family, config):
         assert read(folder, "generation_config").items() >= GENERATION.items()
         tokenizer = AutoTokenizer.from_pretrained(folder)
         assert (tokenizer.model_max_length, tokenizer.chat_template) == (32768, TEMPLATES)
+        assert tokenizer("e\u0301").input_ids == [*"e\u0301".encode()]
         assert "<cite>" in tokenizer.all_special_tokens
         types = {tensor.dtype for tensor in load_file(folder / "model.safetensors").values()}
         assert types == {torch.bfloat16 if folder in exports else torch.float32}

@@ -76,14 +76,14 @@ def family(model: Description, *, has_qwens_tokenizer: bool) -> str:
 
     transformers 5 gives every `qwen2` Qwen's way of splitting text, whatever its files say.
     """
-    shape = model.shape
+    shape, base = model.shape, model.settings.get("model_type")
     if shape.qk_norm:
         return "qwen3"
     # transformers 5 refuses a Llama whose heads do not divide its width.
     can_be_llama = not model.sliding_window and shape.width % shape.heads == 0
     if shape.qkv_bias:
-        return "llama" if can_be_llama and not has_qwens_tokenizer else "qwen2"
-    return "llama" if can_be_llama and model.settings.get("model_type") != "mistral" else "mistral"
+        return "qwen2" if has_qwens_tokenizer or base == "qwen2" or not can_be_llama else "llama"
+    return "llama" if can_be_llama and base != "mistral" else "mistral"
 
 
 def zero_tensors(shape: Shape) -> dict[str, tuple[int, ...]]:
