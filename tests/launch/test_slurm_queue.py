@@ -3,10 +3,12 @@
 import os
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from support.slurm import wait_until
+from treadle.campaign import runner
 from treadle.errors import InputError
 from treadle.launch.slurm.client import QueuedJob, call
 from treadle.launch.slurm.job import Job, job_folder
@@ -88,6 +90,30 @@ def test_a_poll_asks_the_controller_for_the_users_jobs_alone(slurm_cluster, job,
     assert {name for name, count in requests().items() if count != before.get(name)} == {
         "REQUEST_JOB_USER_INFO"
     }
+
+
+@pytest.mark.external
+def test_a_colleagues_job_is_not_submitted_again(slurm_cluster, job, monkeypatch):
+    held = job(extra=("--hold",))
+    first = submit(held)
+    monkeypatch.setattr(os, "getuid", lambda: 65534)
+    second = submit(held)
+    cancel([held.folder])
+    assert second == replace(first, is_new=False)
+
+
+def test_a_campaign_leaves_the_controller_alone_for_ten_seconds_and_more(monkeypatch):
+    waits = []
+    monkeypatch.setattr(runner, "time", SimpleNamespace(monotonic=lambda: sum(waits)))
+    driver = SimpleNamespace(
+        _slurm=SlurmOptions(),
+        _workers=SimpleNamespace(wait=waits.append),
+        _stop_if_cancelled=lambda: None,
+    )
+    runner.Runner._pause(driver, quiet_seconds=0)
+    assert sum(waits) == 10
+    runner.Runner._pause(driver, quiet_seconds=3600)
+    assert sum(waits) == 10 + 60
 
 
 def test_a_job_is_looked_for_on_the_cluster_that_it_was_sent_to(job, stand_in, monkeypatch):

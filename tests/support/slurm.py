@@ -134,7 +134,6 @@ def running_cluster():
         patch = stack.enter_context(pytest.MonkeyPatch.context())
         patch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
         patch.setenv("OMP_NUM_THREADS", "1")
-        patch.setattr("treadle.campaign.runner._SLURM_CYCLE_SECONDS", (1, 5))  # Nobody shares it.
 
         subprocess.run(["mungekey", "--create", f"--keyfile={folder}/munge.key"], check=True)
         files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed")]
@@ -159,3 +158,12 @@ def slurm_cluster():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
     with running_cluster() as cluster:
         yield cluster
+
+
+@pytest.fixture(autouse=True)
+def _brisk_polls(request):
+    """Nobody shares the test cluster's controller."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "slurm_cluster" in request.fixturenames:
+            patch.setattr("treadle.campaign.runner._SLURM_CYCLE_SECONDS", (1, 5))
+        yield

@@ -94,8 +94,8 @@ def _environment() -> dict[str, str]:
     return kept
 
 
-def queued_jobs(names: Iterable[str]) -> dict[str, QueuedJob]:
-    """Those of our named jobs that have not ended, in one query. An array counts as one job."""
+def queued_jobs(names: Iterable[str], user: int) -> dict[str, QueuedJob]:
+    """A user's jobs of these names that have not ended, in one query. An array counts as one job."""
     wanted = set(names)
     if not wanted:
         return {}
@@ -103,8 +103,8 @@ def queued_jobs(names: Iterable[str]) -> dict[str, QueuedJob]:
     columns = "--Format=ArrayJobID:|,State:|,RestartCnt:|,Name:|,Reason:"
     jobs = {}
     # squeue filters by name itself. Only for a single user does the controller send less than all.
-    mine = f"--user={os.getuid()}"
-    for line in call("squeue", "--all", "--noheader", mine, columns, *only).splitlines():
+    whose = f"--user={user}"
+    for line in call("squeue", "--all", "--noheader", whose, columns, *only).splitlines():
         match = re.fullmatch(r"(\d+)\|(\w+)\|(\d+)\|([^|]*)\|(.*)", line.strip())
         if match and match[4] in wanted:
             jobs[match[4]] = QueuedJob(match[1], match[2], match[5], int(match[3]))

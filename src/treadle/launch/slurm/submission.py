@@ -1,5 +1,7 @@
 """Submitting jobs exactly once, finding them again and cancelling them."""
 
+import os
+import pwd
 import re
 import time
 from collections.abc import Iterable
@@ -78,9 +80,18 @@ def _send(job: Job, script: Path) -> str:
 
 
 def poll(folders: Iterable[Path]) -> dict[Path, QueuedJob]:
-    """The jobs of these job folders that have not ended. It is one query, however many they are."""
+    """The jobs of these job folders that have not ended, in one query for each submitter."""
     by_name = {job_name(folder): folder for folder in folders}
-    return {by_name[name]: queued for name, queued in queued_jobs(by_name).items()}
+    users = {os.getuid(), *map(_submitter, by_name.values())}
+    return {by_name[n]: job for user in users for n, job in queued_jobs(by_name, user).items()}
+
+
+def _submitter(folder: Path) -> int:
+    """A colleague may have submitted a shared folder's job."""
+    try:
+        return pwd.getpwuid((folder / "job.json").stat().st_uid).pw_uid
+    except (OSError, KeyError):
+        return os.getuid()
 
 
 def cancel(folders: Iterable[Path]) -> list[str]:
