@@ -33,6 +33,6 @@ def test_smollm2_learns_german_and_keeps_its_english(cli, tmp_path, monkeypatch)
     assert after["loss:german"]["loss"] < before["loss:german"]["loss"] - 0.1
     assert after["loss:english"]["loss"] < before["loss:english"]["loss"] + 0.05
     last = RunFolder(tmp_path / "runs/german").read_metrics()[-1]
-    assert last["val_loss"] == pytest.approx(after["loss:german"]["loss"], abs=0.01)
+    assert last["full_val_loss"] == pytest.approx(after["loss:german"]["loss"], abs=0.01)
     assert last["eval/english/loss"] == pytest.approx(after["loss:english"]["loss"], abs=0.01)
     assert last["share/german"] == pytest.approx(0.75, abs=0.02)

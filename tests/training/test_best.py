@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import treadle
-from support.runs import assert_identical, metrics
+from support.runs import assert_identical, metrics, train_on_ranks
 from support.tiny import tiny_recipe
 from treadle.reports.curves import Curves
 from treadle.reports.run_data import read_runs
@@ -88,3 +88,13 @@ def test_how_the_best_is_chosen_is_part_of_a_finished_run(tmp_path, change):
         treadle.train(recipe.with_overrides([change]), tmp_path / "run")
     last = recipe.with_overrides(["train.final_model=last"])
     assert last.with_overrides([change]).identity() == last.identity()
+
+
+def test_sharded_ranks_measure_the_best_again_and_take_it_along(tmp_path, overfitting):
+    whole = treadle.train(overfitting, tmp_path / "whole")
+    treadle.train(overfitting.with_overrides(["eval.max_rows=1"]), tmp_path / "run", stop_at=4)
+    sharded = overfitting.with_overrides(["parallel.shard=2"])
+    train_on_ranks(2, [(sharded, tmp_path / "branch", None, tmp_path / "run")])
+    result = RunFolder(tmp_path / "branch").read_result()
+    assert result.model_step == whole.model_step
+    assert result.val_loss == pytest.approx(whole.val_loss, abs=1e-4)
