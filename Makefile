@@ -37,7 +37,7 @@ gpu-check:
 
 # What a PyTorch image with Python 3.12 lacks, for a gpu-check without a network.
 gpu-packages: $(VENV)/.base
-	$(INSTALL) $(FOR_GPU_HOST) pydantic ruamel.yaml cyclopts
+	$(INSTALL) $(FOR_GPU_HOST) pydantic ruamel.yaml cyclopts chardet backports.zstd
 	$(INSTALL) $(FOR_GPU_HOST) --no-deps torchao
 
 acceptance: $(VENV)/.dev
