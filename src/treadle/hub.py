@@ -68,7 +68,7 @@ def retried(call: Callable[[], T]) -> T:
     They retry only some of their requests. After others they raise, fall back on an older cached
     commit, or go on as if the file did not exist, so their answers are watched here.
     """
-    from huggingface_hub.utils import get_session
+    from huggingface_hub import get_session
 
     failures: dict[tuple[str, str], Any] = {}
 
@@ -107,7 +107,7 @@ def raise_if_busy(error: BaseException | None) -> None:
 def _wait_for(answer: Any) -> None:
     """Repeat a request with the client's own back-off, which obeys the hub's rate limits."""
     from huggingface_hub.errors import HfHubHTTPError
-    from huggingface_hub.utils import http_stream_backoff
+    from huggingface_hub.utils import http_stream_backoff  # type: ignore[attr-defined]
 
     request = answer.request
     try:

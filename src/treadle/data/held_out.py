@@ -188,7 +188,8 @@ def _find(keys: Keys, table: Keys) -> NDArray[np.int64]:
         return np.flatnonzero(keys.searchsorted(table) < keys.searchsorted(table, "right"))
     first, last = (table.searchsorted(keys, side) for side in ("left", "right"))
     copies = last - first
-    return np.repeat(last - copies.cumsum(), copies) + np.arange(copies.sum())
+    firsts: NDArray[np.int64] = np.repeat(last - copies.cumsum(), copies)
+    return firsts + np.arange(len(firsts))
 
 
 def _lowest_passages(text: Text, wanted: int) -> HeldOut:

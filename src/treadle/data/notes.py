@@ -81,7 +81,7 @@ def _not_saved_rows(files: Sequence[DataFile]) -> dict[Path, str]:
     for parent in {folder.parent for folder in splits}:
         if len(own := [folder for folder in splits if folder.parent == parent]) > 1:
             raise InputError(f"{parent} holds several splits. Name one of {some_of(own)}.")
-    others = {}
+    others: dict[Path, str] = {}
     for folder in saved:
         state = read_json(folder / "state.json")
         try:
