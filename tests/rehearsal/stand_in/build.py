@@ -8,7 +8,8 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 PACKAGES = Path(sysconfig.get_path("purelib"))
-HEADERS = PACKAGES / "triton/backends/nvidia/include"
+HEADERS = PACKAGES / "nvidia/cu13/include"
+MORE_HEADERS = PACKAGES / "triton/backends/nvidia/include"  # Some that those include, but lack.
 
 # Compute capability: MiB of memory, and KiB of shared memory for a block. T4, A100 and H100.
 CARDS = {75: (15_000, 64), 80: (40_000, 163), 90: (81_000, 227)}
@@ -27,7 +28,8 @@ FINDS_NO_DEVICE = re.compile("cuGetExportTable|cuGetProcAddress")
 
 def build(folder):
     def compile_(*arguments):
-        subprocess.run(["gcc", "-fPIC", f"-I{HEADERS}", *arguments], cwd=folder, check=True)
+        command = ["gcc", "-fPIC", f"-I{HEADERS}", f"-I{MORE_HEADERS}", *arguments]
+        subprocess.run(command, cwd=folder, check=True)
 
     folder.mkdir(parents=True, exist_ok=True)
     compile_("-c", HERE / "driver.c")
