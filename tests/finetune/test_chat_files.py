@@ -190,7 +190,7 @@ def test_an_answer_that_is_not_to_be_learned_is_only_context(rows_of, theirs, ro
 
 
 @pytest.mark.parametrize("column", ["label", "kto_tag", "weight", "train", "correct"])
-@pytest.mark.parametrize(("yes", "no"), [(True, False), (1, 0), ("TRUE", "FALSE")])
+@pytest.mark.parametrize(("yes", "no"), [(True, False), (1, 0), ("TRUE", "FALSE"), (1, -1)])
 def test_a_row_that_is_not_to_be_learned_is_left_out(tmp_path, column, yes, no):
     rows = [{"q": "Q", "a": text, column: mark} for text, mark in [("Right", yes), ("Wrong", no)]]
     reading = read(write_jsonl(tmp_path / "a.jsonl", rows))
@@ -247,15 +247,21 @@ def test_known_columns_are_used(tmp_path, row, expected):
     assert ([example.messages for example in reading.examples], reading.unused) == ([expected], {})
 
 
+def test_a_key_that_the_template_prints_is_used(rows_of, capsys):
+    tokenizer = chat_tokenizer(LLAMA_STYLE.replace("turn.role", "turn.get('name', turn.role)"))
+    (row,) = rows_of({"messages": [user("Q", name="Ann"), answer("A")]}, tokenizer=tokenizer)
+    assert ("Ann" in tokenizer.decode(row.tokens), capsys.readouterr().err) == (True, "")
+
+
 def test_all_else_is_named(rows_of, capsys):
-    messages = [user("Q", mood="calm"), answer("A"), user("Bye")]
+    messages = [user("Q", name="Ann"), answer("A"), user("Bye")]
     row = {"messages": messages, "topic": "x", "id": 7, "blank": "", "system": "S"}
     rows_of(row | {"chat_template_kwargs": {"style": 1}}, {"q": "R", "a": "B"}, ignore=["id"])
     named = capsys.readouterr().err.partition("not used: ")[2].replace(" (1 of 2 rows)", "")
     assert named.strip(".\n").split(", ") == [
         "the column 'topic'",
         "messages after the last answer",
-        "the messages' key 'mood'",
+        "the messages' key 'name'",
         "'style' in chat_template_kwargs",
     ]
 

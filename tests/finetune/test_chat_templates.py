@@ -231,6 +231,17 @@ def test_no_space_is_gained_where_a_message_spells_a_control_token(tmp_path, leg
     assert found == usual.replace("M", "m")
 
 
+@pytest.mark.parametrize("legacy", [False, True])
+@pytest.mark.parametrize("flag", ["special", "lstrip", "rstrip", "normalized"])
+def test_ids_equal_those_of_transformers_where_spaces_matter(tmp_path, legacy, flag):
+    from transformers import AutoTokenizer
+
+    settings = {"tokenizer_class": "LlamaTokenizer", "legacy": legacy, "chat_template": CHATML}
+    tokens = declared(SIZE, "<|im_start|>", "<|im_end|>", **{flag: True})
+    write_tokenizer(tmp_path, pieces, settings | tokens)
+    assert_same_ids(load_tokenizer(tmp_path), AutoTokenizer.from_pretrained(tmp_path))
+
+
 @pytest.mark.parametrize("write", [pieces, pieces_as_json])
 def test_no_token_reaches_across_the_end_of_a_prompt(tmp_path, write):
     template = "{% for m in messages %}{{ 'he' if m.role == 'assistant' }}{{ m.content }}"

@@ -225,7 +225,13 @@ def inspect(
     if show < 0 or (seq_len is not None and seq_len < 1):
         raise InputError("--show must be 0 or more, and --seq-len 1 or more.")
     columns = {"question": question, "answer": answer, "context": context, "system": system}
-    keys = {"kind": kind, "field": field, "dtype": dtype, "limit": limit, "loss_on": loss_on}
+    keys: dict[str, Any] = {
+        "kind": kind,
+        "field": field,
+        "dtype": dtype,
+        "limit": limit,
+        "loss_on": loss_on,
+    }
     keys |= {"ignore": ignore, "chat_template_kwargs": template_variables(chat_template_kwargs)}
     keys |= {"encoding": encoding, "sheet": sheet}
     spec = validate(SourceSpec, {"path": inputs, **keys, **columns}, folder=None, origin="inspect")

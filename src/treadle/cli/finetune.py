@@ -1,6 +1,7 @@
 """`treadle finetune`."""
 
 from pathlib import Path
+from typing import Any
 
 from treadle.cli.example_options import Ignored, template_variables
 from treadle.cli.output import JsonFlag
@@ -84,7 +85,7 @@ def finetune(
     slurm.options(nproc)  # A stray flag is refused before the file is read.
     columns = {"question": question, "answer": answer, "context": context, "system": system}
     rows = {"limit": limit, "config": config, "split": split}
-    source = {**columns, **rows, "loss_on": loss_on, "loop_drills": loop_drills}
+    source: dict[str, Any] = {**columns, **rows, "loss_on": loss_on, "loop_drills": loop_drills}
     source |= {"ignore": ignore, "chat_template_kwargs": template_variables(chat_template_kwargs)}
     if chat_template:
         overrides = (f"chat_template={chat_template}", *overrides)

@@ -13,7 +13,7 @@ from treadle.errors import InputError
 from treadle.text.chat_replies import Turn, check_inputs
 from treadle.text.chat_style import ChatStyle
 from treadle.text.chat_tokens import ChatTokens
-from treadle.text.messages import NO_VARIABLES, Message, Variables, is_learned
+from treadle.text.messages import NO_VARIABLES, ChatRefused, Message, Variables, is_learned
 from treadle.text.tokenizer import Tokenizer
 
 # Plain words and EOS, because a base model has never seen its vocabulary's chat tokens.
@@ -137,6 +137,15 @@ class ChatFormat:
     def knows(self, name: str) -> bool:
         """Whether the template could read a variable, or a message's key, of this name."""
         return any(re.search(rf"\b{re.escape(name)}\b", source) for source in self._sources)
+
+    def prints(self, key: str, messages: Sequence[Message], variables: Variables) -> bool:
+        """Whether a chat would be rendered otherwise if its messages lacked a key."""
+        style, safe, variables = self._disarmed(messages, variables)
+        without = [{k: value for k, value in m.items() if k != key} for m in safe]
+        try:
+            return len({style.render(one, variables, prompt=False) for one in (safe, without)}) > 1
+        except ChatRefused:
+            return True
 
     @cached_property
     def _for_tools(self) -> ChatStyle:

@@ -63,7 +63,7 @@ class ChatStyle:
         self._tokenizer = tokenizer
         self._named = tokenizer.named_tokens
         self._added = any_of(tokenizer.added_tokens)
-        stop_ids = {tokenizer.eos_id, *tokenizer.stop_ids} - {None}
+        stop_ids = {id_ for id_ in (tokenizer.eos_id, *tokenizer.stop_ids) if id_ is not None}
         self._stops = tuple(filter(None, map(tokenizer.backend.id_to_token, stop_ids)))
         self._stop = re.compile(any_of(self._stops))
         self._openers: dict[str, str | None] = {}

@@ -3,7 +3,8 @@
 import json
 import re
 from collections.abc import Collection, Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import chain, pairwise
 from typing import Any
 
 import tokenizers
@@ -14,6 +15,7 @@ from treadle.text.tokenizer import Tokenizer
 # Unicode's last private characters. Some stand in for others, and the rest mark places in a text.
 _FIRST_STAND_IN = 0x10F000
 _RESERVED = re.compile("[\U0010f000-\U0010fffd]")
+_REMEMBERED_PIECES = 4096
 _ALIAS = "\U0010fffa{}\U0010fffa"
 
 
@@ -31,6 +33,13 @@ class ChatTokens:
         firsts = sorted({text[0] for text in tokenizer.control_tokens})
         self._stand_ins = {first: chr(_FIRST_STAND_IN + i) for i, first in enumerate(firsts)}
         self._restored = {ord(stand_in): first for first, stand_in in self._stand_ins.items()}
+        # Text may be cut before these tokens, and nowhere else: it would gain a space, or merge.
+        self._fences = {
+            token.content
+            for token in tokenizer.backend.get_added_tokens_decoder().values()
+            if not (token.normalized or token.lstrip or token.single_word)
+        }
+        self._remembered = lru_cache(_REMEMBERED_PIECES)(self._encode_piece)
 
     def disarm(self, value: Any, allowed: Collection[str] = ()) -> Any:
         """`value` with a stand-in for the first character of all that spells a control token."""
@@ -53,7 +62,12 @@ class ChatTokens:
         return text.translate(self._restored)
 
     def encode(self, text: str) -> list[int]:
-        """In one piece, since some tokenizers put a space before each text that they are given."""
+        """The ids of the whole text. The prompts of one chat share most of their pieces."""
+        cuts = [m.start() for m in self._added.finditer(text) if m[0] in self._fences]
+        pieces = (text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
+        return list(chain.from_iterable(map(self._remembered, pieces)))
+
+    def _encode_piece(self, text: str) -> list[int]:
         if not _RESERVED.search(text):
             return _ids(self._tokenizer.backend, text)
         backend, real_ids = self._aliased
@@ -86,7 +100,8 @@ class ChatTokens:
             if token.special
         }
         backend.add_tokens(list(aliases.values()))
-        return backend, {backend.token_to_id(alias.content): id_ for id_, alias in aliases.items()}
+        added = {token.content: id_ for id_, token in backend.get_added_tokens_decoder().items()}
+        return backend, {added[alias.content]: id_ for id_, alias in aliases.items()}
 
     @cached_property
     def _unspaced(self) -> tokenizers.Tokenizer:

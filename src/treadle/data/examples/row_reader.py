@@ -7,7 +7,14 @@ from treadle.data.examples import turns
 from treadle.data.examples.example import Chat, Example, UnusableRow, UnwantedRow
 from treadle.data.examples.layouts import Layout
 from treadle.data.examples.tools import read_schemas
-from treadle.data.examples.values import exact_text, is_blank, structure, tidy_text, truth
+from treadle.data.examples.values import (
+    exact_text,
+    is_blank,
+    parse_cell,
+    structure,
+    tidy_text,
+    truth,
+)
 from treadle.data.tables.cells import cell_text, column_key
 from treadle.data.tables.records import Record
 from treadle.recipe.data import SourceSpec
@@ -23,11 +30,10 @@ def holds_marks(column: str, values: Iterable[Any]) -> bool:
     def is_mark(value: Any) -> bool:
         if is_blank(value) or truth(value) is not None:
             return True
-        if column_key(column) == "weight":
-            return cell_text(value).replace(".", "", 1).isdecimal() or isinstance(value, list)
-        return column_key(column) == "loss_mask" or (
-            isinstance(value, list) and column_key(column) in ("train", "masked")
-        )
+        name, parsed = column_key(column), parse_cell(cell_text(value).strip())
+        if name == "weight":
+            return isinstance(parsed, int | float | list)
+        return name == "loss_mask" or (name in ("train", "masked") and isinstance(parsed, list))
 
     return all(map(is_mark, values))
 
@@ -161,7 +167,7 @@ class RowReader:
                 verdict = _message("assistant", "")
                 turns.mark(verdict, name, raw)
                 if not is_learned(verdict):
-                    raise UnwantedRow(f"'{column}' is {cell_text(raw)}")
+                    raise UnwantedRow(f"'{column}' is {cell_text(raw)}, which --ignore overrules")
             elif len(marks) in (len(chat), len(answers)):
                 marked = chat if len(marks) == len(chat) else answers
                 for turn, value in zip(marked, marks, strict=True):

@@ -36,7 +36,8 @@ def tokenize(
     reading: Reading, tokenizer: Tokenizer, seq_len: int, cache_folder: Path | None = None
 ) -> tuple[Reading, list[TokenizedExample]]:
     """The rows, and the reading with what the template refuses or does not know."""
-    examples, unusable, items = [], list(reading.unusable), []
+    examples, unusable = [], list(reading.unusable)
+    items: list[TokenizedExample] = []
     encoded = encode_examples(reading.examples, tokenizer, cache_folder)
     for example, chats in zip(reading.examples, encoded, strict=True):
         if isinstance(chats, str):
@@ -61,7 +62,9 @@ def _fit(
 
 
 def _unknown_names(examples: Sequence[Example], tokenizer: Tokenizer) -> Iterator[str]:
-    knows = cache(chat_format(tokenizer).knows)
+    chat = chat_format(tokenizer)
+    knows = cache(chat.knows)
+    printed: set[str] = set()
     for example in examples:
         keys = dict.fromkeys(
             key
@@ -69,6 +72,10 @@ def _unknown_names(examples: Sequence[Example], tokenizer: Tokenizer) -> Iterato
             for key in message
             if key not in _USUAL_KEYS and (key, message["role"]) != ("name", "tool")
         )
-        yield from (f"the messages' key {key[:60]!r}" for key in keys if not knows(key))
+        for key in (key for key in keys if key not in printed):
+            if knows(key) and chat.prints(key, example.messages, example.variables):
+                printed.add(key)
+            else:
+                yield f"the messages' key {key[:60]!r}"
         names = (name for name in example.variables if not knows(name))
         yield from (f"{name[:60]!r} in chat_template_kwargs" for name in names)

@@ -13,8 +13,9 @@ from treadle.data.tables.json_rows import is_too_deep
 MAX_LITERAL_CHARACTERS = 1 << 18
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!|SPILL!)")
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_TRUTHS = dict.fromkeys(("true", "yes", "1", "1.0"), True)
-_TRUTHS |= dict.fromkeys(("false", "no", "0", "0.0"), False)
+_TRUTHS = dict.fromkeys(("true", "yes", "1", "1.0", "correct", "desirable"), True)
+_TRUTHS |= dict.fromkeys(("false", "no", "0", "0.0", "-1", "-1.0"), False)
+_TRUTHS |= dict.fromkeys(("incorrect", "wrong", "undesirable"), False)
 
 
 def is_blank(value: Any) -> bool:
