@@ -95,7 +95,7 @@ def _environment() -> dict[str, str]:
 
 
 def queued_jobs(names: Iterable[str], user: int) -> dict[str, QueuedJob]:
-    """A user's jobs of these names that have not ended, in one query. An array counts as one job."""
+    """A user's named jobs that have not ended, in one query. An array counts as one job."""
     wanted = set(names)
     if not wanted:
         return {}
