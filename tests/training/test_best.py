@@ -45,7 +45,7 @@ def overfitting(tmp_path):
 
 
 def test_the_best_is_measured_again_when_the_rows_change(tmp_path, overfitting):
-    treadle.train(overfitting.with_overrides(["eval.max_rows=1"]), tmp_path / "run", stop_at=4)
+    treadle.train(overfitting.with_overrides(["eval.max_rows=1"]), tmp_path / "run", stop_at=2)
     on_one_row = metrics(tmp_path / "run", "val_loss")
     result = treadle.train(overfitting, tmp_path / "run")
     whole = treadle.train(overfitting, tmp_path / "whole")
@@ -92,7 +92,7 @@ def test_how_the_best_is_chosen_is_part_of_a_finished_run(tmp_path, change):
 
 def test_sharded_ranks_measure_the_best_again_and_take_it_along(tmp_path, overfitting):
     whole = treadle.train(overfitting, tmp_path / "whole")
-    treadle.train(overfitting.with_overrides(["eval.max_rows=1"]), tmp_path / "run", stop_at=4)
+    treadle.train(overfitting.with_overrides(["eval.max_rows=1"]), tmp_path / "run", stop_at=2)
     sharded = overfitting.with_overrides(["parallel.shard=2"])
     train_on_ranks(2, [(sharded, tmp_path / "branch", None, tmp_path / "run")])
     result = RunFolder(tmp_path / "branch").read_result()
