@@ -11,11 +11,11 @@ def test_grid_values_stay_text_and_are_read_back(cli, tmp_path):
     home = tmp_path / FOLDER
     home.mkdir()
     files = [write_corpus(home / f"{name}.jsonl", seed=n).name for n, name in enumerate(NAMES)]
-    file = tiny_campaign(home, grid={"data.sources.text.path": files}, horizons={"steps": [4]})
+    held_out = {"data.validation": str(write_corpus(home / "held.jsonl", documents=5, seed=9))}
+    grid = {"data.sources.text.path": files}
+    file = tiny_campaign(home, held_out, grid=grid, horizons={"steps": [4]})
     out = home / "<script> =SUM(A1)"
-    done = cli("campaign", "run", file, "--out", out, "--json")
-    status = done.json
-    assert "Give data.validation" in done.err
+    status = cli("campaign", "run", file, "--out", out, "--json").json
     assert len({r.identity["data"] for r in CampaignFolder(out).read_receipts().values()}) == 3
     assert status["states"]["finished"] == 3
     assert cli("campaign", "report", out).code == 0
