@@ -25,7 +25,7 @@ from treadle.training.preflight import preflight
 
 def test_a_whole_search_which_is_interrupted_and_loses_a_proxy(cli, tmp_path, monkeypatch):
     steady = {"train.batch_size": 64, "train.steps": 12}  # Small batches drown the gain in noise.
-    file, out, run = write_search(tmp_path, steady, rounds=[16, 2]), tmp_path / "out", Runner.run
+    file, out, run = write_search(tmp_path, steady, rounds=[16, 2, 4]), tmp_path / "out", Runner.run
 
     def troubled(runner, trials):
         if trials[0].name == "round2-1":
@@ -42,7 +42,7 @@ def test_a_whole_search_which_is_interrupted_and_loses_a_proxy(cli, tmp_path, mo
     result = second.json
     assert "round1-01: finished" not in second.err
     assert result["rounds"][0]["left_out"] == {"round1-03": "failed: a node died"}
-    assert result["runs"] == 17
+    assert result["runs"] == 21
 
     assert [one["outcome"] for one in result["verdict"]["against"].values()] == ["better"] * 2
     assert result["best"]["low"] + result["best"]["v1.<script>"] > 0.75
