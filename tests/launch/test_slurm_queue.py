@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from support.campaigns import tiny_campaign
 from support.slurm import wait_until
 from treadle.campaign import runner
 from treadle.errors import InputError
@@ -190,3 +191,13 @@ def test_an_estimate_that_slurm_refuses_gives_way_to_its_default(slurm_cluster, 
     assert "refused --mem=999G" in capsys.readouterr().err
     with pytest.raises(InputError, match="Memory specification"):
         submit(job(extra=("--mem=999G",)))
+
+
+def test_a_campaigns_jobs_ask_for_memory_and_need_a_torch_with_cuda(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("treadle.launch.slurm.options.metadata.version", lambda _: "2.13.0+cpu")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    command = ("campaign", "run", tiny_campaign(tmp_path), "--out", tmp_path / "out", "--slurm")
+    assert "#SBATCH --mem=17G" in cli(*command, "--gpus", 1, "--dry-run").out
+    done = cli(*command, "--gpus", 1)
+    assert done.code == 2
+    assert "error: This torch was built without CUDA" in done.err
