@@ -110,7 +110,8 @@ def test_a_cloned_repository(tmp_path):
     assert texts == TEXTS
     assert [name for name in [*notes, ".gitattributes"] if name not in summary] == []
     write(tmp_path, {"data/test-00000-of-00001.parquet": PARQUET})
-    assert "also trains on data/test-00000-of-00001.parquet" in read(tmp_path)[1]
+    with pytest.raises(InputError, match=r"would train on .*data/test-00000-of-00001\.parquet"):
+        read(tmp_path)
 
 
 def test_a_folder_from_save_to_disk(tmp_path):

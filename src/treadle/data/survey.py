@@ -23,6 +23,7 @@ from treadle.errors import InputError
 
 _OF_TOKENIZERS = re.compile(r"(merges|vocab)\.txt|.*\.(model|vocab|tiktoken|jinja)")
 _HELD_OUT_SPLIT = re.compile(r"(^|/)(test|dev|val|valid|validation)[/._-][^/]*$")
+_TRAINING_SPLIT = re.compile(r"(^|/)train[/._-][^/]*$")
 _UNREADABLE = (Format.OTHER_SPREADSHEET, Format.FOREIGN, Format.BINARY)
 _ADVICE = {
     Format.STAND_IN: "Fetch the file itself (`git lfs pull`, `dvc pull`, `git annex get`)",
@@ -60,6 +61,14 @@ class Survey:
     @property
     def holds_tokens(self) -> bool:
         return holds_tokens(self.paths)
+
+    @property
+    def held_out_splits(self) -> list[Path]:
+        """The files of a test or validation split, beside those of a training split."""
+        names = {f.path: self._short(f.path).as_posix().lower() for f in self.readable}
+        if self.is_tree or not any(map(_TRAINING_SPLIT.search, names.values())):
+            return []
+        return [path for path, name in names.items() if _HELD_OUT_SPLIT.search(name)]
 
     def as_text(self, *, told: bool = False) -> Self:
         """With each file in the format to read it in. `told` says that all of them are text."""
@@ -130,13 +139,8 @@ class Survey:
             by_reason[reason].append(path)
         for reason, paths in by_reason.items():
             remark(f"Not read in {self.name} ({reason}): {self._list(paths)}.")
-        names = {f.path: self._short(f.path).as_posix().lower() for f in self.readable}
-        held_out = [path for path, name in names.items() if _HELD_OUT_SPLIT.search(name)]
-        if held_out and not self.is_tree and any("train" in name for name in names.values()):
-            remark(
-                f"warning: {self.name} holds several splits. A run also trains on "
-                f"{self._list(held_out)}, unless data.validation or data.test names them."
-            )
+        if self.held_out_splits:
+            remark(f"{self.name} holds the held-out splits {self._list(self.held_out_splits)}.")
 
     def _list(self, paths: Iterable[Path]) -> str:
         return some_of(map(self._short, paths), 8)
