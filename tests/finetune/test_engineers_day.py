@@ -69,7 +69,7 @@ def test_the_check_finds_overlong_only_what_finetune_would_cut(desk, tmp_path, c
 
 def test_an_old_workbook_gets_the_formats_to_save_it_in(tmp_path, cli):
     (tmp_path / "faq.xls").write_bytes(b"\xd0\xcf\x11\xe0" + bytes(500))
-    assert "Save it as one of .csv" in cli("inspect", tmp_path / "faq.xls").err
+    assert "Save it as one of xlsx and CSV" in cli("inspect", tmp_path / "faq.xls").err
 
 
 def test_a_tenth_is_held_out_with_all_its_repeats(run):

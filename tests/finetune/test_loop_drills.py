@@ -81,7 +81,8 @@ def test_only_the_asked_share_of_the_training_rows_is_drilled(tmp_path):
 
 def test_a_test_file_does_not_take_over_the_drills(tmp_path):
     model, file = write_model(tmp_path / "model"), str(write_csv(tmp_path / "qa.csv", WORKED))
-    data = finetune_recipe(str(model), file, [f"data.test={file}"], {"loop_drills": 1}).data
+    test = write_csv(tmp_path / "test.csv", [("Another?", "Yes")])
+    data = finetune_recipe(str(model), file, [f"data.test={test}"], {"loop_drills": 1}).data
     assert (data.sources["examples"].loop_drills, data.test.loop_drills) == (1, None)
 
 
