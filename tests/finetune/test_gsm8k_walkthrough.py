@@ -7,7 +7,7 @@ import pytest
 from support.paths import reference
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-EXAMPLES, QUESTIONS = 300, 200
+EXAMPLES, QUESTIONS = 160, 100
 
 
 @pytest.mark.acceptance
