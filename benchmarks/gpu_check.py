@@ -9,6 +9,7 @@ result is written anew after each stage. The exit code is 1 unless all passed.
 import importlib.util
 import json
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -51,7 +52,10 @@ def run_stage(arguments, seconds):
             status = "failed" if stage.wait(seconds) else "passed"
         except psutil.TimeoutExpired:
             status = "ran out of time"
-            for process in (stage, *stage.children(recursive=True)):
+            processes = [stage, *stage.children(recursive=True)]
+            stage.send_signal(signal.SIGINT)  # At which pytest prints the failures so far.
+            psutil.wait_procs([stage], timeout=4)
+            for process in processes:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
             stage.wait()

@@ -92,8 +92,8 @@ def test_ranks_that_are_each_shown_their_own_gpu_meet():
 
 def test_more_ranks_than_gpus_are_refused(monkeypatch):
     cuda = SimpleNamespace(device_count=lambda: 2, current_device=lambda: 0)
-    monkeypatch.setattr(devices, "torch", SimpleNamespace(cuda=cuda))
-    monkeypatch.setattr(devices, "pick_device", lambda _: torch.device("cuda"))
+    monkeypatch.setattr(torch, "cuda", cuda)
+    monkeypatch.setattr(devices, "_pick", lambda _: torch.device("cuda"))
     monkeypatch.setenv("LOCAL_RANK", "2")
     with pytest.raises(InputError, match=r"this node shows 2\. .*--nproc"):
         devices.rank_device("auto")

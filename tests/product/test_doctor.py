@@ -85,9 +85,15 @@ def test_a_gpu_that_torch_cannot_use_is_named(tmp_path, cli, unusable_gpu):
     assert torch.__version__ in describe_machine().problems[0]
 
 
-def test_asking_for_cuda_without_it_is_refused_before_any_work(tmp_path, cli):
-    (tmp_path / "recipe.yaml").write_text(tiny_recipe(tmp_path, ["train.device=cuda"]).to_yaml())
-    outcome = cli("train", tmp_path / "recipe.yaml", "--out", tmp_path / "run")
+@pytest.mark.parametrize(
+    "arguments", [["train.device=cuda"], ["train.device=cuda", "--nproc=2"], []]
+)
+def test_asking_for_gpus_without_any_is_refused_before_any_work(
+    tmp_path, cli, monkeypatch, arguments
+):
+    monkeypatch.setenv("SLURM_GPUS_ON_NODE", "0" if arguments else "1")
+    (tmp_path / "recipe.yaml").write_text(tiny_recipe(tmp_path).to_yaml())
+    outcome = cli("train", tmp_path / "recipe.yaml", *arguments, "--out", tmp_path / "run")
     assert (outcome.code, "no 'cuda' device" in outcome.err) == (2, True)
     assert "Tokenized" not in outcome.err
     assert not (tmp_path / "run").exists()

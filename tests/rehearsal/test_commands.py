@@ -139,7 +139,7 @@ def test_float8_types_that_the_card_cannot_multiply_are_refused_at_the_start(tmp
 @pytest.mark.parametrize(
     "layout",
     [
-        pytest.param({"parallel.shard": 2, "optimizer.name": "muon"}, id="shards", marks=cards(75)),
+        pytest.param({"parallel.shard": 2, "optimizer.name": "muon"}, id="shards"),
         pytest.param({"parallel.replicate": 2, "quantize.levels": 3}, id="copies", marks=cards(75)),
         pytest.param({"parallel.tensor": 2, "model.kv_heads": 2}, id="tensor", marks=cards(80)),
         pytest.param({"gossip.workers": 4}, id="gossip", marks=cards(80)),
@@ -156,8 +156,10 @@ def test_two_ranks_go_on_from_one(tmp_path, cli, layout):
     assert json.loads((tmp_path / "run/result.json").read_text())["hardware"]["processes"] == 2
 
 
-def test_a_rehearsal_never_passes_for_a_check_of_numbers():
-    from treadle.doctor.fast_paths import FastPath
+@cards(90)
+def test_each_path_of_the_doctor_runs_and_none_passes_for_a_check_of_numbers():
+    from treadle.doctor.fast_paths import fast_paths
     from treadle.doctor.trial import try_path
 
-    assert try_path(FastPath("plain", "cuda", "fp32")).status == "differs"
+    statuses = [try_path(path).status for path in fast_paths() if path.device == "cuda"]
+    assert statuses == ["differs"] * 6

@@ -4,7 +4,6 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from treadle.cli.output import JsonFlag, show
-from treadle.console import note
 from treadle.errors import EXIT_FAILED
 
 if TYPE_CHECKING:
@@ -21,9 +20,16 @@ def doctor(*, json: JsonFlag = False) -> int:
     from treadle.doctor.checkup import try_fast_paths
     from treadle.doctor.machine import describe_machine
 
-    machine = describe_machine()
-    note("Training a tiny model on each fast path.")
-    verdicts = try_fast_paths()
+    def tell(line: str) -> None:  # At once, so that a check that is cut short still says something.
+        if not json:
+            print(line, flush=True)
+
+    machine, verdicts = describe_machine(), []
+    tell(_facts(machine))
+    tell(f"\n{'error against plain fp32':<45}{'loss':<9}gradients")
+    for verdict in try_fast_paths():
+        verdicts.append(verdict)
+        tell(_row(verdict))
     problems = machine.problems + [
         f"{each.path} {each.status}: {each.detail}"
         for each in verdicts
@@ -31,11 +37,11 @@ def doctor(*, json: JsonFlag = False) -> int:
     ]
     result = asdict(machine) | {"paths": [asdict(each) for each in verdicts], "problems": problems}
     ending = [f"PROBLEM  {problem}" for problem in problems] or ["No problem was found."]
-    show(result, "\n".join([*_facts(machine), "", *_table(verdicts), "", *ending]), as_json=json)
+    show(result, "\n".join(["", *ending]), as_json=json)
     return EXIT_FAILED if problems else 0
 
 
-def _facts(machine: "Machine") -> list[str]:
+def _facts(machine: "Machine") -> str:
     free = machine.cache["free_gib"]
     facts = {
         "versions": ", ".join(f"{name} {version}" for name, version in machine.versions.items()),
@@ -43,14 +49,11 @@ def _facts(machine: "Machine") -> list[str]:
         **{f"{name} compiler": found or "none" for name, found in machine.compilers.items()},
         "cache": machine.cache["path"] + ("" if free is None else f", {free:g} GiB free"),
     }
-    return [f"{name:<14}{value}" for name, value in facts.items()]
+    return "\n".join(f"{name:<14}{value}" for name, value in facts.items())
 
 
-def _table(verdicts: "list[Verdict]") -> list[str]:
-    lines = [f"{'against plain fp32':<32}{'':<13}{'loss':<9}gradients"]
-    for each in verdicts:
-        found = each.detail
-        if each.loss_error is not None:
-            found = f"{each.loss_error:<9.1e}{each.gradient_error:.1e}"
-        lines.append(f"{each.path:<32}{each.status:<13}{found}")
-    return lines
+def _row(verdict: "Verdict") -> str:
+    found = verdict.detail
+    if verdict.loss_error is not None:
+        found = f"{verdict.loss_error:<9.1e}{verdict.gradient_error:.1e}"
+    return f"{verdict.path:<32}{verdict.status:<13}{found}"

@@ -84,6 +84,9 @@ def run_recipe(
         result = train_here(recipe, out, nproc=nproc, stop_at=stop_at, continue_from=continue_from)
         # Launchers kill all ranks when one exits with a code, so only rank 0 has one.
         return show_result(result, out, as_json) if os.environ.get("RANK", "0") == "0" else 0
+    is_new = not RunFolder(out).result.exists()
+    if is_new:  # Tokenizing can take hours. A run that has ended needs no device.
+        options.check_device(recipe.train.device, is_dry_run=slurm.dry_run)
     resolved, done = check_run(recipe, out, options.processes, continue_from)
     done = done or _stopped_past(RunFolder(out), stop_at)
     if done:
@@ -91,7 +94,8 @@ def run_recipe(
     if not slurm.dry_run and is_locked(out) and not poll([job_folder(out)]):
         raise busy_error(out)
     options.warn_of_cpu_training()
-    options.check_device(resolved.train.device, is_dry_run=slurm.dry_run)
+    if not is_new:
+        options.check_device(resolved.train.device, is_dry_run=slurm.dry_run)
     job = training_job(resolved, out, options, stop_at=stop_at, continue_from=continue_from)
     submit_and_show(job, dry_run=slurm.dry_run, as_json=as_json)
     return 0

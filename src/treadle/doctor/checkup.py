@@ -2,7 +2,8 @@
 
 import multiprocessing
 import signal
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from multiprocessing.connection import Connection
 
 import torch
@@ -13,10 +14,19 @@ from treadle.doctor.trial import Verdict, title, try_path
 _MOST_SECONDS, _MOST_AT_ONCE = 600, 6
 
 
-def try_fast_paths() -> list[Verdict]:
+def try_fast_paths() -> Iterator[Verdict]:
+    """Each verdict as it comes."""
     multiprocessing.get_context("forkserver").set_forkserver_preload([__name__, "torch._dynamo"])
-    with ThreadPoolExecutor(min(_MOST_AT_ONCE, torch.get_num_threads())) as pool:
-        return sorted(pool.map(_try_apart, fast_paths()), key=lambda verdict: verdict.path)
+    at_once = min(_MOST_AT_ONCE, torch.get_num_threads())
+    again = []
+    with ThreadPoolExecutor(at_once) as pool:
+        trials = {pool.submit(_try_apart, path): path for path in fast_paths()}
+        for trial in as_completed(trials):
+            if trial.result().status == "fails" and trials[trial].device == "cuda" and at_once > 1:
+                again.append(trials[trial])  # Some clusters admit one process to a GPU.
+            else:
+                yield trial.result()
+    yield from map(_try_apart, again)
 
 
 def _try_apart(path: FastPath) -> Verdict:

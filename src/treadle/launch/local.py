@@ -11,8 +11,9 @@ from treadle.launch.signals import handling, interrupt
 from treadle.launch.slurm.ranks import rank_variables
 from treadle.launch.slurm.training import side_job_spawner
 from treadle.locks import busy_error, is_locked
+from treadle.parallel.devices import require_device
 from treadle.recipe.schema import Recipe
-from treadle.run_folder import Result
+from treadle.run_folder import Result, RunFolder
 
 
 def train_here(
@@ -44,6 +45,8 @@ def train_here(
 
             spawn = side_job_spawner(recipe)
             return train(recipe, out, stop_at=stop_at, continue_from=continue_from, spawn=spawn)
+        if not RunFolder(out).result.exists():
+            require_device(recipe.train.device)
         resolved, result = check_run(recipe, out, nproc, continue_from)
         if result:
             return result

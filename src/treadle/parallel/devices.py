@@ -1,31 +1,45 @@
-"""Which device a rank trains on."""
+"""Which device a rank trains on. Nothing here imports torch until it must."""
 
 import os
 import socket
 from collections.abc import Sequence
-
-import torch
+from typing import TYPE_CHECKING
 
 from treadle.errors import InputError
-from treadle.model.build import pick_device
+
+if TYPE_CHECKING:
+    import torch
 
 _GPU_COUNTS = ("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE", "SLURM_GPUS_PER_TASK", "SLURM_GPUS")
 _GPU_NUMBERS = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
 _ONE_EACH = "Each process needs a GPU of its own: start fewer, as with --nproc."
 
 
-def rank_device(name: str) -> torch.device:
-    """Choose this process's device, and make it CUDA's current one."""
+def require_device(name: str) -> None:
+    """Refuse at once a run that asked for GPUs and has none. Its tokenizing could take hours."""
+    if name in ("cuda", "mps") or (name == "auto" and _slurm_job_has_gpus()):
+        _pick(name)
+
+
+def _pick(name: str) -> "torch.device":
+    from treadle.model.build import pick_device
+
     if name == "auto" and _slurm_job_has_gpus():
         try:
-            device = pick_device("cuda")
+            return pick_device("cuda")
         except InputError as error:
             raise InputError(
                 f"This Slurm job asked for GPUs, and can use none on {socket.gethostname()}. "
                 f"{error} To train on CPUs all the same, set train.device=cpu."
             ) from error
-    else:
-        device = pick_device(name)
+    return pick_device(name)
+
+
+def rank_device(name: str) -> "torch.device":
+    """Choose this process's device, and make it CUDA's current one."""
+    import torch
+
+    device = _pick(name)
     if device.type != "cuda":
         return device
     index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
@@ -39,6 +53,8 @@ def rank_device(name: str) -> torch.device:
 
 def only_gpu() -> str | None:
     """The host and UUID of the GPU, if this process sees just one, which others may see too."""
+    import torch
+
     if torch.cuda.device_count() > 1:
         return None
     return f"{torch.cuda.get_device_properties(0).uuid} on {socket.gethostname()}"

@@ -143,6 +143,8 @@ def _spare_device(run: RunInfo) -> list[str]:
     given = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", run.world_size))
     spare = [number for number in range(ranks, len(given)) if number != int(index)]
+    if not spare:
+        note("The run leaves no GPU of CUDA_VISIBLE_DEVICES idle, so the CPU scores it, slowly.")
     return [f"--device=cuda:{spare[0]}" if spare else "--device=cpu"]
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from treadle.console import note, outliving
 from treadle.errors import InputError
 from treadle.locks import folder_lock
+from treadle.parallel.devices import require_device
 from treadle.parallel.layout import check_layout
 from treadle.recipe.schema import Recipe
 from treadle.reports.run import write_run_report
@@ -44,10 +45,8 @@ def train(
     folder = RunFolder(Path(out).expanduser().absolute())
     earlier = None if continue_from is None else Path(continue_from).expanduser().absolute()
     recipe = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
-    if recipe.train.device in ("cuda", "mps") and not folder.result.exists():
-        from treadle.model.build import pick_device
-
-        pick_device(recipe.train.device)  # Tokenizing can take hours.
+    if not folder.result.exists():
+        require_device(recipe.train.device)
     prepared = preflight(recipe, folder.path, earlier)
     processes = int(os.environ.get("WORLD_SIZE", "1"))
     if processes == 1 and folder.result.exists():  # A run that has ended needs no torch to say so.

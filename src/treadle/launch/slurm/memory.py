@@ -10,13 +10,15 @@ from treadle.training.memory import GIB, Setting, checkpoint_bytes, stored_value
 # Python, PyTorch and the rows in flight; on a GPU also CUDA, NCCL and the compiler's processes.
 _CPU_PROCESS, _GPU_PROCESS = 2 * GIB, 16 * GIB
 _MARGIN = 1.5
+_LARGE_GPU = 192 * GIB  # The larger the card, the fewer the shards, and the more each offloads.
 
 
 def training_gib(recipe: Recipe, options: SlurmOptions) -> int:
     """For each node of the job that trains a resolved recipe."""
     ranks = options.processes_per_node
-    layout = choose_layout(recipe, options.processes, ranks, math.inf)
-    if _uses_gpus(recipe, options):
+    on_gpus = _uses_gpus(recipe, options)
+    layout = choose_layout(recipe, options.processes, ranks, _LARGE_GPU if on_gpus else math.inf)
+    if on_gpus:
         process = _GPU_PROCESS
         held = checkpoint_bytes(recipe) / options.nodes  # All ranks share the saving.
         if recipe.parallel.cpu_offload:
