@@ -41,7 +41,7 @@ sys.exit(any([os.waitpid(child, 0)[1] for child in children]))
 """
 ONE_GPU = """
 from treadle.parallel import devices
-devices.pick_device = lambda name: torch.device("cuda")
+devices._pick = lambda name: torch.device("cuda")
 torch.cuda.device_count = lambda: 1
 torch.cuda.current_device = lambda: 0
 torch.cuda.set_device = lambda device: None
