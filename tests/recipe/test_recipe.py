@@ -199,3 +199,7 @@ def test_help_plan_and_a_recipe_error_do_without_torch(load, tmp_path):
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_a_path_that_reads_as_a_number_is_relative_to_its_file(load, tmp_path):
+    assert load("  cache_dir: 2024.1\n").data.cache_dir == str(tmp_path / "2024.1")

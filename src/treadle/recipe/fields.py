@@ -80,7 +80,7 @@ def _parse_seconds(value: Any) -> Any:
 
 
 def _absolute_path(value: Any, info: ValidationInfo) -> Any:
-    if isinstance(value, bool) or not isinstance(value, str | int | os.PathLike):
+    if isinstance(value, bool) or not isinstance(value, str | int | float | os.PathLike):
         return value
     if value == "":
         raise ValueError("the path is empty")
