@@ -198,6 +198,13 @@ def test_a_row_that_is_not_to_be_learned_is_left_out(tmp_path, column, yes, no):
     assert [place.number for place, _ in reading.unwanted] == [2]
 
 
+def test_an_odd_label_does_not_let_the_wrong_answers_in(tmp_path):
+    rows = [("Q", "A", "correct"), ("Q", "B", "wrong"), ("Q", "C", "unsure")]
+    reading = read(write_csv(tmp_path / "a.csv", rows, ("q", "a", "label")))
+    assert [example.messages for example in reading.examples] == [chat("Q", "A"), chat("Q", "C")]
+    assert reading.unused == {"the column 'label'": 1}
+
+
 def test_a_label_that_names_topics_is_no_mark(tmp_path):
     path = write_csv(tmp_path / "a.csv", [("Q", "A", n) for n in range(3)], ("q", "a", "label"))
     assert (len(read(path).examples), read(path).unused) == (3, {"the column 'label'": 3})

@@ -48,7 +48,8 @@ def test_a_row_predicts_the_answer_and_its_end_or_everything(tmp_path):
 def test_an_overlong_answer_is_cut_without_a_false_end(tmp_path, capsys):
     rows = [("Q", "abc"), ("Q", "abcdef"), ("Q" * 50, "a")]
     path = str(write_csv(tmp_path / "qa.csv", rows))
-    source = split({"qa": path}, seq_len=PROMPT_TOKENS + 3, validation_fraction=0)["qa"].train
+    keys = {"seq_len": PROMPT_TOKENS + 3, "validation_fraction": 0, "max_left_out": 1}
+    source = split({"qa": path}, **keys)["qa"].train
     assert [trained(source.row(i)) for i in range(len(source))] == ["abc<|endoftext|>", "abcd"]
     warnings = capsys.readouterr().err.splitlines()
     assert ["cut short" in warnings[0], "row 3" in warnings[0], "row 4" in warnings[1]] == [
@@ -56,6 +57,19 @@ def test_an_overlong_answer_is_cut_without_a_false_end(tmp_path, capsys):
     ] * 3
     with pytest.raises(InputError, match=r"no answer begins within data\.seq_len"):
         split({"qa": path}, seq_len=4)
+
+
+def test_a_source_with_many_answers_cut_short_is_refused(tmp_path):
+    def rows(cut):
+        pairs = [("Q", "abcdef" if number < cut else "a") for number in range(50)]
+        path = str(write_csv(tmp_path / f"{cut}.csv", pairs))
+        return len(
+            split({"qa": path}, seq_len=PROMPT_TOKENS + 3, validation_fraction=0)["qa"].train
+        )
+
+    assert rows(cut=10) == 50
+    with pytest.raises(InputError, match=f"11 of 50 rows .* all fit in {PROMPT_TOKENS + 6}"):
+        rows(cut=11)
 
 
 def test_no_source_trains_on_a_question_that_any_holds_out(tmp_path):

@@ -25,7 +25,7 @@ LossOn = Literal["answers", "all", "completions"]
 _Names = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
 
-def _known_encoding(name: str) -> str:
+def known_encoding(name: str) -> str:
     try:
         "a".encode(name)
     except (LookupError, ValueError):
@@ -33,7 +33,7 @@ def _known_encoding(name: str) -> str:
     return name
 
 
-Encoding = Annotated[str, AfterValidator(_known_encoding)]
+Encoding = Annotated[str, AfterValidator(known_encoding)]
 
 
 class SourceSpec(Section):
@@ -131,8 +131,8 @@ class Data(Section):
     mask_held_out: Annotated[bool, Added(2, before=False)] = True
     """Give no loss to copies of held-out text that cannot be cut out before training starts."""
     max_left_out: Annotated[Share | None, Role.HOUSEKEEPING, Added(2, before=1.0)] = None
-    """The part of a source's examples that may be unusable. Default: a fifth, or half while that
-    is under ten rows."""
+    """The part of a source's examples that may be unusable or cut short. Default: a fifth, or
+    half while that is under ten rows."""
     bos: Annotated[bool | None, Changed(2, before=False)] = None
     """Put BOS before each raw document. Default: if the tokenizer of `model.from` adds one."""
     eos: bool = True

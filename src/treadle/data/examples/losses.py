@@ -49,14 +49,16 @@ def warn_about_losses(reading: Reading, items: Sequence[TokenizedExample], seq_l
 
 
 def refuse_heavy_loss(reading: Reading, items: Sequence[TokenizedExample], data: Data) -> None:
-    kept = {item.example.place for item in items if len(item.ids)}
-    too_long = f"no answer begins within data.seq_len ({data.seq_len})"
-    lost = reading.unusable + [(e.place, too_long) for e in reading.examples if e.place not in kept]
+    """An answer that is cut short counts as lost: from many such, a model learns not to end."""
+    longest = max(item.length for item in items)
+    too_long = f"an answer ends beyond data.seq_len ({data.seq_len}), and all fit in {longest}"
+    overlong = {item.example.place: too_long for item in items if item.length > data.seq_len}
+    lost = [*reading.unusable, *overlong.items()]
     total = len(reading.unusable) + len(reading.examples)
     usual = _MOST_LOST_OF_FEW if len(lost) < _FEW else _MOST_LOST
     if len(lost) / total > (usual if data.max_left_out is None else data.max_left_out):
         raise InputError(
-            f"{reading.origin}: {len(lost):,} of {total:,} rows would be left out. At "
-            f"{lost[0][0]}, {lost[0][1]}. `treadle inspect` lists them all. To train on the rest, "
-            "set data.max_left_out=1."
+            f"{reading.origin}: {len(lost):,} of {total:,} rows would be left out or cut short. "
+            f"At {lost[0][0]}, {lost[0][1]}. `treadle inspect` lists them all. To train on the "
+            "rest, set data.max_left_out=1."
         )

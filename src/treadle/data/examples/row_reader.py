@@ -22,20 +22,27 @@ from treadle.text.messages import REASONING_KEYS, is_learned, split_reasoning
 
 # `apply_chat_template` takes these for itself, and they would change the rendering.
 _NOT_VARIABLES = ("messages", "add_generation_prompt", "continue_final_message", "chat_template")
+_REJECTIONS = ("false", "wrong", "incorrect", "undesirable")
 
 
 def holds_marks(column: str, values: Iterable[Any]) -> bool:
-    """Whether a column says what to learn. A `label` may as well name a topic."""
+    """Whether a column says what to learn. A `label` may as well name a topic.
+
+    An odd value, such as "unsure", does not undo a column that calls some answers wrong.
+    """
 
     def is_mark(value: Any) -> bool:
-        if is_blank(value) or truth(value) is not None:
+        if truth(value) is not None:
             return True
         name, parsed = column_key(column), parse_cell(cell_text(value).strip())
         if name == "weight":
             return isinstance(parsed, int | float | list)
         return name == "loss_mask" or (name in ("train", "masked") and isinstance(parsed, list))
 
-    return all(map(is_mark, values))
+    stated = [value for value in values if not is_blank(value)]
+    marks = [value for value in stated if is_mark(value)]
+    rejects = any(cell_text(mark).strip().lower() in _REJECTIONS for mark in marks)
+    return len(marks) == len(stated) or (rejects and 2 * len(marks) > len(stated))
 
 
 class RowReader:
