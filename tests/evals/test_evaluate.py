@@ -140,3 +140,20 @@ def test_bad_input_is_refused_before_the_model_is_read(
     outcome = cli("eval", "absent-model", *arguments)
     assert outcome.code == 2
     assert message in outcome.err
+
+
+def test_the_encoding_of_a_tasks_file_can_be_named(cli, model_folder, tmp_path):
+    text, out = "Ţară şi ştiinţă", tmp_path / "out.jsonl"
+    (tmp_path / "a.txt").write_bytes(text.encode("cp852"))
+    (tmp_path / "qa.csv").write_bytes(f"question,answer\n{text},da\n".encode("cp852"))
+    tasks = [f"--task=loss={tmp_path / 'a.txt'}", f"--task=own={tmp_path / 'qa.csv'}"]
+    flags = ("--encoding", "cp852", "--max-tokens", 1, "--per-example", out, "--json")
+    assert cli("eval", model_folder, *tasks, *flags).json["loss"]["tokens"] == len(text.encode())
+    assert text in read_rows(out)[-1]["prompt"]
+    assert "`sheet` does not apply" in cli("eval", model_folder, tasks[1], "--sheet", "A").err
+
+
+def test_a_folder_of_questions_is_scored_without_its_notes(loaded, tmp_path):
+    write_rows(tmp_path / "qa.jsonl", QUESTIONS)
+    (tmp_path / "README.md").write_text("# Card")
+    assert evaluate(loaded, f"own={tmp_path}", max_tokens=1)["own"]["count"] == 2

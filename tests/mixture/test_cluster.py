@@ -134,3 +134,14 @@ def test_six_real_domains_are_recovered(cli, tmp_path):
     purity = sum(max(c.values()) for c in members(tmp_path / "out", "domain")) / result["documents"]
     print(f"purity: {purity:.3f}")
     assert purity >= 0.85
+
+
+def test_the_encoding_can_be_named_and_a_test_split_is_refused(cli, model, tmp_path):
+    texts = [f"{word} Ţară" for words in TOPICS.values() for word in words[:3]]
+    (pile := tmp_path / "pile").mkdir()
+    (pile / "train.csv").write_bytes("\n".join(["text", *texts]).encode("cp852"))
+    flags = ("--model", model, "--clusters", 2, "--encoding", "cp852", "--out", tmp_path / "out")
+    assert cli("mix", "cluster", pile, *flags).code == 0
+    assert sum(members(tmp_path / "out", "text"), Counter()) == Counter(texts)
+    (pile / "test.csv").write_text("text\nHeld out")
+    assert "holds several splits" in cli("mix", "cluster", pile, *flags).err

@@ -23,6 +23,8 @@ def evaluate(
     document_masking: bool | None = None,
     chat: bool | None = None,
     max_tokens: int | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
     per_example: Path | None = None,
     device: str = "auto",
     precision: Literal["auto", "fp32", "bf16"] = "auto",
@@ -54,6 +56,10 @@ def evaluate(
         one, and not for lm-eval's tasks.
     max_tokens
         The most tokens in a reply, with its reasoning. Default: the task's own.
+    encoding
+        That of the tasks' files, such as cp1254. Default: UTF-8, else the one that is detected.
+    sheet
+        The sheet of an xlsx file. Default: each visible one that has the columns.
     per_example
         A .jsonl or .csv file for the outcome of every example.
     device
@@ -75,6 +81,8 @@ def evaluate(
         "document_masking": document_masking,
         "chat": chat,
         "max_tokens": max_tokens,
+        "encoding": encoding,
+        "sheet": sheet,
         "per_example": per_example,
         "revision": revision,
         "batch_tokens": batch_tokens,

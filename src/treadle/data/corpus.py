@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from pathlib import Path
 
 from treadle.console import warn
+from treadle.data.cache import cache_folder
 from treadle.data.copies import Copies
 from treadle.data.examples.source import (
     has_chats,
@@ -19,10 +19,11 @@ from treadle.data.held_out import Withheld, hold_out_all, hold_out_part
 from treadle.data.hub_datasets import pin
 from treadle.data.inputs import total_bytes
 from treadle.data.manifest import TOKENIZER, find_manifest
-from treadle.data.remarks import collected, some_of
+from treadle.data.remarks import collected
 from treadle.data.rows import Source
 from treadle.data.shuffle import window_extents
 from treadle.data.source_records import survey_source
+from treadle.data.splits import held_out_splits, refuse_held_out_splits
 from treadle.data.summary import describe_examples, describe_held_out, describe_text, first_lines
 from treadle.data.text_sources import (
     kind_of,
@@ -95,8 +96,8 @@ def _open_corpus(recipe: Recipe, tokenizer: Tokenizer) -> Corpus:
             holds[key] = kind_of(specs[key], data.cache_dir)
             if key in withholds and holds[key] == "examples":
                 raise InputError("this holds questions or chats, and only text can be withheld.")
-            if key in keys.values() and data.mask_held_out and holds[key] != "tokens":
-                _refuse_held_out_splits(spec, data)
+            if key in keys.values() and data.mask_held_out and spec.path:
+                _refuse_held_out_splits(spec, data, holds[key])
     expects_bos = data.bos is None and bool(recipe.model.from_ and tokenizer.adds_bos)
     data = data.model_copy(update={"bos": data.bos or (expects_bos and "text" in holds.values())})
     texts, remarks = {}, {}
@@ -240,20 +241,18 @@ def _checks(texts: Mapping[str, Text], data: Data) -> dict[str, str]:
     }
 
 
-def _refuse_held_out_splits(spec: SourceSpec, data: Data) -> None:
-    """Those that the recipe holds out are cut from training, and those that it lists are meant."""
-    splits = survey_source(spec, data.cache_dir).held_out_splits if spec.path else []
-    if not splits:
-        return
-    held_out = filter(None, (data.validation, data.test, *data.withhold.values()))
-    files = [path for other in held_out for path in source_files(other, data.cache_dir)]
-    named = {path.resolve() for path in (*files, *map(Path, spec.paths))}
-    if unnamed := [path for path in splits if path.resolve() not in named]:
-        raise InputError(
-            f"this holds several splits, and would train on {some_of(unnamed, 3)}. Name only the "
-            "training files, or hold the others out as data.validation and data.test. To train on "
-            "them, list them in `path`."
-        )
+def _refuse_held_out_splits(spec: SourceSpec, data: Data, holds: str) -> None:
+    """Those that the recipe holds out are cut from training."""
+    if holds == "tokens":
+        files = source_files(spec, data.cache_dir)
+        files = [path for path in files if path.suffix in (".bin", ".npy")] or files
+    else:
+        files = survey_source(spec, data.cache_dir).dataset_files
+    if held_out_splits(files):
+        others = filter(None, (data.validation, data.test, *data.withhold.values()))
+        named = (path for other in others for path in source_files(other, data.cache_dir))
+        held_out = [p.with_suffix(".bin") if p.suffix == ".idx" else p for p in named]
+        refuse_held_out_splits(spec.paths, files, cache_folder(data.cache_dir), held_out)
 
 
 def _less_held_out_files(spec: SourceSpec, data: Data) -> SourceSpec:

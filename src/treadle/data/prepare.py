@@ -25,6 +25,7 @@ from treadle.data.manifest import (
 from treadle.data.parts import Part, file_parts
 from treadle.data.remarks import collected, remark
 from treadle.data.shard_writer import Encoder, write_shard
+from treadle.data.splits import refuse_held_out_splits
 from treadle.data.survey import survey
 from treadle.errors import InputError
 from treadle.files import json_sha256, read_json, write_json
@@ -68,9 +69,11 @@ def choose_bos(bos: bool | None, tokenizer: Tokenizer, out: Path) -> bool:
 def plan_parts(inputs: Inputs, out: Path, options: ReadOptions, limit: int | None) -> list[Part]:
     if out.is_file():
         raise InputError(f"{out} is a file. Name a folder to write the token files in.")
+    inputs = list(inputs)
     found = survey(inputs, options, outside=out)
     if found.holds_tokens:
         raise InputError(f"{found.name} holds token files. Name them in a recipe as they are.")
+    refuse_held_out_splits(inputs, found.dataset_files, out)
     return file_parts(text_files(found), options, limit)
 
 

@@ -18,12 +18,11 @@ from treadle.data.inputs import Inputs, expand_paths, total_bytes
 from treadle.data.manifest import MANIFEST, TOKENIZER
 from treadle.data.notes import SCRIPTS, is_source_tree, set_aside_notes
 from treadle.data.remarks import remark, some_of
+from treadle.data.splits import held_out_splits
 from treadle.data.token_files import TOKEN_SUFFIXES, holds_tokens
 from treadle.errors import InputError
 
 _OF_TOKENIZERS = re.compile(r"(merges|vocab)\.txt|.*\.(model|vocab|tiktoken|jinja)")
-_HELD_OUT_SPLIT = re.compile(r"(^|/)(test|dev|val|valid|validation)[/._-][^/]*$")
-_TRAINING_SPLIT = re.compile(r"(^|/)train[/._-][^/]*$")
 _UNREADABLE = (Format.OTHER_SPREADSHEET, Format.FOREIGN, Format.BINARY)
 _ADVICE = {
     Format.STAND_IN: "Fetch the file itself (`git lfs pull`, `dvc pull`, `git annex get`)",
@@ -63,12 +62,9 @@ class Survey:
         return holds_tokens(self.paths)
 
     @property
-    def held_out_splits(self) -> list[Path]:
-        """The files of a test or validation split, beside those of a training split."""
-        names = {f.path: self._short(f.path).as_posix().lower() for f in self.readable}
-        if self.is_tree or not any(map(_TRAINING_SPLIT.search, names.values())):
-            return []
-        return [path for path, name in names.items() if _HELD_OUT_SPLIT.search(name)]
+    def dataset_files(self) -> list[Path]:
+        """Those that may belong to a split. In a tree of source code, `test` is a name like any."""
+        return [] if self.is_tree else [file.path for file in self.readable]
 
     def as_text(self, *, told: bool = False) -> Self:
         """With each file in the format to read it in. `told` says that all of them are text."""
@@ -139,8 +135,8 @@ class Survey:
             by_reason[reason].append(path)
         for reason, paths in by_reason.items():
             remark(f"Not read in {self.name} ({reason}): {self._list(paths)}.")
-        if self.held_out_splits:
-            remark(f"{self.name} holds the held-out splits {self._list(self.held_out_splits)}.")
+        if splits := held_out_splits(self.dataset_files):
+            remark(f"{self.name} holds the held-out splits {self._list(splits)}.")
 
     def _list(self, paths: Iterable[Path]) -> str:
         return some_of(map(self._short, paths), 8)

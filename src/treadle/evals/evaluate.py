@@ -32,6 +32,8 @@ def evaluate(
     document_masking: bool | None = None,
     chat: bool | None = None,
     max_tokens: int | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
     device: str = "auto",
     precision: str = "auto",
     revision: str | None = None,
@@ -41,14 +43,21 @@ def evaluate(
     """Score a model, and return `{task: {"count": ..., METRIC: ..., METRIC_stderr: ...}}`.
 
     A task is `"NAME"`, `"NAME=FILE"`, or the keys of an entry of a recipe's `eval.tasks`. The
-    options from `limit` to `max_tokens` go to each task that takes them and does not set them.
+    options from `limit` to `sheet` go to each task that takes them and does not set them.
     `per_example` is a .jsonl or .csv file for the outcome of every example.
     """
     out = None if per_example is None else _check_output(Path(per_example))
     if batch_tokens is not None and batch_tokens < 1:
         raise InputError(f"The tokens in a batch must be 1 or more, not {batch_tokens}.")
     layout = {"seq_len": seq_len, "document_masking": document_masking}
-    shared = {"limit": limit, "shots": shots, "chat": chat, "max_tokens": max_tokens, **layout}
+    shared: dict[str, Any] = {
+        "limit": limit,
+        "shots": shots,
+        "chat": chat,
+        "max_tokens": max_tokens,
+        **layout,
+    }
+    shared |= {"encoding": encoding, "sheet": sheet}
     options = _with_shared([tasks] if isinstance(tasks, str) else tasks, shared)
     if out is not None and any(task.path and Path(task.path) == out.resolve() for task in options):
         raise InputError(f"{out} is a task's own file. Choose another for the per-example output.")

@@ -11,9 +11,10 @@ from typing import Any
 from treadle.data.corpus import open_held_out
 from treadle.data.inputs import expand_paths
 from treadle.data.rows import Source
+from treadle.data.source_records import source_tables
 from treadle.data.tables.cells import find_column
 from treadle.data.tables.headers import HeaderTest
-from treadle.data.tables.records import Record, iter_records
+from treadle.data.tables.records import Record
 from treadle.errors import InputError
 from treadle.evals import own_files
 from treadle.evals.answers import Judge, judge_as_squad, judge_final_answer, judge_gsm8k
@@ -35,7 +36,8 @@ from treadle.text.tokenizer import Tokenizer
 LOSS = "loss"
 LAYOUT_OPTIONS = ("seq_len", "document_masking")
 HARNESS_PREFIX = "lm_eval:"
-_OPTIONS = ("shots", "chat", "max_tokens", *LAYOUT_OPTIONS)
+_FILE_OPTIONS = ("encoding", "sheet")
+_OPTIONS = ("shots", "chat", "max_tokens", *LAYOUT_OPTIONS, *_FILE_OPTIONS)
 _RESERVED_LABELS = ("step", "format_version")
 
 
@@ -207,6 +209,8 @@ def protocol_of(task: Task) -> Protocol | None:
 
 def takes(task: Task, option: str) -> bool:
     """Whether a task of this name can have the option. Its file may still rule it out."""
+    if option in _FILE_OPTIONS:
+        return task.path is not None
     if task.name == LOSS:
         return option in ("limit", *LAYOUT_OPTIONS)
     protocol = protocol_of(task)
@@ -253,13 +257,17 @@ def _refuse_options(task: Task, *keys: str) -> None:
 def _open_loss(task: Task) -> LossTask:
     if task.path:
         expand_paths([task.path])
-        return LossTask(task, SourceSpec(path=task.path))
+        return LossTask(task, _file_source(task))
     if not task.hub:
         raise InputError("The task loss needs some text: loss=FILE or loss=hub:DATASET.")
     # The limit caps the documents too, or a look at a large dataset would download all of it.
     documents = task.limit and task.limit * (2 if task.half else 1)
     source = _hub_source(task, task.hub, "validation")
     return LossTask(task, source.model_copy(update={"limit": documents}))
+
+
+def _file_source(task: Task) -> SourceSpec:
+    return SourceSpec(path=task.path, encoding=task.encoding, sheet=task.sheet)
 
 
 def _hub_source(task: Task, hub: str, split: str, config: str | None = None) -> SourceSpec:
@@ -290,8 +298,8 @@ def _open_examples(task: Task, protocol: Protocol) -> ExampleTask:
 
 def _read_records(task: Task, protocol: Protocol) -> tuple[list[Record], str | None]:
     if task.path:
-        files = expand_paths([task.path])
-        return [row for file in files for row in iter_records(file, protocol.is_header)], None
+        tables = source_tables(_file_source(task), None, protocol.is_header)
+        return [record for _, records in tables for record in records], None
     hub = task.hub or protocol.hub or ""
     source = _hub_source(
         task, hub, protocol.split, protocol.config if hub == protocol.hub else None

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from treadle.recipe.data import Encoding
 from treadle.recipe.fields import Count, CountOrZero, LocalPath, Positive, Seconds, Section
 from treadle.recipe.marks import Added, Role
 
@@ -35,6 +36,10 @@ class Task(Section):
     """The name under which the scores appear. Default: `name`."""
     path: LocalPath | None = None
     """A local file, folder or glob to read. Default: the task's hub dataset."""
+    encoding: Annotated[Encoding | None, Added(2, before=None)] = None
+    """That of the text files, such as `cp1254`. Default: UTF-8, else the one that is detected."""
+    sheet: Annotated[str | None, Added(2, before=None)] = None
+    """The sheet of an xlsx file. Default: each visible one that has the columns."""
     hub: str | None = None
     """A Hugging Face dataset to read instead."""
     config: str | None = None

@@ -19,6 +19,7 @@ from treadle.data.data_files import DataFile
 from treadle.data.documents import Document, read_records, text_files
 from treadle.data.formats import ReadOptions
 from treadle.data.inputs import file_stamps
+from treadle.data.splits import refuse_held_out_splits
 from treadle.data.survey import survey
 from treadle.errors import InputError
 from treadle.files import atomic_file, json_sha256, read_manifest, to_json, write_json
@@ -57,7 +58,9 @@ def cluster_documents(
     """Write one JSONL source for each cluster into `out`, and return `clusters.json`."""
     for module in ("sklearn", "transformers"):
         extras.require(module, extra="mix", purpose="`mix cluster`")
-    files = text_files(survey(inputs, ReadOptions(settings.field), outside=out))
+    found = survey(inputs, _read_options(settings), outside=out)
+    refuse_held_out_splits(inputs, found.dataset_files, out)
+    files = text_files(found)
     if next(_documents(files, settings), None) is None:
         raise InputError(f"{inputs[0]} holds no text.")
     work, summary = out / "work", out / "clusters.json"
@@ -93,8 +96,12 @@ def cluster_documents(
         return result
 
 
+def _read_options(settings: ClusterSettings) -> ReadOptions:
+    return ReadOptions(settings.field, settings.encoding, settings.sheet)
+
+
 def _documents(files: Sequence[DataFile], settings: ClusterSettings) -> Iterator[Document]:
-    documents = read_records(files, ReadOptions(settings.field))
+    documents = read_records(files, _read_options(settings))
     return (document for document in documents if document.text.strip())
 
 
@@ -133,7 +140,7 @@ def _resume(
     if any(work.glob("[!.]*.safetensors")):  # Until then, nothing binds the settings.
         stored = read_manifest(work / "progress.json", FORMAT)
         progress = _Progress(**{key: stored[key] for key in vars(progress)})
-    if changed := [key for key in embedding if embedding[key] != progress.embedding[key]]:
+    if changed := [key for key in embedding if embedding[key] != progress.embedding.get(key)]:
         raise InputError(f"{out} was embedded with another {changed[0]}. Choose another folder.")
     if progress.grouping not in (None, settings.of_grouping()):
         if not regroup:

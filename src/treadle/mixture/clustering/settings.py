@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.errors import InputError
+from treadle.recipe.data import known_encoding
 
 DEFAULT_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 MAX_CLUSTERS = 512
@@ -17,6 +18,10 @@ class ClusterSettings:
     """The embedding model: a hub id or a folder."""
     field: str | None = None
     """The key or column that holds the text. Default: text, else content."""
+    encoding: str | None = None
+    """That of the text files, such as cp1254. Default: UTF-8, else the one that is detected."""
+    sheet: str | None = None
+    """The sheet of an xlsx file. Default: each visible one that has the columns."""
     max_tokens: int | None = None
     """How much of each document's beginning is embedded. Default: the model's usual length."""
     fine: int | None = None
@@ -35,13 +40,17 @@ class ClusterSettings:
             raise InputError(f"--fine must be at least --clusters ({self.clusters}).")
         if self.max_tokens is not None and self.max_tokens < 4:
             raise InputError("--max-tokens must be at least 4.")
+        try:
+            known_encoding(self.encoding or "utf-8")
+        except ValueError as error:
+            raise InputError(f"--encoding: {error}.") from None
         if self.seed < 0:
             raise InputError("--seed must not be negative.")
         if (self.score_field is None) != (self.min_score is None):
             raise InputError("--score-field and --min-score go together.")
 
     def of_embedding(self) -> dict[str, Any]:
-        return self._flags("field", "max_tokens", "score_field")
+        return self._flags("field", "encoding", "sheet", "max_tokens", "score_field")
 
     def of_grouping(self) -> dict[str, Any]:
         return self._flags("clusters", "fine", "min_score", "seed")
