@@ -130,3 +130,8 @@ def test_passages_do_not_depend_on_how_the_text_arrives(size, text):
     assert "".join(passage.text for passage in passages) == text
     middle = [False] * (len(passages) - 1)
     assert [p.opens for p in passages] == [p.closes for p in passages[::-1]] == [True, *middle]
+
+
+def test_a_field_that_only_later_records_have_is_named(tmp_path, cli):
+    (path := tmp_path / "a.jsonl").write_text('{"text": "a"}\n{"text": "", "body": "b"}\n')
+    assert "Not read: 'body'." in cli("inspect", path).err

@@ -53,3 +53,12 @@ def test_a_sheet_can_be_chosen(path, cli):
     assert chats(path, sheet="family") == [chat("D?", "Yes.")]
     assert chats(path, sheet="Draft") == [chat("E?", "Perhaps.")]
     assert "no sheet 'Famly', only 'Sheet', 'Work'" in cli("inspect", path, "--sheet", "Famly").err
+
+
+def test_cells_without_a_heading_are_named(tmp_path, cli):
+    workbook = openpyxl.Workbook()
+    for row in (["question", None, "answer"], ["A?", "x", "Yes."], ["B?", None, "No.", "Or so."]):
+        workbook.active.append(row)
+    workbook.save(path := str(tmp_path / "qa.xlsx"))
+    assert chats(path) == [chat("A?", "Yes."), chat("B?", "No.")]
+    assert "(columns without a heading): 2, 4." in cli("inspect", path).err

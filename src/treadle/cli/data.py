@@ -30,7 +30,7 @@ from treadle.model.stored import find_model
 from treadle.recipe.data import DEFAULT_SEQ_LEN, LossOn, SourceSpec
 from treadle.recipe.fields import parse_count
 from treadle.recipe.validation import validate
-from treadle.text.other_template import with_template_of
+from treadle.text.other_template import warn_about_missing_tokens, with_template_of
 from treadle.text.tokenizer import load_tokenizer
 
 InputPaths = Annotated[list[str], Parameter(name="INPUT", negative="")]
@@ -241,6 +241,8 @@ def inspect(
         raise InputError("--chat-template needs --model, and questions or chats to apply to.")
     if holds == "examples":
         loaded = loaded and with_template_of(loaded, chat_template)
+        if loaded and chat_template:
+            warn_about_missing_tokens(loaded)
         length = seq_len or _longest_row(tokenizer)
         with collected(shown=True):
             examples = inspect_examples(spec, loaded, length, show)

@@ -16,6 +16,8 @@ from treadle.data.text_files import open_text
 from treadle.errors import InputError
 
 _BLOCK_CHARACTERS = 1 << 20
+_MOST_FIELDS = 40
+"""Past so many, further fields of a file go unnamed."""
 
 
 class Document(NamedTuple):
@@ -52,9 +54,11 @@ def read_records(files: Sequence[DataFile], options: ReadOptions = DEFAULTS) -> 
 def read_passages(files: Sequence[DataFile], options: ReadOptions = DEFAULTS) -> Iterator[Passage]:
     for file in files:
         if file.is_table:
-            for number, document in enumerate(_file_records(file.path, options)):
-                if number == 0:
+            seen: set[str] = set()
+            for document in _file_records(file.path, options):
+                if len(seen) < _MOST_FIELDS and not seen.issuperset(document.record):
                     name_other_fields(document.record, options.field)
+                    seen.update(document.record)
                 yield from cut_document([document.text])
         elif file.is_prose:
             yield from cut_document(_blocks(file.path, options.encoding))

@@ -1,7 +1,7 @@
 """The records of a source, from its files or from the hub."""
 
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 
 from treadle.data.cache import cache_folder
 from treadle.data.formats import SPREADSHEETS, ReadOptions
@@ -40,11 +40,11 @@ def first_columns(spec: SourceSpec, cache_dir: str | None, is_header: HeaderTest
     found = survey_source(spec, cache_dir)
     if (table := found.first_table) is None:
         return []
-    try:
-        records = first_records(table.path, is_header, found.options)
-    except InputError:
-        return []  # Whichever reader gets the file will report the fault.
-    return list(dict.fromkeys(column for record in records for column in record.values))
+    for count in (3, 1):
+        with suppress(InputError):  # Whichever reader gets the file will report the fault.
+            records = first_records(table.path, is_header, found.options, count)
+            return list(dict.fromkeys(column for record in records for column in record.values))
+    return []
 
 
 def is_spreadsheet(spec: SourceSpec, cache_dir: str | None = None) -> bool:

@@ -10,7 +10,7 @@ from treadle.errors import RecipeError
 from treadle.model.stored import StoredModel
 from treadle.recipe.schema import Recipe
 from treadle.text.chat import prompt_ids, reply_stop_ids
-from treadle.text.other_template import with_template_of
+from treadle.text.other_template import warn_about_missing_tokens, with_template_of
 from treadle.text.tokenizer import Tokenizer, load_tokenizer
 
 _ROW_MULTIPLE = 64
@@ -31,6 +31,8 @@ def with_recipe_tokens(tokenizer: Tokenizer, recipe: Recipe) -> Tokenizer:
     tokenizer = with_template_of(tokenizer, recipe.chat_template)
     texts = recipe.special_tokens
     added = tokenizer.with_tokens(texts)
+    if recipe.chat_template:
+        warn_about_missing_tokens(added)
     if not texts or not added.chat_template:
         return added
     prompts = [prompt_ids(added, [{"role": "user", "content": text}]) for text in "ab"]

@@ -66,7 +66,8 @@ def find_layout(columns: Sequence[str], spec: SourceSpec) -> Layout | None:
     names_parts = spec.question or spec.answer or spec.context
     chat = None if names_parts else pick(None, *CHAT_COLUMNS)
     question = None if chat else pick(spec.question, *QUESTION_COLUMNS)
-    answer = pick(spec.answer, *ANSWER_COLUMNS)
+    is_lettered = find_column(columns, "b") is not None  # Then `a` is the first of the choices.
+    answer = pick(spec.answer, *(n for n in ANSWER_COLUMNS if not (n == "a" and is_lettered)))
     if not chat and (question is None or answer is None):
         return None
     is_instruction = column_key(question or "") == "instruction"

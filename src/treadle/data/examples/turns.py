@@ -8,6 +8,7 @@ from treadle.data.examples.tools import link_results, read_calls
 from treadle.data.examples.values import (
     exact_text,
     is_blank,
+    is_setting,
     parse_cell,
     structure,
     tidy_text,
@@ -122,12 +123,22 @@ def _turn(keys: dict[str, Any]) -> dict[str, Any]:
             raise UnusableRow(f"a message has '{key}'; mark whole answers with `weight`, 0 or 1")
         elif key in ("tool_calls", *REASONING_KEYS) and not answers_in([turn]):
             raise UnusableRow(f"a message that is no answer has '{key}'")
+        elif key in REASONING_KEYS:
+            turn[key] = _reasoning(turn, key, value)
         elif key == "tool_calls":
             turn |= {key: calls} if (calls := read_calls(value)) else {}
         else:
-            is_text = isinstance(value, str) or key in REASONING_KEYS
-            turn[key] = exact_text(value) if is_text else structure(value)
+            turn[key] = exact_text(value) if isinstance(value, str) else structure(value)
     return turn
+
+
+def _reasoning(turn: dict[str, Any], key: str, value: Any) -> str:
+    text = exact_text(value)
+    if is_setting(text):
+        raise UnusableRow(f"'{key}' is {text}, which is no reasoning; --ignore skips that key")
+    if any(turn.get(other, text).strip() != text.strip() for other in REASONING_KEYS):
+        raise UnusableRow(f"an answer has other reasoning beside '{key}'; --ignore skips a key")
+    return text
 
 
 def _content(body: Any, *, is_result: bool = False) -> dict[str, Any]:

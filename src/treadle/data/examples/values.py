@@ -8,11 +8,16 @@ from typing import Any
 
 from treadle.data.examples.example import UnusableRow
 from treadle.data.tables.cells import cell_text, typed_text
+from treadle.data.tables.columnar import JsonObject
 from treadle.data.tables.json_rows import is_too_deep
 
 MAX_LITERAL_CHARACTERS = 1 << 18
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!|SPILL!)")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+# Before a single line, less space than this is more likely a slip than code.
+_INDENTATION = re.compile(r"(?:\s*\n)?( {4,}|\t+)\S")
+_SETTINGS = ("on", "off", "true", "false", "none", "auto", "enabled", "disabled")
+_EFFORTS = ("minimal", "low", "medium", "high")
 _TRUTHS = dict.fromkeys(("true", "yes", "1", "1.0", "correct", "desirable"), True)
 _TRUTHS |= dict.fromkeys(("false", "no", "0", "0.0", "-1", "-1.0"), False)
 _TRUTHS |= dict.fromkeys(("incorrect", "wrong", "undesirable"), False)
@@ -28,6 +33,8 @@ def tidy_text(value: Any) -> str:
         raise UnusableRow(f"a cell holds the spreadsheet error {text}")
     if isinstance(value, str) and _SURROGATE.search(value):
         raise UnusableRow("the text holds half of a Unicode surrogate pair")
+    if text and "\n" not in text and (code := _INDENTATION.match(cell_text(value))):
+        return code[1] + text
     return text
 
 
@@ -40,6 +47,11 @@ def exact_text(value: Any) -> str:
 def truth(value: Any) -> bool | None:
     """None for a value that says neither yes nor no."""
     return _TRUTHS.get(cell_text(value).strip().lower())
+
+
+def is_setting(value: Any) -> bool:
+    """Whether a `reasoning` only says how much to think, and is no thought."""
+    return cell_text(value).strip().lower() in (*_SETTINGS, *_EFFORTS)
 
 
 def structure(value: Any) -> Any:
@@ -66,6 +78,6 @@ def parse_cell(text: str) -> Any:
 
 def without_nulls(value: Any) -> Any:
     """Arrow gives each object of a column the keys of all the others, with null for a value."""
-    if isinstance(value, dict):
+    if isinstance(value, dict) and not isinstance(value, JsonObject):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(without_nulls, value)) if isinstance(value, list) else value

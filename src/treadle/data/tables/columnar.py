@@ -1,14 +1,20 @@
 """The rows of Parquet and Arrow files."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from treadle.data.tables.json_rows import MAX_DEPTH, is_too_deep
 from treadle.data.text_files import open_bytes
 from treadle.errors import InputError
 
 _BATCH_ROWS = 256
+
+
+class JsonObject(dict[str, Any]):
+    """Stored as JSON text. Unlike a struct, it holds a null only where its author put one."""
 
 
 def read_parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
@@ -19,7 +25,7 @@ def read_parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
         pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file,
     ):
         for batch in file.iter_batches(_BATCH_ROWS):
-            yield from batch.to_pylist()
+            yield from _rows(batch)
 
 
 def read_arrow_rows(path: Path) -> Iterator[dict[str, Any]]:
@@ -37,7 +43,39 @@ def read_arrow_rows(path: Path) -> Iterator[dict[str, Any]]:
         for batch in batches:
             batch.validate(full=True)
             for start in range(0, len(batch), _BATCH_ROWS):
-                yield from batch.slice(start, _BATCH_ROWS).to_pylist()
+                yield from _rows(batch.slice(start, _BATCH_ROWS))
+
+
+def _rows(batch: Any) -> list[dict[str, Any]]:
+    rows: list[dict[str, Any]] = batch.to_pylist()
+    for field in batch.schema:
+        if _holds_json(field.type):
+            for row in rows:
+                row[field.name] = _decoded(row[field.name], field.type)
+    return rows
+
+
+def _is_json(type_: Any) -> bool:
+    """The type in which `datasets` saves values of differing shapes, such as messages."""
+    return getattr(type_, "extension_name", None) == "arrow.json"
+
+
+def _holds_json(type_: Any) -> bool:
+    return _is_json(type_) or any(_holds_json(type_.field(i).type) for i in range(type_.num_fields))
+
+
+def _decoded(value: Any, type_: Any) -> Any:
+    if isinstance(value, str) and _is_json(type_):
+        if is_too_deep(parsed := json.loads(value, object_hook=JsonObject)):
+            raise ValueError(f"its JSON is nested more than {MAX_DEPTH} levels deep")
+        return parsed
+    if not type_.num_fields:
+        return value
+    if isinstance(value, dict):
+        return {key: _decoded(item, type_.field(key).type) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_decoded(item, type_.field(0).type) for item in value]
+    return value
 
 
 @contextmanager
@@ -46,7 +84,7 @@ def _explained(path: Path, kind: str) -> Iterator[None]:
 
     try:
         yield
-    except (OSError, ValueError, pyarrow.ArrowException) as error:
+    except (OSError, ValueError, RecursionError, pyarrow.ArrowException) as error:
         raise InputError(
             f"{path} is not a readable {kind} file ({error}). Unpack, copy or save it again."
         ) from error

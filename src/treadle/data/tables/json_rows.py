@@ -61,12 +61,15 @@ def _values(
         return "item", enumerate(_array_items(path, first, number, file), 1)
     if len(first) > MAX_CHARACTERS or _is_one_object(first):
         whole, second = _parse(path, first, number), list(islice(lines, 1))
+        if not second and (rows := _rows_of_columns(whole, is_header)):
+            return "item", enumerate(rows, 1)
         if second or own_suffix(path) in _LINES_SUFFIXES or not _wrapped_list(whole, is_header):
             rest = ((n, _parse(path, line, n)) for n, line in chain(second, lines))
             return "line", chain([(number, whole)], rest)
     else:
         whole = _parse(path, first + file.read(MAX_CHARACTERS), number)
-    return "item", enumerate(_wrapped_list(whole, is_header) or [whole], 1)
+    rows = _rows_of_columns(whole, is_header) or _wrapped_list(whole, is_header)
+    return "item", enumerate(rows or [whole], 1)
 
 
 def _data_lines(file: TextIO) -> Iterator[tuple[int, str]]:
@@ -123,6 +126,26 @@ def _wrapped_list(value: Any, is_header: HeaderTest | None) -> list[Any] | None:
         if isinstance(rows, list) and rows and isinstance(rows[0], dict):
             return rows
     return None
+
+
+def _rows_of_columns(value: Any, is_header: HeaderTest | None) -> list[Any] | None:
+    """The rows of {"text": [...]}, or of pandas' default, {"text": {"0": ..., "1": ...}}."""
+    if not (isinstance(value, dict) and is_header and is_header(list(value))):
+        return None
+    columns = list(value.values())
+    if all(isinstance(c, dict) and c.keys() == columns[0].keys() for c in columns):
+        if not all(key.isdigit() for key in columns[0]):
+            return None
+        columns = [[column[key] for key in columns[0]] for column in columns]
+    elif not all(isinstance(c, list) and len(c) == len(columns[0]) for c in columns):
+        return None
+    elif any(_is_message(item) for column in columns for item in column[:1]):
+        return None  # It is a row itself.
+    return [dict(zip(value, cells, strict=True)) for cells in zip(*columns, strict=True)]
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and any(key.lower() in ("role", "from") for key in value)
 
 
 def _is_metadata(value: Any) -> bool:

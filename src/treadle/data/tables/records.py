@@ -91,13 +91,15 @@ def iter_records(
         )
 
 
-def first_records(path: Path, is_header: HeaderTest, options: ReadOptions) -> list[Record]:
+def first_records(
+    path: Path, is_header: HeaderTest, options: ReadOptions, count: int = 3
+) -> list[Record]:
     """A look at the first few rows, without remarks and without reading on to tell the encoding."""
     head = read_head(path)
     if options.encoding is None and head.isascii() and 0 not in head:
         options = replace(options, encoding="latin-1")
     with collected():
-        return list(islice(iter_records(path, is_header, options), 3))
+        return list(islice(iter_records(path, is_header, options), count))
 
 
 def _workbook_records(
@@ -124,7 +126,8 @@ def _workbook_records(
             )
         header = find_header(sheet.rows, is_header)
         # Beside a workbook's table, a cell is a remark and no sign of a stray separator.
-        yield from _records(origin, (row[: len(sheet.rows[header])] for row in sheet.rows), header)
+        width = max(map(len, sheet.rows), default=0)
+        yield from _records(origin, map(list, sheet.rows), header, width)
 
 
 def _choose_sheets(
@@ -142,7 +145,10 @@ def _choose_sheets(
     return fitting or shown[:1]
 
 
-def _records(origin: str, rows: Iterator[list[str]], header: int) -> Iterator[Record]:
+def _records(
+    origin: str, rows: Iterator[list[str]], header: int, width: int = 0
+) -> Iterator[Record]:
+    """Up to `width`, a row may have more cells than the header."""
     names = next(islice(rows, header, None), [])
     seen: Counter[str] = Counter()
     columns = {}
@@ -151,13 +157,18 @@ def _records(origin: str, rows: Iterator[list[str]], header: int) -> Iterator[Re
         seen[name] += 1
         if name:
             columns[name if seen[name] == 1 else f"{name} ({seen[name]})"] = position
+    width, named, unheaded = max(width, len(names)), set(columns.values()), set[int]()
     for number, row in enumerate(rows, header + 2):
-        if any(row[len(names) :]):
+        if any(row[width:]):
             raise InputError(
                 f"{origin}, row {number} has {len(row)} cells, and the header (row {header + 1}) "
                 f"has {len(names)}. Put quotes around each cell that holds the separator."
             )
+        unheaded.update(at + 1 for at, cell in enumerate(row) if cell and at not in named)
+        del row[len(names) :]
         # Pasted tables bring a code fence along, and joined exports repeat the header.
         if any(row) and row != names and row != ["```"]:
             cells = row + [""] * (len(names) - len(row))
             yield Record({name: cells[at] for name, at in columns.items()}, origin, number)
+    if unheaded:
+        remark(f"Not read in {origin} (columns without a heading): {some_of(sorted(unheaded))}.")

@@ -1,0 +1,92 @@
+"""Examples as pandas, `datasets` and published sets really store them."""
+
+import json
+
+import datasets
+import pandas
+import pytest
+
+from support import questions
+from support.questions import PAIRS, answer, call, chat, schema, user, write_csv, write_jsonl
+from treadle.data.examples.reading import read_examples
+from treadle.errors import InputError
+from treadle.recipe.data import SourceSpec
+
+
+def read(path, **keys):
+    return read_examples(SourceSpec(path=str(path), **keys))
+
+
+def chats(path, **keys):
+    return [example.messages for example in read(path, **keys).examples]
+
+
+@pytest.mark.parametrize("save", ["to_parquet", "save_to_disk"])
+def test_values_that_datasets_stores_as_json_are_read_as_they_were_given(tmp_path, save):
+    calling = answer("", tool_calls=[call("f", "call00001", n=1, unit=None)])
+    rows = [
+        {"messages": [user("Q"), calling], "tools": [schema("f", "Counts", n="How many")]},
+        {"messages": chat("R", "B"), "tools": [schema("g", "Finds", city="Where")]},
+    ]
+    features = datasets.Features(dict.fromkeys(rows[0], datasets.List(datasets.Json())))
+    getattr(datasets.Dataset.from_list(rows, features), save)(str(tmp_path / "saved"))
+    assert [example.as_row() for example in read(tmp_path / "saved").examples] == rows
+
+
+def test_text_that_is_stored_as_json_gets_no_quotes(tmp_path):
+    message = {"role": datasets.Value("string"), "content": datasets.Json()}
+    rows = [{"messages": chat("Q", [{"type": "text", "text": "A"}])}]
+    features = datasets.Features({"messages": datasets.List(message)})
+    datasets.Dataset.from_list(rows, features).to_parquet(tmp_path / "a.parquet")
+    assert chats(tmp_path / "a.parquet") == [chat("Q", "A")]
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+@pytest.mark.parametrize("indent", [None, 2])
+def test_json_that_holds_whole_columns_gives_their_rows(tmp_path, name, indent):
+    frame, path = pandas.DataFrame(PAIRS, columns=["question", "answer"]), tmp_path / name
+    for text in (frame.to_json(indent=indent), json.dumps(frame.to_dict("list"), indent=indent)):
+        path.write_text(text)
+        assert chats(path) == [chat(*pair) for pair in PAIRS]
+    path.write_text(json.dumps({"prompt": [user("Q")], "completion": [answer("A")]}, indent=indent))
+    assert chats(path) == [chat("Q", "A")]
+
+
+def test_a_line_of_code_keeps_its_indentation(tmp_path):
+    given = ["    return 1\n", "\n\treturn 1", "    return 1", "  Yes. "]
+    path = write_jsonl(tmp_path / "a.jsonl", [{"messages": chat("Q", text)} for text in given])
+    kept = ["    return 1", "\treturn 1", "    return 1", "Yes."]
+    assert chats(path) == [chat("Q", text) for text in kept]
+
+
+@pytest.mark.parametrize(
+    ("keys", "reason"),
+    [
+        ({"thinking": False}, "'thinking' is false, which is no reasoning"),
+        ({"reasoning": "Why.", "thinking": "Otherwise."}, "other reasoning beside 'thinking'"),
+    ],
+)
+def test_a_message_whose_reasoning_is_unclear_is_refused(tmp_path, keys, reason):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"messages": [user("Q"), answer("A", **keys)]}])
+    assert reason in read(path).unusable[0][1]
+    assert len(chats(path, ignore=["thinking"])) == 1
+
+
+def test_the_first_of_lettered_choices_is_not_the_answer(tmp_path):
+    path = write_csv(tmp_path / "a.csv", [("Q", "x", "y", "B")], ("question", "A", "B", "key"))
+    with pytest.raises(InputError, match="--answer COLUMN"):
+        read(path)
+
+
+def test_a_broken_second_line_is_blamed_and_not_the_first(tmp_path, cli):
+    (path := tmp_path / "a.jsonl").write_text(json.dumps({"messages": chat("Q", "A")}) + "\n{]\n")
+    assert "line 2: not valid JSON" in cli("inspect", path).err
+
+
+def test_a_template_with_tokens_that_the_vocabulary_lacks_is_pointed_out(tmp_path, cli):
+    model = questions.write_model(tmp_path / "model")
+    turns = "{% for m in messages %}<|im_start|>{{ m.content }}<|over|>{% endfor %}"
+    (template := tmp_path / "a.jinja").write_text(turns)
+    path = write_csv(tmp_path / "a.csv", PAIRS)
+    told = cli("inspect", path, "--model", model, "--chat-template", template).err
+    assert "writes <|over|>, which the vocabulary lacks" in told
