@@ -90,3 +90,17 @@ def test_a_template_with_tokens_that_the_vocabulary_lacks_is_pointed_out(tmp_pat
     path = write_csv(tmp_path / "a.csv", PAIRS)
     told = cli("inspect", path, "--model", model, "--chat-template", template).err
     assert "writes <|over|>, which the vocabulary lacks" in told
+
+
+def test_a_column_that_switches_reasoning_is_not_trained_as_a_thought(tmp_path):
+    rows = [{"input": [user("Q")], "output": "A", "reasoning": v} for v in ("off", True, "High")]
+    reading = read(write_jsonl(tmp_path / "a.jsonl", rows))
+    assert [example.messages for example in reading.examples] == [chat("Q", "A")] * 3
+    assert reading.unused == {"the column 'reasoning'": 3}
+
+
+def test_further_answers_of_a_list_are_named(tmp_path):
+    rows = [{"question": "Q", "answer": ["Oslo", other]} for other in ("Oslo", "Bergen")]
+    reading = read(write_jsonl(tmp_path / "a.jsonl", rows))
+    assert [example.messages for example in reading.examples] == [chat("Q", "Oslo")] * 2
+    assert reading.unused == {"all but the first of a list of answers": 1}

@@ -10,6 +10,7 @@ from treadle.data.examples.tools import read_schemas
 from treadle.data.examples.values import (
     exact_text,
     is_blank,
+    is_setting,
     parse_cell,
     structure,
     tidy_text,
@@ -52,7 +53,7 @@ class RowReader:
         self._record, self._layout, self._spec = record, layout, spec
         self._ignored = set(map(column_key, spec.ignore or ()))
         self._unread = dict.fromkeys(record.values)
-        self._has_rest = False
+        self._has_rest = self._has_other_answers = False
         is_all = spec.loss_on == "completions" and layout.chat is not None
         self._trains_all = spec.loss_on == "all" or is_all
 
@@ -79,6 +80,7 @@ class RowReader:
         values = self._record.values
         columns = (c for c in self._unread if not is_blank(values[c]))
         named = [f"the column {c[:60]!r}" for c in columns if column_key(c) not in self._ignored]
+        named += ["all but the first of a list of answers"] * self._has_other_answers
         return named + ["messages after the last answer"] * self._has_rest
 
     def _take(self, column: str | None) -> Any:
@@ -135,7 +137,9 @@ class RowReader:
         value = self._take(self._layout.answer)
         if given := turns.as_messages(value):
             return self._turns(given)
-        return [_message("assistant", tidy_text(_first_answer(value)))]
+        first, *others = _accepted_answers(value)
+        self._has_other_answers = any(other != first for other in others)
+        return [_message("assistant", tidy_text(first))]
 
     def _history(self) -> Chat:
         value = self._take(self._layout.history)
@@ -160,7 +164,9 @@ class RowReader:
 
     def _add_reasoning(self, answer: dict[str, Any]) -> None:
         if split_reasoning(answer)[0] is None:
-            columns = (self._layout.reasoning, self._layout.solution)
+            columns = [self._layout.reasoning, self._layout.solution]
+            if is_setting(self._peek(columns[0])):
+                del columns[0]
             texts = dict.fromkeys(tidy_text(self._take(column)) for column in columns)
             if reasoning := _joined(*(text for text in texts if text != answer["content"])):
                 answer[REASONING_KEYS[0]] = reasoning
@@ -214,10 +220,10 @@ def _joined(*parts: str) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def _first_answer(value: Any) -> Any:
+def _accepted_answers(value: Any) -> list[Any]:
     """Reading-comprehension sets list the accepted answers, some as {"text": [...]}."""
     if isinstance(value, dict) and isinstance(value.get("text"), list):
         value = value["text"]
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
-        return value[0] if value else ""
-    return value
+        return value or [""]
+    return [value]
