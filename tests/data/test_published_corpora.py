@@ -225,3 +225,18 @@ def test_encoding_overrules_the_guess(tmp_path, cli):
     assert text in cli("inspect", path, "--encoding", "cp852").out
     assert "no encoding 'zip'" in cli("inspect", path, "--encoding", "zip").err
     assert "Name its `encoding`" in cli("inspect", path, "--encoding", "utf-8").err
+
+
+def test_what_stands_beside_a_list_of_rows_is_named(tmp_path):
+    write(tmp_path, {"a.json": json.dumps({"title": "T", "data": [{"text": t} for t in TEXTS]})})
+    texts, summary = read(tmp_path)
+    assert texts == TEXTS
+    assert "(beside the list of rows): 'title'." in summary
+
+
+def test_scripts_that_outweigh_a_dataset_do_not_hide_its_splits(tmp_path):
+    scripts = dict.fromkeys(("train.py", "test.py", "clean.py"), "import datasets\n" * 500)
+    assert len(read(write(tmp_path, scripts))[0]) == 3
+    write(tmp_path, {"data/train.jsonl": LINES, "data/test.jsonl": LINES})
+    with pytest.raises(InputError, match=r"would train on \S*data/test\.jsonl\. "):
+        read(tmp_path)

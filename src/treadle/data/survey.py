@@ -63,8 +63,9 @@ class Survey:
 
     @property
     def dataset_files(self) -> list[Path]:
-        """Those that may belong to a split. In a tree of source code, `test` is a name like any."""
-        return [] if self.is_tree else [file.path for file in self.readable]
+        """Those that may belong to a split. In a tree of source code, only records of text do."""
+        files = self.readable
+        return [f.path for f in files if not self.is_tree or (f.is_table and not f.doubt)]
 
     def as_text(self, *, told: bool = False) -> Self:
         """With each file in the format to read it in. `told` says that all of them are text."""

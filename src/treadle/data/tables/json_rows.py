@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from treadle.data.formats import own_suffix
+from treadle.data.remarks import remark
+from treadle.data.tables.cells import list_columns
 from treadle.data.tables.headers import HeaderTest
 from treadle.data.text_files import open_text
 from treadle.errors import InputError
@@ -68,7 +70,10 @@ def _values(
             return "line", chain([(number, whole)], rest)
     else:
         whole = _parse(path, first + file.read(MAX_CHARACTERS), number)
-    rows = _rows_of_columns(whole, is_header) or _wrapped_list(whole, is_header)
+    rows = _rows_of_columns(whole, is_header)
+    if not rows and (rows := _wrapped_list(whole, is_header)) and len(whole) > 1:
+        others = list_columns(key for key, value in whole.items() if value is not rows)
+        remark(f"Not read in {path} (beside the list of rows): {others}.")
     return "item", enumerate(rows or [whole], 1)
 
 
