@@ -103,6 +103,20 @@ def test_retention_keeps_winners_and_the_newest_branch_points(folder):
         )
 
 
+def test_retention_leaves_what_a_user_has_put_there(cli, trained, folder):
+    gone, kept = (folder.run(name_of(folder, ORDINARY, 1, horizon)) for horizon in (0, 1))
+    shutil.copytree(kept.checkpoint(15), gone.checkpoint(6))
+    notes = [gone.checkpoint(6) / "notes.txt", kept.checkpoint(15) / "notes.txt"]
+    for path in notes:
+        path.write_text("mine")
+    fewer = ("policy=race", "race.keep_at_least=1", "race.keep_fraction=0", "retention=contenders")
+    dropped = folder.run(name_of(folder, ORDINARY, 2, 1))
+    assert cli("campaign", "run", trained, *fewer, "--out", folder.path).code == 0
+    assert dropped.checkpoint_steps() == []
+    assert all(path.exists() for path in notes)
+    assert 15 not in folder.read_deletions()[kept.path.name]
+
+
 def test_the_same_command_trains_nothing_more(cli, trained, folder):
     before = {name: History.load(folder, name) for name in folder.requested()}
     assert "Done." in cli("campaign", "run", trained, "--out", folder.path).out

@@ -1,7 +1,9 @@
 """`campaign run`: asks the policy, starts the runs, and deletes what is no longer needed."""
 
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from treadle.campaign.definition import Campaign
@@ -21,6 +23,7 @@ from treadle.console import note
 from treadle.errors import InputError, RecipeError
 from treadle.files import remove_folder
 from treadle.launch.slurm.options import SlurmOptions
+from treadle.model.checkpoint_files import delete_checkpoint
 
 
 @dataclass(frozen=True)
@@ -117,7 +120,10 @@ class _Driver:
         self._decided: list[int] | None = None
         for name, steps in self._folder.read_deletions().items():
             for step in steps:  # A driver may have died between the log and the deed.
-                remove_folder(self._folder.run(name).checkpoint(step))
+                path = self._folder.run(name).checkpoint(step)
+                delete_checkpoint(path)
+                if not os.path.lexists(path):
+                    remove_folder(path)  # Or in the middle of it.
 
     def supply(self) -> Iterator[Trial]:
         for point, receipt in self._grid.ended(self._runner.receipts):
@@ -150,6 +156,6 @@ class _Driver:
         for point, step, reason in expendable(self._progress, decision, self._layout.retention):
             name = self._grid.name(point)
             if Branch(name, step) not in in_use:
-                self._folder.log_deletion(self._runner.receipts[name], step, reason)
-                remove_folder(self._folder.run(name).checkpoint(step))
+                log = partial(self._folder.log_deletion, self._runner.receipts[name], step, reason)
+                delete_checkpoint(self._folder.run(name).checkpoint(step), announce=log)
                 self._progress.checkpoints[point].remove(step)

@@ -4,7 +4,7 @@ A tensor's key is `WORKER/ROLE/NAME`. The role `weights` is what the model compu
 the others belong to the optimizer. Nothing here imports torch until a tensor is read.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -55,10 +55,10 @@ def open_checkpoint(path: Path) -> "StoredCheckpoint":
     return StoredCheckpoint(path, manifest)
 
 
-def delete_checkpoint(path: Path) -> None:
+def delete_checkpoint(path: Path, announce: Callable[[], None] = lambda: None) -> None:
     """A link, or a folder to which someone has added files, is theirs now, and stays.
 
-    Failing to make room is no reason to end a run.
+    Otherwise `announce` is called first. Failing to make room is no reason to end a run.
     """
     if path.is_symlink() or not path.exists():
         return
@@ -68,6 +68,7 @@ def delete_checkpoint(path: Path) -> None:
             file.relative_to(path).as_posix() for file in path.rglob("[!.]*") if file.is_file()
         )
         if written.issuperset(names):
+            announce()
             remove_folder(path)
     except (CheckpointError, OSError) as error:
         warn(f"{path} was not deleted: {error}")
