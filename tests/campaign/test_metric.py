@@ -9,7 +9,9 @@ from support.campaigns import tiny_campaign
 from support.evals import hellaswag_rows, write_rows
 from support.searches import write_search
 from support.tiny import tiny_recipe, write_corpus
-from treadle.campaign.folder import CampaignFolder
+from treadle.campaign.definition import Campaign
+from treadle.campaign.folder import CampaignFolder, write_record
+from treadle.campaign.layout import lay_out
 from treadle.cli.main import main
 from treadle.training.run import train
 
@@ -115,13 +117,34 @@ def test_all_settings_are_scored_on_one_text(cli, tmp_path, keys, message):
     assert (outcome.code, message in outcome.err) == (2, True)
 
 
+@pytest.mark.parametrize(
+    ("grid", "metric"),
+    [
+        ({"chat_template": ["./a.jinja", "./b.jinja"]}, "val_loss"),
+        ({"data.sources.text.chat_template_kwargs.enable_thinking": [True, False]}, "val_loss"),
+        ({"data.sources.text.sheet": ["A", "B"]}, "val_loss"),
+        ({"special_tokens": [[], ["<cite>"]]}, "val_bits_per_byte"),
+    ],
+)
+def test_a_grid_may_vary_how_text_is_read(tmp_path, grid, metric):
+    for name in "ab":
+        (tmp_path / f"{name}.jinja").write_text(name + "{{ messages[0].content }}")
+    held_out = {"data.validation": str(write_corpus(tmp_path / "held.jsonl", seed=1))}
+    file = tiny_campaign(tmp_path, held_out, grid=grid)
+    space = lay_out(Campaign.load(file), file).space
+    assert len({cell.identity for cells in space.cells for cell in cells}) == 4
+    assert space.metric.name == metric
+
+
 @pytest.fixture
 def from_a_run(tmp_path):
     train(tiny_recipe(tmp_path), tmp_path / "parent")
     return {"model": {"from": str(tmp_path / "parent"), "carry": {"data": True, "step": True}}}
 
 
-def test_seeds_that_cannot_differ_are_refused(cli, tmp_path, from_a_run):
+@pytest.mark.parametrize("defaults", [1, 2])
+def test_seeds_that_cannot_differ_are_refused(cli, tmp_path, from_a_run, defaults):
+    from_a_run["defaults"] = defaults
     file = tiny_campaign(tmp_path, from_a_run, seeds=[1, 2], horizons={"steps": [20]})
     refusal = cli("campaign", "run", file, "--out", tmp_path / "out")
     assert (refusal.code, "carry.data" in refusal.err) == (2, True)
@@ -133,6 +156,8 @@ def test_a_campaign_counts_only_what_it_trained_and_trusts_no_equal_seeds(
     cli, tmp_path, from_a_run
 ):
     file = tiny_campaign(tmp_path, from_a_run, seeds=[1, 2], horizons={"steps": [20, 30]})
+    (tmp_path / "out").mkdir()
+    write_record(CampaignFolder(tmp_path / "out").manifest, {})  # As the first edition began it.
     command = ("campaign", "run", file, "defaults=1", "--out", tmp_path / "out", "--json")
     planned, status = cli(*command, "--dry-run").json, cli(*command).json
     per_step, runs = 4 * 32, 4

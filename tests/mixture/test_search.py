@@ -99,12 +99,13 @@ def test_a_chosen_mixture_that_loses_is_not_handed_out(cli, tmp_path, monkeypatc
     assert set(result["tokens"].values()) == {2500}
 
 
-def test_no_proxy_trains_on_a_targets_documents(tmp_path):
+@pytest.mark.parametrize("recipe", [{}, {"defaults": 1}])
+def test_no_proxy_trains_on_a_targets_documents(tmp_path, recipe):
     leaked = documents("=SUM(A1)", 3, 0)
     write_jsonl(tmp_path / "leaked.jsonl", leaked[:2])
-    setup = set_up(Search.load(write_search(tmp_path, targets={"leaked": "leaked.jsonl"})))
-    for recipe in (setup.proxy, setup.judge):
-        source = preflight(recipe).corpus.sources["=SUM(A1)"]
+    setup = set_up(Search.load(write_search(tmp_path, recipe, targets={"leaked": "leaked.jsonl"})))
+    for trained_with in (setup.proxy, setup.judge):
+        source = preflight(trained_with).corpus.sources["=SUM(A1)"]
         ids = np.concatenate([source.row(n).tokens for n in range(len(source))])
         trained = bytes(ids[ids < 256].tolist()).decode()
         assert [text in trained for text in leaked] == [False, False, True]

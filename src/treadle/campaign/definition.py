@@ -20,7 +20,7 @@ from treadle.recipe.fields import (
     Share,
     stated_values,
 )
-from treadle.recipe.marks import Added
+from treadle.recipe.marks import EDITION, Added
 from treadle.recipe.overrides import Overrides, apply_overrides, parse_overrides
 from treadle.recipe.schema import Recipe, is_under, with_edition
 from treadle.recipe.training import LENGTH_KEYS
@@ -106,11 +106,19 @@ class Execution(Section):
     retries: CountOrZero = 2
     """How often a failed trial is tried again, from its newest checkpoint."""
     disk: Disk = Field(default_factory=Disk)
+    _edition: int = EDITION
+
+    @property
+    def edition(self) -> int:
+        """That of the campaign or search itself. A new one may have an older run's recipe."""
+        return self._edition
 
     def in_edition(self, edition: int, recipe: Recipe) -> Self:
         """This campaign or search, and its `recipe`, with the defaults of that edition."""
         values = stated_values(self) | {"recipe": stated_values(with_edition(recipe, edition))}
-        return validate(type(self), values, folder=None, origin="", edition=edition)
+        result = validate(type(self), values, folder=None, origin="", edition=edition)
+        result._edition = edition
+        return result
 
 
 class Campaign(Execution):

@@ -46,6 +46,8 @@ def why_seeds_agree(recipe: Recipe) -> str | None:
 
 
 def _tokenizers_differ(recipes: Sequence[Recipe]) -> bool:
+    if len({frozenset(one.special_tokens) for one in recipes}) > 1:
+        return True
     names = {
         (one.tokenizer or one.model.from_ or prepared_tokenizer(one), one.tokenizer_revision)
         for one in recipes

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -26,6 +27,9 @@ from treadle.training.resolve import count_steps, resolve_offline, with_warmup
 
 _PER_RUN_KEYS = ("seed", *(f"train.{key}" for key in LENGTH_KEYS))
 _INCIDENTAL = keys_with(Role.HARDWARE, Role.HOUSEKEEPING)
+_PLACE = re.compile(
+    "|".join(rf"{re.escape(key).replace('NAME', '.+')}(\..+)?" for key in keys_with(Role.PLACE))
+)
 _DECAY_FROM_THE_START = ("cosine", "linear")
 
 Length = tuple[str, float]
@@ -98,7 +102,7 @@ def lay_out(campaign: Campaign, file: Path, warmup_length: Length | None = None)
         for recipe, setting in zip(recipes, settings, strict=True)
     ]
     seeds, metric = campaign.seeds or [base.seed], choose_metric(campaign, recipes)
-    if base.defaults > 1 and (reason := unfairness(metric, recipes, len(seeds))):
+    if campaign.edition > 1 and (reason := unfairness(metric, recipes, len(seeds))):
         raise RecipeError(f"{file}: {reason}")
     space = Space(campaign.grid, seeds, unit, horizons, cells, metric)
     _check_distinct(space, file)
@@ -156,10 +160,9 @@ def _identity(recipe: Recipe, settings: dict[str, Any], base: Recipe) -> str:
 
 
 def _places(recipe: Recipe) -> dict[str, Any]:
-    """The keys that say where the data, the tokenizer and the base model lie."""
+    """The keys for which a fingerprint stands: of the data, the tokenizer and the base model."""
     keys = flatten(recipe.to_dict())
-    places = [key for key in keys if key.startswith("data.") and key.endswith(".path")]
-    places += ["tokenizer", "tokenizer_revision"]
+    places = list(filter(_PLACE.fullmatch, keys))
     if recipe.model.is_local and recipe.defaults > 1:
         places.append("model.from")
     return {key: keys[key] for key in places}

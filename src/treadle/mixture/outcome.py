@@ -52,7 +52,7 @@ class Outcome:
     @cached_property
     def winner(self) -> str:
         """The confirmed mixture that the outputs hold."""
-        if self.setup.proxy.defaults == 1:
+        if self.setup.search.edition == 1:
             return CHOSEN
         return self.verdict.winner(BASELINES if self._allows_uniform else ["natural"])
 

@@ -135,12 +135,12 @@ def set_up(search: Search) -> Setup:
     larger = Recipe.from_dict(
         stated_values(base), search.confirm.overrides, origin="confirm.overrides"
     )
-    if larger.defaults > 1 and (reason := why_seeds_agree(larger)):
+    if search.edition > 1 and (reason := why_seeds_agree(larger)):
         raise RecipeError(f"recipe: {reason}")
     proxy = _scored(base, search, base.data.seq_len, for_verdict=False)
     judge = _scored(larger, search, base.data.seq_len, for_verdict=True)
     pool = preflight(proxy)
-    if proxy.defaults > 1:
+    if search.edition > 1:
         texts = _target_texts([*proxy.eval.tasks, *judge.eval.tasks], proxy.data.cache_dir)
         proxy, judge = proxy.with_overrides(texts), judge.with_overrides(texts)
     prepared, judge_prepared = preflight(proxy), preflight(judge)
