@@ -114,11 +114,18 @@ def test_spellings_of_one_answer_match(one, other):
         ("It is 135, -35, 35% or 3.35.", "35", 0),
         ("14 working days", "14 days", 0),
         ("It is a cat.", "A", 0),
+        ("The grade is A.", "A", 1),
+        ("Vitamin A helps the eyes.", "vitamin A", 1),
+        ("Vitamin C is a vitamin.", "vitamin A", 0),
     ],
 )
 def test_a_sentence_contains_an_answer_as_whole_words(reply, answer, contains):
     judged = judge_final_answer(reply, [answer])
     assert (judged["exact_match"], judged["contains"]) == (0, contains)
+
+
+def test_a_reply_that_goes_round_in_circles_is_judged():
+    assert judge_final_answer("Answer: " * 1500 + "35", ["35"])["exact_match"] == 1
 
 
 def test_35_is_not_any_number_with_its_digits_except_by_published_rules(loaded, tmp_path, replying):

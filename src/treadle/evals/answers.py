@@ -4,7 +4,8 @@ import re
 import string
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
+from itertools import pairwise
 
 Judge = Callable[[str, Sequence[str]], dict[str, float]]
 """From a reply and the right answers to each metric."""
@@ -50,13 +51,12 @@ def split_thought(reply: str, prompt: str = "") -> tuple[str, str | None]:
 def final_answer(text: str) -> str:
     """What a text marks as its answer, else all that follows its reasoning."""
     text = (split_thought(text)[1] or "").strip()
-    for pattern in _MARKED:
-        if marked := pattern.findall(text):
-            return final_answer(marked[-1])
+    while marked := next(filter(None, (pattern.findall(text) for pattern in _MARKED)), None):
+        text = marked[-1].strip()
     return text
 
 
-def answer_words(text: str) -> list[str]:
+def answer_words(text: str, endings: Container[tuple[str, ...]] = ()) -> list[str]:
     """Without case, punctuation and articles. A number is one word, with its sign and its marks."""
     folded = _folded(text)
     words, position = [], 0
@@ -64,8 +64,10 @@ def answer_words(text: str) -> list[str]:
         words += [*_plain_words(folded[position : number.start()]), _spelled(number)]
         position = number.end()
     words += _plain_words(folded[position:])
-    # At the end, as in "vitamin A", it is no article.
-    return [word for word in words[:-1] if word not in _ARTICLES] + words[-1:] or folded.split()
+    # In "vitamin A" it is no article: at the end, or where a right answer ends in those two words.
+    pairs = pairwise(["", *words[:-1]])
+    kept = [word for last, word in pairs if word not in _ARTICLES or (last, word) in endings]
+    return kept + words[-1:] or folded.split()
 
 
 def squad_words(text: str) -> list[str]:
@@ -77,7 +79,8 @@ def squad_words(text: str) -> list[str]:
 
 def judge_final_answer(reply: str, answers: Sequence[str]) -> dict[str, float]:
     rights = [answer_words(final_answer(answer)) for answer in answers]
-    return _compare(answer_words(final_answer(reply)), answer_words(reply), rights)
+    whole = answer_words(reply, endings={tuple(right[-2:]) for right in rights})
+    return _compare(answer_words(final_answer(reply)), whole, rights)
 
 
 def judge_as_squad(reply: str, answers: Sequence[str]) -> dict[str, float]:
