@@ -103,6 +103,7 @@ SEEDS = [1, 2, 3] * 10
         ("mixtures.csv", {"run": NAMES, **WEIGHTS, "lr": [1e-3, 3e-4] * 15, "total": [1] * 30}),
         ("mixtures.csv", {"run": NAMES, **{k: 100 * v for k, v in WEIGHTS.items()}, "seed": SEEDS}),
         ("mixtures.csv", {"run": NAMES, **{k: 1e9 * v for k, v in WEIGHTS.items()}, "seed": SEEDS}),
+        ("mixtures.csv", {"run": NAMES, **WEIGHTS, "dropout": [0.01, 0.02, 0] * 10}),
         ("mixtures.csv", {**WEIGHTS, "note": ["2nd try", ""] * 15, "run": NAMES}),
         ("mixtures.csv", {"": range(30), "run": NAMES, **WEIGHTS}),
         ("scores.csv", {"run": NAMES, **SCORES, "Remarks": ["checked"] * 30}),
@@ -127,6 +128,15 @@ def test_one_file_holds_weights_and_scores(cli, fit, tmp_path):
     rewrite(both := tmp_path / "both.csv", run=NAMES, **WEIGHTS, seed=SEEDS, **SCORES)
     flags = ("--predictor", "ridge", "--json")
     assert cli("mix", "fit", "--mixtures", both, "--scores", both, *flags).json == fit(*flags).json
+
+
+@pytest.mark.parametrize("digits", [2, 3, 9])
+def test_a_tiny_source_is_a_source(fit, tmp_path, digits):
+    tiny = np.linspace(0, 0.012, 30)
+    weights = {name: column * (1 - tiny) for name, column in WEIGHTS.items()} | {"poems": tiny}
+    rounded = {name: column.round(digits) for name, column in weights.items()}
+    rewrite(tmp_path / "mixtures.csv", run=NAMES, **rounded)
+    assert list(fit("--predictor", "ridge", "--json").json["best"]) == list(weights)
 
 
 def test_a_source_may_be_called_seed(fit, tmp_path):

@@ -44,7 +44,7 @@ def weight_columns(columns: Sequence[str], values: Array) -> list[str] | None:
             small = [at for at in pool if values[:, at].max() <= whole * (1 + _ROUNDING)]
             for kept in _subsets(small):
                 if _add_up(values[:, kept], whole):
-                    return [columns[at] for at in kept]
+                    return [columns[at] for at in _without_surplus(kept, values, whole)]
     # Counts of tokens, which may have any total.
     counts = values[:, unnamed]
     if len(unnamed) > 1 and _add_up(counts, float(np.median(counts.sum(axis=1)))):
@@ -54,6 +54,20 @@ def weight_columns(columns: Sequence[str], values: Array) -> list[str] | None:
 
 def _add_up(weights: Array, total: float) -> bool:
     return bool(np.isclose(weights.sum(axis=1), total, rtol=_ROUNDING).mean() >= _MOST_ROWS)
+
+
+def _without_surplus(kept: list[int], values: Array, total: float) -> list[int]:
+    """A small number, such as a dropout of 0.01, is no weight if the sums are truer without it."""
+
+    def miss(places: list[int]) -> float:
+        return float(np.abs(values[:, places].sum(axis=1) - total).mean())
+
+    while len(kept) > 2:
+        fewer = min(([at for at in kept if at != one] for one in kept), key=miss)
+        if miss(fewer) >= 0.9 * miss(kept) - 1e-9:
+            break
+        kept = fewer
+    return kept
 
 
 def _subsets(pool: list[int]) -> Iterator[list[int]]:
