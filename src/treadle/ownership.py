@@ -26,6 +26,8 @@ from treadle.files import (
 from treadle.locks import name_lock
 
 _FORMAT = 1
+# Exports travel, so their records lie inside them: a file in a folder, or a GGUF file's early key.
+EXPORT_MANIFEST, EXPORT_KEY, EXPORT_KEY_WITHIN = "treadle_export.json", "treadle.export", 1024
 
 
 def require_replaceable(*paths: Path) -> None:
@@ -59,7 +61,10 @@ def is_manifest(path: Path, known_version: int, key: str) -> bool:
 
 def is_output(path: Path) -> bool:
     """Whether treadle wrote `path`, whatever has become of it since."""
-    return _record_path(path).exists()
+    if path.suffix.lower() == ".gguf" and path.is_file():
+        with path.open("rb") as file:
+            return EXPORT_KEY.encode() in file.read(EXPORT_KEY_WITHIN)
+    return _record_path(path).exists() or (path / EXPORT_MANIFEST).exists()
 
 
 def is_unchanged(path: Path) -> bool:

@@ -7,12 +7,16 @@ import numpy as np
 import pytest
 
 from support.corpora import BYTES, corpus_of, numbered, write_jsonl
+from support.evals import write_random_model
+from support.searches import write_search
+from treadle.campaign.runner import open_runner
 from treadle.data import corpus, manifest, memos, parts
 from treadle.data import prepare as preparing
-from treadle.data.inputs import file_stamps
+from treadle.data.inputs import expand_paths, file_stamps
 from treadle.data.prepare import prepare
 from treadle.errors import InputError
 from treadle.files import json_sha256
+from treadle.mixture.definition import Search
 
 RECIPE = """
 model: {width: 32, layers: 1, heads: 2}
@@ -104,3 +108,16 @@ def test_a_run_does_not_read_its_own_files(path, out, tmp_path, cli):
         assert "data.sources.a: 1 document of 172 tokens from" in outcome.err
         assert "(a recipe)" in outcome.err
     assert "already finished" in cli(*command).err
+
+
+def test_exports_and_searches_are_no_data(tmp_path, cli):
+    project, model = tmp_path / "project", write_random_model(tmp_path / "model")
+    (project / "mine").mkdir(parents=True)
+    own = [project / "mine" / name for name in ("tokenizer.json", "training.json")]
+    for path in own:
+        path.write_text('{"text": "Mine, under the names of a tokenizer."}')
+    for kind, name in (("hf", "exported"), ("gguf", "model.gguf")):
+        assert cli("export", model, "--format", kind, "--out", project / name).code == 0
+    with open_runner(project / "search", Search.load(write_search(tmp_path))):
+        pass
+    assert expand_paths([project]) == expand_paths([project / "**"]) == own

@@ -2,25 +2,26 @@
 
 import glob
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
 from treadle.errors import InputError
 from treadle.locks import LOCK_NAME
-from treadle.ownership import is_output
+from treadle.ownership import is_manifest, is_output
 from treadle.run_folder import RunFolder
 
 Inputs = Iterable[str | os.PathLike[str]]
 
 _CLUTTER = ("__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini")
 _RESULTS = "written by treadle"
-_RESULT_FOLDERS = (
-    {"job.json", "job.sbatch"},
-    {"campaign.json", "grid.json"},
-    {"training.json", "tokenizer.json"},
-)
-"""What marks the folder of a Slurm job, of a campaign or search, and of a trained tokenizer."""
+_RESULT_FOLDERS = {
+    "job.json": "job.sbatch",
+    "campaign.json": "code",
+    "training.json": "tokenizer.json",
+}
+"""The manifest of a Slurm job, of a campaign or search and of a tokenizer, and what lies by it."""
 
 
 def expand_paths(
@@ -109,6 +110,7 @@ def _is_result(path: Path) -> bool:
     if not path.is_dir():
         return path.suffix in (".html", ".gguf") and is_output(path)
     names = {entry.name for entry in path.iterdir()}
-    if is_output(path) or any(marks <= names for marks in _RESULT_FOLDERS):
+    marks = (path / name for name, other in _RESULT_FOLDERS.items() if {name, other} <= names)
+    if is_output(path) or any(is_manifest(mark, sys.maxsize, "format_version") for mark in marks):
         return True
     return "recipe.yaml" in names and RunFolder(path).holds_run()

@@ -21,10 +21,11 @@ from treadle.exporters.gguf_layout import (
 )
 from treadle.exporters.gguf_tokenizer import add_tokenizer
 from treadle.exporters.hugging_face import narrowed
-from treadle.exporters.ownership import BLANK_STAMP, STAMP_KEY
+from treadle.exporters.ownership import BLANK_STAMP
 from treadle.model.attention import rope_frequencies
 from treadle.model.stored import StoredModel
 from treadle.model.weights import Region
+from treadle.ownership import EXPORT_KEY
 from treadle.recipe.model import Shape
 from treadle.text.tokenizer import Tokenizer
 
@@ -41,7 +42,7 @@ _SAMPLING = {
 def write_gguf(path: Path, model: StoredModel, tokenizer: Tokenizer, layout: Layout) -> None:
     shape = model.shape
     with closing(GGUFWriter(path, architecture(shape))) as writer:
-        writer.add_string(STAMP_KEY, BLANK_STAMP)
+        writer.add_string(EXPORT_KEY, BLANK_STAMP)
         _add_settings(writer, model, layout.main)
         add_tokenizer(writer, tokenizer, shape.vocab_size, model.stop_ids)
         weights = model.weights()
