@@ -240,3 +240,10 @@ def test_scripts_that_outweigh_a_dataset_do_not_hide_its_splits(tmp_path):
     write(tmp_path, {"data/train.jsonl": LINES, "data/test.jsonl": LINES})
     with pytest.raises(InputError, match=r"would train on \S*data/test\.jsonl\. "):
         read(tmp_path)
+
+
+def test_a_file_beside_its_packed_copy_is_pointed_out(tmp_path, cli):
+    (tmp_path / "a.jsonl").write_bytes(LINES)
+    for name in ("a.jsonl.gz", "b.jsonl.gz"):
+        (tmp_path / name).write_bytes(gzip.compress(LINES))
+    assert "both are read: a.jsonl.gz." in cli("inspect", tmp_path).err

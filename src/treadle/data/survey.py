@@ -23,6 +23,7 @@ from treadle.data.token_files import TOKEN_SUFFIXES, holds_tokens
 from treadle.errors import InputError
 
 _OF_TOKENIZERS = re.compile(r"(merges|vocab)\.txt|.*\.(model|vocab|tiktoken|jinja)")
+_OF_COPIES = re.compile(r"(\.(gz|zst|zstd|xz|bz2|lz4|bak|orig|old)|~)\Z")
 _UNREADABLE = (Format.OTHER_SPREADSHEET, Format.FOREIGN, Format.BINARY)
 _ADVICE = {
     Format.STAND_IN: "Fetch the file itself (`git lfs pull`, `dvc pull`, `git annex get`)",
@@ -138,6 +139,12 @@ class Survey:
             remark(f"Not read in {self.name} ({reason}): {self._list(paths)}.")
         if splits := held_out_splits(self.dataset_files):
             remark(f"{self.name} holds the held-out splits {self._list(splits)}.")
+        read = dict.fromkeys(str(file.path) for file in self.readable)
+        if copies := [Path(n) for n in read if (own := _OF_COPIES.sub("", n)) != n and own in read]:
+            remark(
+                f"warning: {self.name} holds what look like packed or older copies of its other "
+                f"files, and both are read: {self._list(copies)}. Name only the files to read."
+            )
 
     def _list(self, paths: Iterable[Path]) -> str:
         return some_of(map(self._short, paths), 8)
