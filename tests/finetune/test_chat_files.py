@@ -375,3 +375,61 @@ def test_plain_completions_are_held_out_and_answered_as_such(tmp_path, cli):
     assert cli("finetune", model, path, *QUICK, "--out", out).code == 0
     assert json.loads((out / "held_out.jsonl").read_text()) in rows
     assert load_tokenizer(out / "model").chat_template is None
+
+
+TAGGING = TOOL_STYLE.replace(
+    "turn.content or ''",
+    "'<tool_response>' + turn.content + '</tool_response>' if turn.role == 'tool' "
+    "else turn.content or ''",
+)
+
+
+def with_results(*texts):
+    return [*TOOL_CHAT[:2], *(result(text, CALL) for text in texts), answer("No.")]
+
+
+@pytest.mark.parametrize("results", [["12C"], ["12C", "Dry"]])
+def test_tagged_results_get_their_tags_once(rows_of, theirs, results):
+    tagged = with_results("\n".join(f"<tool_response>\n{r}\n</tool_response>" for r in results))
+    rows = rows_of({"messages": tagged}, tokenizer=chat_tokenizer(TAGGING))
+    assert list(map(ids, rows)) == [whole(theirs, with_results(*results), chat_template=TAGGING)]
+    assert trained(rows) == [f"{CALL_TEXT}{END}No.{END}"]
+    assert list(map(ids, rows_of({"messages": tagged}))) == [whole(theirs, tagged)]
+
+
+def test_a_result_that_is_partly_in_tags_is_refused(rows_of):
+    messages = with_results("<tool_response>12C</tool_response> Dry")
+    with pytest.raises(InputError, match="only partly inside"):
+        rows_of({"messages": messages}, tokenizer=chat_tokenizer(TAGGING))
+
+
+@pytest.mark.parametrize("completion", [" blue.", [answer(" blue.")]])
+def test_a_prefill_does_not_become_a_turn_of_its_own(rows_of, completion):
+    with pytest.raises(InputError, match="ends in the start of the answer"):
+        rows_of({"prompt": chat("The sky?", "It is"), "completion": completion})
+
+
+ANALYSIS = answer("Add.", channel="analysis")
+
+
+def test_the_analysis_channel_is_the_reasoning_of_the_next_answer(rows_of, theirs):
+    rows = rows_of({"messages": [user("1+1?"), ANALYSIS, answer("2", channel="final")]})
+    meant = [user("1+1?"), answer("2", reasoning_content="Add.")]
+    assert list(map(ids, rows)) == [whole(theirs, meant)]
+    calling = [user("Warm?"), ANALYSIS | {"tool_calls": [CALL]}]
+    assert trained(rows_of({"messages": calling})) == [f"<think>Add.</think>{CALL_TEXT}{END}"]
+
+
+@pytest.mark.parametrize(
+    ("rest", "reason"),
+    [
+        ([], "no answer follows"),
+        (chat("Well?", "2"), "no answer follows"),
+        ([answer("2", weight=0)], "only one of"),
+        ([answer("2", thinking="Count.")], "other reasoning"),
+        ([answer("{}", channel="commentary", recipient="functions.add")], "recipient"),
+    ],
+)
+def test_channels_that_make_no_whole_answer_are_refused(rows_of, rest, reason):
+    with pytest.raises(InputError, match=reason):
+        rows_of({"messages": [user("1+1?"), ANALYSIS, *rest]})

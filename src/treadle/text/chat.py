@@ -112,7 +112,7 @@ class ChatFormat:
         Answers share a sequence as long as each prompt goes on from the answer before it.
         """
         style, safe, variables = self._disarmed(messages, variables)
-        learned = [index for index, message in enumerate(messages) if is_learned(message)]
+        learned = [index for index, message in enumerate(safe) if is_learned(message)]
         turns = [Turn(style, safe[:index], safe[index], variables) for index in learned]
         sequences: list[EncodedChat] = []
         ids: list[int] = []
@@ -166,6 +166,7 @@ class ChatFormat:
                 k: v if k == "role" else self._tokens.disarm(v, allowed) for k, v in keys.items()
             }
 
+        messages = style.with_bare_results(messages, variables)
         safe = [
             disarmed(m, style.answer_marks if m["role"] == "assistant" else ()) for m in messages
         ]

@@ -29,6 +29,7 @@ MARK = "\U0010fffd"
 _QUESTION = {"role": "user", "content": "?"}
 _ANSWER = {"role": "assistant", "content": MARK}
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {"a": MARK}}}
+_RESULT, _END_RESULT = "<tool_response>", "</tool_response>"
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,17 @@ class ChatStyle:
     def render(self, messages: Sequence[Message], variables: Variables, *, prompt: bool) -> str:
         formed = [self._call_form.of(m) if m.get("tool_calls") else m for m in messages]
         return self._render(formed, prompt=prompt, variables=variables)
+
+    def with_bare_results(self, messages: Sequence[Message], variables: Variables) -> list[Message]:
+        """Hermes' results come in tags, several to a message. Many templates add the same tags."""
+        chat: list[Message] = []
+        for message in messages:
+            text = str(message["content"]).strip() if message["role"] == "tool" else ""
+            if text.startswith(_RESULT) and self._tags_result(chat, message, variables):
+                chat += [{**message, "content": result} for result in _untagged(text)]
+            else:
+                chat.append(message)
+        return chat
 
     def finish(self, reply: str, next_role: str | None) -> tuple[str, str]:
         """A reply up to the token at which generation stops, and what the template puts after."""
@@ -123,6 +135,10 @@ class ChatStyle:
                 return form
         return forms[0]
 
+    def _tags_result(self, chat: Sequence[Message], result: Message, variables: Variables) -> bool:
+        text = self.render([*chat, {**result, "content": MARK}], variables, prompt=True)
+        return _END_RESULT in text.partition(MARK)[2]
+
     def _opener(self, role: str | None) -> str | None:
         """In some formats an answer ends with the token that opens the next turn."""
         if role and role not in self._openers:
@@ -147,3 +163,12 @@ class ChatStyle:
     ) -> str:
         given = {**self._named, **variables, "add_generation_prompt": prompt}
         return self._template.render(list(map(with_reasoning_aliases, messages)), **given)
+
+
+def _untagged(text: str) -> list[str]:
+    *blocks, rest = (block.strip() for block in text.split(_END_RESULT))
+    if rest or any(block.rfind(_RESULT) != 0 for block in blocks):
+        raise ChatRefused(
+            f"A tool's result is only partly inside {_RESULT} tags, which the chat template adds."
+        )
+    return [block.removeprefix(_RESULT).strip() for block in blocks]

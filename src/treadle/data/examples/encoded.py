@@ -16,7 +16,7 @@ from treadle.text.chat import EncodedChat, chat_format, encode_completion, ensur
 from treadle.text.messages import ChatRefused
 from treadle.text.tokenizer import Tokenizer
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """Rises whenever an example would get other tokens."""
 
 Encoded = list[EncodedChat] | str

@@ -131,7 +131,13 @@ class RowReader:
             question = _joined(question, "" if more == question else more)
             text = _joined("" if instruction == question else instruction, context, question)
             prompt = [_message("user", text if question or instruction else "")]
-        return [*history, *prompt, *self._answer()], "" if history else question
+        completion = self._answer()
+        if turns.answers_in(prompt[-1:]) and turns.answers_in(completion[:1]):
+            raise UnusableRow(
+                "the prompt ends in the start of the answer, and only whole answers are trained; "
+                "move that start into the completion"
+            )
+        return [*history, *prompt, *completion], "" if history else question
 
     def _answer(self) -> Chat:
         value = self._take(self._layout.answer)

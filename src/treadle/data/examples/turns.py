@@ -15,7 +15,7 @@ from treadle.data.examples.values import (
     truth,
 )
 from treadle.data.tables.cells import cell_text
-from treadle.text.messages import END_THINK, REASONING_KEYS, is_learned
+from treadle.text.messages import END_THINK, REASONING_KEYS, is_learned, split_reasoning
 
 MAX_MESSAGES = 1000
 """Each answer's prompt is rendered anew, which takes time with the square of their number."""
@@ -78,6 +78,7 @@ def mark(turn: dict[str, Any], name: str, value: Any) -> None:
 def complete(turns: Chat) -> tuple[Chat, bool]:
     """The chat up to its last answer to learn, and whether a question or a result follows that."""
     chat = _with_calls_joined([t for t in turns if t["content"] or t["role"] != "system"])
+    chat = _with_analysis_joined(chat)
     if not answers_in(chat):
         raise UnusableRow("the chat has no answer")
     if not any(map(is_learned, chat)):
@@ -158,6 +159,39 @@ def _content(body: Any, *, is_result: bool = False) -> dict[str, Any]:
     return {"content": tidy_text(joined("text"))} | (
         {REASONING_KEYS[0]: thought} if thought else {}
     )
+
+
+def _with_analysis_joined(turns: Chat) -> Chat:
+    """Harmony makes a message of each thought. For a template, it belongs to the next answer."""
+    chat: Chat = []
+    thoughts: Chat = []
+    for turn in turns:
+        is_answer = turn["role"] == "assistant"
+        channel = cell_text(turn.get("channel")).strip().lower() if is_answer else ""
+        if channel and turn.get("recipient", "all") != "all" and "tool_calls" not in turn:
+            raise UnusableRow("an answer has a 'recipient'; write the call in `tool_calls`")
+        if channel == "analysis":
+            thoughts.append(turn)
+            if "tool_calls" not in turn:
+                continue
+            turn = turn | {"content": ""}
+        if thoughts and not is_answer:
+            break
+        chat.append(_with_thoughts(turn, thoughts) if thoughts else turn)
+        thoughts = []
+    if thoughts:
+        raise UnusableRow("no answer follows a message of the channel 'analysis'")
+    return chat
+
+
+def _with_thoughts(answer: dict[str, Any], thoughts: Chat) -> dict[str, Any]:
+    if any(thought.get("weight") != answer.get("weight") for thought in thoughts):
+        raise UnusableRow("only one of an analysis and its answer is marked to be learned")
+    if any(split_reasoning(turn)[0] for turn in (*thoughts, answer)):
+        raise UnusableRow("an answer has other reasoning beside its analysis")
+    reasoning = "\n\n".join(filter(None, (thought["content"] for thought in thoughts)))
+    rest = {key: value for key, value in answer.items() if key != "channel"}
+    return rest | ({REASONING_KEYS[0]: reasoning} if reasoning else {})
 
 
 def _with_calls_joined(turns: Chat) -> Chat:
