@@ -7,6 +7,7 @@ import pandas
 import pytest
 
 from support import questions
+from support.hub import serve_hub
 from support.questions import PAIRS, answer, call, chat, schema, user, write_csv, write_jsonl
 from treadle.data.examples.reading import read_examples
 from treadle.errors import InputError
@@ -104,3 +105,77 @@ def test_further_answers_of_a_list_are_named(tmp_path):
     reading = read(write_jsonl(tmp_path / "a.jsonl", rows))
     assert [example.messages for example in reading.examples] == [chat("Q", "Oslo")] * 2
     assert reading.unused == {"all but the first of a list of answers": 1}
+
+
+@pytest.fixture(params=["to_parquet", "save_to_disk", "hub"])
+def read_back(request, tmp_path, monkeypatch):
+    def examples(rows, features):
+        dataset = datasets.Dataset.from_list(rows, datasets.Features(features))
+        if request.param != "hub":
+            getattr(dataset, request.param)(str(tmp_path / "saved"))
+            return read(tmp_path / "saved").examples
+        dataset.to_parquet(tmp_path / "saved")
+        with serve_hub(monkeypatch, tmp_path) as hub:
+            hub.files = {"train.parquet": (tmp_path / "saved").read_bytes()}
+            spec = SourceSpec(hub="owner/name")
+            streamed, kept = (read_examples(spec, str(tmp_path / "cache")) for _ in range(2))
+        assert streamed == kept
+        return kept.examples
+
+    return examples
+
+
+def test_classes_are_read_by_their_names(read_back):
+    cells = [("Q", 1, 0), ("R", 0, 0), ("Unlabelled", -1, 0), ("Wrong", 0, 1)]
+    features = {
+        "question": datasets.Value("string"),
+        "answer": datasets.ClassLabel(names=["sad", "glad"]),
+        "label": datasets.ClassLabel(names=["correct", "incorrect"]),
+    }
+    examples = read_back([dict(zip(features, row, strict=True)) for row in cells], features)
+    assert [example.messages for example in examples] == [chat("Q", "glad"), chat("R", "sad")]
+
+
+def test_all_of_a_list_of_classes_is_the_answer_and_a_mark_keeps_its_number(read_back):
+    features = {
+        "question": datasets.Value("string"),
+        "answer": datasets.List(datasets.ClassLabel(names=["sad", "glad"])),
+        "label": datasets.ClassLabel(names=["bad", "good"]),
+    }
+    rows = [{"question": "Q", "answer": [1, 0], "label": label} for label in (0, 1)]
+    assert [e.messages for e in read_back(rows, features)] == [chat("Q", '["glad", "sad"]')]
+
+
+def test_a_null_inside_a_json_feature_is_kept(read_back):
+    calling = answer("", tool_calls=[call("f", "call00001", n=1, unit=None)])
+    rows = [{"messages": [user("Q"), calling]}]
+    examples = read_back(rows, {"messages": datasets.List(datasets.Json())})
+    assert [example.as_row() for example in examples] == rows
+
+
+@pytest.mark.parametrize("frame", ["{}", "[{}]", '{{"data": [{}]}}'])
+def test_a_row_that_gives_a_key_two_values_is_left_out(tmp_path, frame):
+    rows = [
+        '{"question": "Q", "answer": "A", "answer": "B"}',
+        '{"messages": [{"role": "user", "content": "Q", "role": "assistant", "content": "A"}]}',
+        '{"id": 1, "id": 2, "question": "R", "answer": "A", "answer": "A"}',
+    ]
+    (tmp_path / "a.json").write_text(frame.format(",\n".join(rows)))
+    reading = read(tmp_path / "a.json")
+    assert [example.messages for example in reading.examples] == [chat("R", "A")]
+    assert [reason for _, reason in reading.unusable] == [
+        f"the key '{key}' has several values in one object" for key in ("answer", "role")
+    ]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"data": [{"q": "Q", "a": "A"}], "data": [{"q": "R", "a": "B"}]}',
+        '{"q": {"0": "Q", "0": "R"}, "a": {"0": "A", "0": "B"}}',
+    ],
+)
+def test_a_repeated_key_that_hides_rows_is_refused(tmp_path, text):
+    (tmp_path / "a.json").write_text(text)
+    with pytest.raises(InputError, match="has several values"):
+        read(tmp_path / "a.json")

@@ -17,6 +17,7 @@ from treadle.data.cache import cache_folder
 from treadle.data.documents import name_other_fields, record_text
 from treadle.data.kept_rows import Rows, kept_rows
 from treadle.data.memos import remembered
+from treadle.data.tables.features import row_typer
 from treadle.errors import InputError, TreadleError
 from treadle.extras import require
 from treadle.files import json_sha256
@@ -151,13 +152,19 @@ class _Dataset:
 
     def _file_records(self, config: str | None, url: str) -> Rows:
         stream = partial(self._stream, config, url)
-        return kept_rows(self.folder / json_sha256(url), stream) if self.folder else stream()
+        name = json_sha256(["features and rows", url])
+        with closing(kept_rows(self.folder / name, stream) if self.folder else stream()) as rows:
+            yield from map(row_typer(next(rows)), rows)
 
     def _stream(self, config: str | None, url: str) -> Rows:
+        """The file's features, and then its records."""
+
         def start(builder: Any) -> Iterator[dict[str, Any]]:
             builder.config.data_files = {"train": [url]}
-            records = iter(builder.as_streaming_dataset("train"))
-            return chain(list(islice(records, 1)), records)
+            dataset = builder.as_streaming_dataset("train")
+            features = dataset.features.to_dict() if dataset.features else {}
+            records = iter(dataset)
+            return chain([features, *islice(records, 1)], records)
 
         with _explained(self.spec):
             # Once a file is open, the clients themselves retry each read.

@@ -20,7 +20,7 @@ def survey_source(spec: SourceSpec, cache_dir: str | None = None) -> Survey:
 
 
 def source_tables(
-    spec: SourceSpec, cache_dir: str | None, is_header: HeaderTest
+    spec: SourceSpec, cache_dir: str | None, is_header: HeaderTest, *, notes_repeats: bool = False
 ) -> Iterator[tuple[str, Iterator[Record]]]:
     """The name and the records of each file, or of the hub dataset."""
     if spec.hub:
@@ -30,7 +30,7 @@ def source_tables(
         return
     found = survey_source(spec, cache_dir)
     for path in found.as_examples():
-        yield str(path), iter_records(path, is_header, found.options)
+        yield str(path), iter_records(path, is_header, found.options, notes_repeats=notes_repeats)
 
 
 def first_columns(spec: SourceSpec, cache_dir: str | None, is_header: HeaderTest) -> list[str]:

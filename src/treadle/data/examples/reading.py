@@ -12,10 +12,11 @@ from treadle.data.examples import layouts
 from treadle.data.examples.example import Example, UnusableRow, UnwantedRow
 from treadle.data.examples.layouts import Layout, check_columns, find_layout
 from treadle.data.examples.row_reader import RowReader, holds_marks
-from treadle.data.examples.values import is_blank, without_nulls
+from treadle.data.examples.values import is_blank, truth, without_nulls
 from treadle.data.formats import Format, format_of
 from treadle.data.source_records import first_columns, is_spreadsheet, source_tables
 from treadle.data.tables.cells import find_column
+from treadle.data.tables.features import with_class_names
 from treadle.data.tables.headers import HeaderTest
 from treadle.data.tables.records import Place, Record
 from treadle.errors import InputError
@@ -54,7 +55,7 @@ def holds_examples(spec: SourceSpec, cache_dir: str | None = None) -> bool:
 
 def read_examples(spec: SourceSpec, cache_dir: str | None = None) -> Reading:
     reading = Reading(spec.hub or ", ".join(spec.paths))
-    for origin, records in source_tables(spec, cache_dir, _header_test(spec)):
+    for origin, records in source_tables(spec, cache_dir, _header_test(spec), notes_repeats=True):
         _read_part(reading, origin, records, spec)
         if len(reading.examples) == spec.limit:
             break
@@ -82,7 +83,7 @@ def layout_finder(first: Sequence[Record], spec: SourceSpec) -> Callable[[Record
 
 def _read_part(reading: Reading, origin: str, records: Iterator[Record], spec: SourceSpec) -> None:
     if spec.hub or format_of(Path(origin), spec.encoding) in (Format.PARQUET, Format.ARROW):
-        records = map(_without_filler, records)
+        records = _as_meant(records, spec)
     first = list(islice(records, _PEEKED_ROWS))
     if not first:
         raise InputError(f"{origin} has no rows. It needs a header, then a question on each row.")
@@ -110,8 +111,15 @@ def _read_row(reading: Reading, record: Record, layout: Layout | None, spec: Sou
         reading.layouts.append(layout)
 
 
-def _without_filler(record: Record) -> Record:
-    return replace(record, values={c: without_nulls(v) for c, v in record.values.items()})
+def _as_meant(records: Iterator[Record], spec: SourceSpec) -> Iterator[Record]:
+    """Typed records without the nulls that fill their objects, and with their classes by name."""
+    layout_of = cache(lambda columns: find_layout(columns, spec))
+    for record in records:
+        values = {c: without_nulls(with_class_names(v)) for c, v in record.values.items()}
+        layout = layout_of(tuple(values))
+        # Where a class's name says neither yes nor no, its number may still be a mark.
+        numbered = (c for c in (layout.marks if layout else ()) if truth(values[c]) is None)
+        yield replace(record, values=values | {c: record.values[c] for c in numbered})
 
 
 def _columns(records: Sequence[Record]) -> list[str]:

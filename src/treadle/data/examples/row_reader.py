@@ -17,6 +17,7 @@ from treadle.data.examples.values import (
     truth,
 )
 from treadle.data.tables.cells import cell_text, column_key
+from treadle.data.tables.json_rows import Ambiguous, repeated_keys
 from treadle.data.tables.records import Record
 from treadle.recipe.data import SourceSpec
 from treadle.text.messages import REASONING_KEYS, is_learned, split_reasoning
@@ -59,6 +60,7 @@ class RowReader:
 
     def read(self) -> Example:
         layout = self._layout
+        self._check_keys()
         if not is_blank(self._take(layout.media)):
             raise UnusableRow(f"the column '{layout.media}' holds more than text")
         is_plain = self._is_plain()
@@ -89,6 +91,15 @@ class RowReader:
 
     def _peek(self, column: str | None) -> Any:
         return self._record.values[column] if column else None
+
+    def _check_keys(self) -> None:
+        """A key that is repeated matters only in a column that plays a part."""
+        values, layout = self._record.values, self._layout
+        used = [c for c in values if c in (*layout.parts().values(), *layout.marks)]
+        keys = [c for c in used if isinstance(values, Ambiguous) and c in values.repeated]
+        for key in (*keys, *repeated_keys([values[column] for column in used])):
+            if column_key(key) not in self._ignored:
+                raise UnusableRow(f"the key {key[:60]!r} has several values in one object")
 
     def _turns(self, value: Any) -> Chat:
         return turns.read_turns(value, self._ignored)

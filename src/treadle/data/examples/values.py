@@ -8,7 +8,7 @@ from typing import Any
 
 from treadle.data.examples.example import UnusableRow
 from treadle.data.tables.cells import cell_text, typed_text
-from treadle.data.tables.columnar import JsonObject
+from treadle.data.tables.features import JsonObject
 from treadle.data.tables.json_rows import is_too_deep
 
 MAX_LITERAL_CHARACTERS = 1 << 18

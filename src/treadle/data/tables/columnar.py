@@ -2,19 +2,16 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from treadle.data.tables.features import JsonObject, row_typer
 from treadle.data.tables.json_rows import MAX_DEPTH, is_too_deep
 from treadle.data.text_files import open_bytes
 from treadle.errors import InputError
 
 _BATCH_ROWS = 256
-
-
-class JsonObject(dict[str, Any]):
-    """Stored as JSON text. Unlike a struct, it holds a null only where its author put one."""
 
 
 def read_parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
@@ -24,8 +21,9 @@ def read_parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
         _explained(path, "Parquet"),
         pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file,
     ):
+        typed = row_typer(_features(file.schema_arrow))
         for batch in file.iter_batches(_BATCH_ROWS):
-            yield from _rows(batch)
+            yield from map(typed, _rows(batch))
 
 
 def read_arrow_rows(path: Path) -> Iterator[dict[str, Any]]:
@@ -39,11 +37,18 @@ def read_arrow_rows(path: Path) -> Iterator[dict[str, Any]]:
             reader = pyarrow.ipc.open_file(file)
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
-            batches = pyarrow.ipc.open_stream(file)
+            batches = reader = pyarrow.ipc.open_stream(file)
+        typed = row_typer(_features(reader.schema))
         for batch in batches:
             batch.validate(full=True)
             for start in range(0, len(batch), _BATCH_ROWS):
-                yield from _rows(batch.slice(start, _BATCH_ROWS))
+                yield from map(typed, _rows(batch.slice(start, _BATCH_ROWS)))
+
+
+def _features(schema: Any) -> dict[str, Any]:
+    with suppress(KeyError, TypeError, ValueError):  # Only `datasets` writes them.
+        return dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
+    return {}
 
 
 def _rows(batch: Any) -> list[dict[str, Any]]:

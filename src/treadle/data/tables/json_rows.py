@@ -25,12 +25,43 @@ _BETWEEN_ITEMS = re.compile(r"[\s,]*")
 _DECODER = json.JSONDecoder(strict=False)
 
 
+class Ambiguous(dict[str, Any]):
+    """An object that gives some keys several values. It holds the last of each."""
+
+    repeated: list[str]
+
+
+def repeated_keys(value: Any) -> Iterator[str]:
+    """At any depth."""
+    if isinstance(value, Ambiguous):
+        yield from value.repeated
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from repeated_keys(item)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value = dict(pairs)
+    if len(value) < len(pairs) and (keys := [key for key, item in pairs if item != value[key]]):
+        value = Ambiguous(value)
+        value.repeated = keys
+    return value
+
+
 def read_json_rows(
-    path: Path, is_header: HeaderTest | None = None, encoding: str | None = None
+    path: Path,
+    is_header: HeaderTest | None = None,
+    encoding: str | None = None,
+    *,
+    notes_repeats: bool = False,
 ) -> Iterator[tuple[str, int, dict[str, Any]]]:
-    """Each object, after its place: ("line", 7) in JSON Lines and ("item", 7) in an array."""
+    """Each object, after its place: ("line", 7) in JSON Lines and ("item", 7) in an array.
+
+    `notes_repeats` makes objects `Ambiguous` where they are, at a cost that corpora are spared.
+    """
+    decoder = json.JSONDecoder(strict=False, object_pairs_hook=_object if notes_repeats else None)
     with open_text(path, encoding) as file:
-        unit, values = _values(path, file, is_header)
+        unit, values = _values(path, file, is_header, decoder)
         for number, value in values:
             if is_too_deep(value):
                 raise _too_deep(f"{path}, {unit} {number}")
@@ -53,28 +84,41 @@ def is_too_deep(value: Any) -> bool:
 
 
 def _values(
-    path: Path, file: TextIO, is_header: HeaderTest | None
+    path: Path, file: TextIO, is_header: HeaderTest | None, decoder: json.JSONDecoder
 ) -> tuple[str, Iterator[tuple[int, Any]]]:
     lines = _data_lines(file)
     number, first = next(lines, (0, ""))
     if not first:
         return "line", iter(())
     if first.startswith("["):
-        return "item", enumerate(_array_items(path, first, number, file), 1)
+        return "item", enumerate(_array_items(path, first, number, file, decoder), 1)
     if len(first) > MAX_CHARACTERS or _is_one_object(first):
-        whole, second = _parse(path, first, number), list(islice(lines, 1))
+        whole, second = _parse(path, first, number, decoder), list(islice(lines, 1))
         if not second and (rows := _rows_of_columns(whole, is_header)):
+            _refuse_repeats(path, whole, *whole.values())
             return "item", enumerate(rows, 1)
         if second or own_suffix(path) in _LINES_SUFFIXES or not _wrapped_list(whole, is_header):
-            rest = ((n, _parse(path, line, n)) for n, line in chain(second, lines))
+            rest = ((n, _parse(path, line, n, decoder)) for n, line in chain(second, lines))
             return "line", chain([(number, whole)], rest)
     else:
-        whole = _parse(path, first + file.read(MAX_CHARACTERS), number)
-    rows = _rows_of_columns(whole, is_header)
-    if not rows and (rows := _wrapped_list(whole, is_header)) and len(whole) > 1:
-        others = list_columns(key for key, value in whole.items() if value is not rows)
-        remark(f"Not read in {path} (beside the list of rows): {others}.")
+        whole = _parse(path, first + file.read(MAX_CHARACTERS), number, decoder)
+    if rows := _rows_of_columns(whole, is_header):
+        _refuse_repeats(path, whole, *whole.values())
+    elif rows := _wrapped_list(whole, is_header):
+        _refuse_repeats(path, whole)
+        if others := list_columns(key for key, value in whole.items() if value is not rows):
+            remark(f"Not read in {path} (beside the list of rows): {others}.")
     return "item", enumerate(rows or [whole], 1)
+
+
+def _refuse_repeats(path: Path, *holders: Any) -> None:
+    """In an object that holds rows, a repeated key hides some of them."""
+    for holder in holders:
+        if isinstance(holder, Ambiguous):
+            raise InputError(
+                f"{path}: the key {holder.repeated[0][:60]!r} has several values. Keep one, or "
+                "write one row on each line."
+            )
 
 
 def _data_lines(file: TextIO) -> Iterator[tuple[int, str]]:
@@ -93,7 +137,9 @@ def _is_one_object(line: str) -> bool:
     return isinstance(value, dict)
 
 
-def _array_items(path: Path, text: str, line: int, file: TextIO) -> Iterator[Any]:
+def _array_items(
+    path: Path, text: str, line: int, file: TextIO, decoder: json.JSONDecoder
+) -> Iterator[Any]:
     """`text` opens the array on `line`, and `file` holds the rest."""
     at = 1
     while True:
@@ -102,7 +148,7 @@ def _array_items(path: Path, text: str, line: int, file: TextIO) -> Iterator[Any
         if text.startswith("]", at):
             break
         try:
-            value, at = _DECODER.raw_decode(text, at)
+            value, at = decoder.raw_decode(text, at)
         except json.JSONDecodeError as error:
             ran_out = error.msg.startswith("Unterminated") or error.pos > len(text) - 16
             held = len(text) - at
@@ -157,11 +203,11 @@ def _is_metadata(value: Any) -> bool:
     return not isinstance(value, list) and not (isinstance(value, str) and len(value) > 200)
 
 
-def _parse(path: Path, text: str, line: int) -> Any:
+def _parse(path: Path, text: str, line: int, decoder: json.JSONDecoder) -> Any:
     if len(text) > MAX_CHARACTERS:
         raise _too_large(path, line)
     try:
-        return _DECODER.decode(text.rstrip().removesuffix("```").rstrip(","))
+        return decoder.decode(text.rstrip().removesuffix("```").rstrip(","))
     except json.JSONDecodeError as error:
         raise _invalid(path, line, error) from error
     except (ValueError, RecursionError) as error:

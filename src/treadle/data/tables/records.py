@@ -69,12 +69,16 @@ def read_table(
 
 
 def iter_records(
-    path: Path, is_header: HeaderTest | None = None, options: ReadOptions = DEFAULTS
+    path: Path,
+    is_header: HeaderTest | None = None,
+    options: ReadOptions = DEFAULTS,
+    *,
+    notes_repeats: bool = False,
 ) -> Iterator[Record]:
     """The rows that are not blank. `is_header` helps to find the header below any titles."""
     kind = format_of(path, options.encoding)
     if kind is Format.JSON:
-        rows = read_json_rows(path, is_header, options.encoding)
+        rows = read_json_rows(path, is_header, options.encoding, notes_repeats=notes_repeats)
         yield from (Record(row, str(path), number, unit) for unit, number, row in rows)
     elif kind in (Format.PARQUET, Format.ARROW):
         read = read_parquet_rows if kind is Format.PARQUET else read_arrow_rows
