@@ -106,6 +106,15 @@ def test_separate_jobs_write_only_scores_which_join_during_and_after_the_run(rec
     assert ("already scored" in again.err, again.json["hellaswag"]["count"]) == (True, 3)
 
 
+def test_a_finished_run_says_that_it_scores_no_new_task(recipe, run, capsys):
+    plain = recipe.with_overrides({"eval.tasks": []})
+    train(plain, run.path)
+    train(plain, run.path)
+    assert "scores nothing more" not in capsys.readouterr().err
+    train(recipe, run.path)
+    assert f"treadle eval {run.path} --task" in capsys.readouterr().err
+
+
 def test_a_resumed_run_asks_again_for_what_was_never_scored(recipe, run):
     recipe, names = recipe.with_overrides(["eval.separate=true"]), []
     train(recipe, run.path, stop_at=6, spawn=lambda _, name: names.append(name))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from treadle.campaign.benchmarks import require_same_benchmark
 from treadle.campaign.definition import Campaign
 from treadle.campaign.estimate import Cost, estimate
 from treadle.campaign.folder import Branch, CampaignFolder, Receipt, write_record
@@ -71,6 +72,7 @@ def _lay_out(
     grid = StoredGrid.of(layout, earlier)
     if folder and earlier:
         grid.require_same_recipe(earlier, folder)
+        grid = grid.succeeding(earlier, folder)
     layout.warn()
     return layout, grid
 
@@ -89,6 +91,10 @@ def _check_data(layout: Layout, grid: StoredGrid, folder: CampaignFolder, checks
                 f"so new runs would not compare with those in {folder.path}. Restore it, or "
                 "choose another folder."
             )
+        if receipt.status == "finished":
+            benchmarks = facts[point.setting].benchmarks
+            require_same_benchmark(folder, receipt.name, space.metric, benchmarks)
+            folder.cost(receipt, space.metric)  # The folder keeps its grid unless this one ranks.
 
 
 def _check_measured(metric: Metric, facts: DataFacts) -> None:
@@ -155,7 +161,7 @@ class _Driver:
         in_use = self._runner.parents_in_use()
         for point, step, reason in expendable(self._progress, decision, self._layout.retention):
             name = self._grid.name(point)
-            if Branch(name, step) not in in_use:
+            if Branch(name, step) not in in_use and name not in self._grid.former_winners:
                 log = partial(self._folder.log_deletion, self._runner.receipts[name], step, reason)
                 delete_checkpoint(self._folder.run(name).checkpoint(step), announce=log)
                 self._progress.checkpoints[point].remove(step)

@@ -7,6 +7,7 @@ from treadle.campaign.definition import Campaign
 from treadle.campaign.metric import BITS_PER_BYTE, TEST_LOSS, VAL_LOSS, Metric
 from treadle.data.corpus import prepared_tokenizer
 from treadle.errors import InputError, RecipeError
+from treadle.evals.tasks import task_labels
 from treadle.files import json_sha256
 from treadle.recipe.schema import Recipe
 from treadle.text.tokenizer import load_tokenizer
@@ -16,8 +17,7 @@ def choose_metric(campaign: Campaign, recipes: Sequence[Recipe]) -> Metric:
     default = BITS_PER_BYTE if campaign.metric is None and _tokenizers_differ(recipes) else VAL_LOSS
     metric = Metric.named(campaign.metric or default, campaign.maximize)
     for recipe in recipes if metric.task else ():
-        labels = [task.label or task.name for task in recipe.eval.tasks]
-        if not any(f"{metric.task}/".startswith(f"{label}/") for label in labels):
+        if not metric.label_among(task_labels(recipe.eval.tasks)):
             raise RecipeError(f"metric: {metric.name} needs {metric.task} among eval.tasks.")
     return metric
 

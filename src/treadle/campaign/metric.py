@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -39,6 +40,11 @@ class Metric:
         """The label of the benchmark that it comes from."""
         is_benchmark = self.name.startswith(SCORE_PREFIX)
         return self.name.removeprefix(SCORE_PREFIX).rpartition("/")[0] if is_benchmark else None
+
+    def label_among(self, labels: Iterable[str]) -> str | None:
+        """The one that stands for its benchmark, or for that benchmark's group."""
+        own = (label for label in labels if self.task and f"{self.task}/".startswith(f"{label}/"))
+        return max(own, key=len, default=None)
 
     @property
     def source(self) -> str | None:

@@ -254,6 +254,7 @@ class Runner:
             "identity": json_sha256(stored_identity(trial.recipe)),
             "recipe": recipe.to_dict(),
             "parent": parent,
+            "benchmarks": self.checks.facts(trial.recipe).benchmarks,
         }
         write_record(path, request)
 

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ from treadle.campaign.folder import CampaignFolder, Receipt, read_record, write_
 from treadle.campaign.layout import Layout, Length, shared_identity
 from treadle.campaign.policies import Policy
 from treadle.campaign.progress import Progress
+from treadle.campaign.ranking import leader, rank
 from treadle.campaign.space import Point, Space, value_text
 from treadle.errors import InputError
 from treadle.recipe.schema import is_under
@@ -27,6 +29,8 @@ class StoredGrid:
     warmup_length: Length
     stems: dict[str, str]
     """The start of the runs' names, by the identity of every cell that the grid has ever had."""
+    former_winners: frozenset[str] = frozenset()
+    """The runs that won by an earlier metric. They keep their checkpoints."""
 
     def name(self, point: Point) -> str:
         return f"{self.stems[self.space.cell(point).identity]}-s{point.seed}"
@@ -63,6 +67,17 @@ class StoredGrid:
         stems |= earlier.stems if earlier else {}
         return cls(space, policy, base, layout.warmup_length, stems)
 
+    def succeeding(self, earlier: "StoredGrid", folder: CampaignFolder) -> Self:
+        """With the winners so far, if it ranks by another metric than `earlier`."""
+        names, space = set(earlier.former_winners), earlier.space
+        if space.metric != self.space.metric:
+            with suppress(InputError):  # A metric that some run lacks has named no winner.
+                losses = earlier.progress(folder, folder.read_receipts()).losses
+                for horizon in range(len(space.horizons)):
+                    if best := leader(rank(space, losses, horizon)):
+                        names.update(map(earlier.name, space.replicas(best.setting, horizon)))
+        return replace(self, former_winners=frozenset(names))
+
     def require_same_recipe(self, earlier: "StoredGrid", folder: CampaignFolder) -> None:
         """An edited recipe would quietly train the whole grid again."""
         varied = [*self.space.grid, *earlier.space.grid]
@@ -83,6 +98,7 @@ class StoredGrid:
             "warmup_length": self.warmup_length,
             "space": self.space.to_dict(),
             "stems": self.stems,
+            "former_winners": sorted(self.former_winners),
         }
         write_record(folder.grid, record)
 
@@ -98,6 +114,7 @@ class StoredGrid:
                 stored["base"],
                 tuple(stored["warmup_length"]),
                 stored["stems"],
+                frozenset(stored.get("former_winners", ())),
             )
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{folder.grid} is damaged: {error!r}.") from error

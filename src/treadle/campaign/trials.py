@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from treadle.campaign.benchmarks import benchmark_fingerprints
 from treadle.campaign.folder import Branch, CampaignFolder, Receipt
 from treadle.files import json_sha256
 from treadle.launch.slurm.job import Job
@@ -49,6 +50,8 @@ class DataFacts:
     has_test: bool
     commits: dict[str, str]
     """Of what comes from the hub, by recipe key."""
+    benchmarks: dict[str, str]
+    """The fingerprints of `eval.tasks`, by label."""
 
 
 class Checks:
@@ -71,7 +74,11 @@ class Checks:
             check_layout(prepared.recipe, self._processes)
             corpus, commits = prepared.corpus, hub_commits(prepared.recipe)
             self._checked[key] = DataFacts(
-                prepared.identity["data"], list(corpus.validation), bool(corpus.test), commits
+                prepared.identity["data"],
+                list(corpus.validation),
+                bool(corpus.test),
+                commits,
+                benchmark_fingerprints(recipe),
             )
         return self._checked[key]
 

@@ -2,10 +2,11 @@
 
 import os
 import time
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from treadle.console import note, outliving
+from treadle.console import note, outliving, warn
 from treadle.errors import InputError
 from treadle.locks import folder_lock
 from treadle.parallel.devices import require_device
@@ -62,9 +63,18 @@ def train(
         return attempt(prepared, folder, earlier, stopper, hooks, spawn)
 
 
+def _task_names(recipe: Recipe) -> Counter[str]:
+    return Counter(task.label or task.name for task in recipe.eval.tasks)
+
+
 def _catch_up(folder: RunFolder, recipe: Recipe) -> None:
     """Take in scores that came after the run's end, and write the report if a kill came first."""
     if joined := join_scores(folder):
         note(f"Added the scores of step {', '.join(str(record['step']) for record in joined)}.")
     if joined if folder.report.exists() else recipe.logging.report:
         write_run_report([folder.path], folder.report)
+    if (asked := _task_names(recipe)) and asked - _task_names(Recipe.load(folder.recipe)):
+        warn(
+            "eval.tasks has a new task, but a run that has ended scores nothing more. "
+            f"Use `treadle eval {folder.path} --task ...`."
+        )
