@@ -13,6 +13,7 @@ from treadle.campaign.definition import Campaign
 from treadle.campaign.folder import CampaignFolder, write_record
 from treadle.campaign.layout import lay_out
 from treadle.cli.main import main
+from treadle.training.preflight import preflight
 from treadle.training.run import train
 
 
@@ -55,6 +56,19 @@ def test_tokenizers_are_ranked_by_bits_per_byte(cli, tokenizers):
     assert cli("campaign", "report", folder.path).code == 0
     replayed = cli("campaign", "replay", file, folder.path / "runs.csv", "--json").json
     assert replayed["winners"] == [winner]
+
+
+def test_tokenizers_hold_out_the_same_text(tokenizers, tmp_path):
+    file = tiny_campaign(tmp_path, grid={"tokenizer": ["bytes", str(tokenizers[0].parent / "bpe")]})
+    texts = []
+    for resolved in map(preflight, lay_out(Campaign.load(file), file).recipes):
+        [source] = resolved.corpus.validation.values()
+        ids = [id_ for n in range(len(source)) for id_ in source.row(n).targets.tolist()]
+        texts.append(resolved.tokenizer.decode([id_ for id_ in ids if id_ >= 0]))
+    shorter, longer = sorted(texts, key=len)  # The first token is no target.
+    assert len(shorter) > 100
+    assert longer.endswith(shorter)
+    assert len(longer) - len(shorter) < 10
 
 
 def test_a_named_metric_ranks_the_same_runs_again(cli, tokenizers):

@@ -22,6 +22,13 @@ def choose_metric(campaign: Campaign, recipes: Sequence[Recipe]) -> Metric:
     return metric
 
 
+def with_same_held_out_text(recipes: list[Recipe]) -> list[Recipe]:
+    """A share of the tokens would be more passages for one tokenizer than for another."""
+    if any(one.data.validation for one in recipes) or not _tokenizers_differ(recipes):
+        return recipes
+    return [one.with_overrides({"data.validation_by": "passages"}) for one in recipes]
+
+
 def unfairness(metric: Metric, recipes: Sequence[Recipe], seeds: int) -> str | None:
     """Why a ranking of these settings would mislead."""
     if metric.is_per_token and _tokenizers_differ(recipes):
@@ -70,4 +77,4 @@ def _scored_text(recipe: Recipe, metric: Metric) -> str | None:
         for name, source in data.sources.items()
         if metric.source in (None, name)
     }
-    return json_sha256([parts, data.validation_fraction])
+    return json_sha256([parts, data.validation_fraction, data.validation_by])

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.campaign.definition import BranchEvery, Campaign, Retention, plain_number
-from treadle.campaign.fairness import choose_metric, unfairness
+from treadle.campaign.fairness import choose_metric, unfairness, with_same_held_out_text
 from treadle.campaign.space import Cell, Point, Space, combinations, describe_settings
 from treadle.campaign.trials import carried, stored_gib, without_reports
 from treadle.console import warn
@@ -88,6 +88,8 @@ def lay_out(campaign: Campaign, file: Path, warmup_length: Length | None = None)
     base = without_reports(campaign.base_recipe())
     settings = combinations(campaign.grid)
     recipes = [resolve_offline(_with_settings(base, setting, file)) for setting in settings]
+    if campaign.edition > 1:
+        recipes = with_same_held_out_text(recipes)
     if campaign.horizons:
         unit, horizons = campaign.horizons.unit, campaign.horizons.values
     else:

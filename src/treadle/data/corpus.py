@@ -112,7 +112,8 @@ def _open_corpus(recipe: Recipe, tokenizer: Tokenizer) -> Corpus:
     held = {key: hold_out_all(texts[key]) for key in named}
     if data.validation is None:
         for key in (key for key in keys.values() if key in texts):
-            held[key] = hold_out_part(texts[key], data.validation_fraction)
+            by_passages = data.validation_by == "passages"
+            held[key] = hold_out_part(texts[key], data.validation_fraction, by_passages=by_passages)
     withheld = Withheld(list(held.values()))
 
     def whole(role: str) -> dict[str, Source]:

@@ -28,6 +28,7 @@ _Taken = tuple[TokenFile, list[NDArray[np.int64]]]
 
 MOST_DEFAULT_TOKENS = 1 << 20
 _FEWEST_DEFAULT_TOKENS = 8192
+_MOST_DEFAULT_PASSAGES = 1024
 _WHOLE = 1 << 62
 LARGEST_COMPARED_TOKENS = 1 << 25
 
@@ -52,8 +53,12 @@ def hold_out_all(text: Text) -> HeldOut:
     return HeldOut(text, np.unique(np.concatenate(keys)))
 
 
-def hold_out_part(text: Text, fraction: float | None) -> HeldOut:
+def hold_out_part(text: Text, fraction: float | None, *, by_passages: bool = False) -> HeldOut:
     """About `fraction` of a source. The default is 1%, but more of a small source."""
+    if by_passages and fraction != 0 and all(file.manifest for file in text.files):
+        passages = sum(_keys(text.files[number]).shape[1] for number in text.spans[:, 0])
+        if (held := _counted_passages(text, passages, fraction)) is not None:
+            return held
     total = text.tokens
     default = min(max(total // 100, min(total // 20, _FEWEST_DEFAULT_TOKENS)), MOST_DEFAULT_TOKENS)
     wanted = default if fraction is None else int(total * fraction)
@@ -215,6 +220,22 @@ def _lowest_passages(text: Text, wanted: int) -> HeldOut:
     number, start, end = spans[largest]
     spans = np.array([[number, max(start, end - tail), end]])
     return HeldOut(replace(text, spans=spans), keys[largest : largest + 1], tail)
+
+
+def _counted_passages(text: Text, passages: int, fraction: float | None) -> HeldOut | None:
+    """No count of tokens enters, so any tokenizer gives the same. None if nothing would be left."""
+    default = min(max(passages // 100, min(passages // 20, 32)), _MOST_DEFAULT_PASSAGES)
+    wanted = max(1, default if fraction is None else int(passages * fraction))
+    share = 2 * wanted / max(1, passages)
+    keys, spans = _passages_below(text, share)
+    while len(np.unique(keys)) <= wanted and share < 1:
+        share *= 4
+        keys, spans = _passages_below(text, share)
+    keys, first = np.unique(keys, return_index=True)
+    if len(keys) <= wanted:
+        return None
+    spans = spans[first[:wanted]]
+    return HeldOut(replace(text, spans=spans[np.lexsort(spans.T[::-1])]), keys[:wanted])
 
 
 def _passages_below(text: Text, share: float) -> tuple[Keys, Spans]:

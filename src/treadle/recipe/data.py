@@ -120,6 +120,8 @@ class Data(Section):
         None, ge=0, lt=1
     )
     """The part of each source that is held out when there is no `validation`; 0 for none."""
+    validation_by: Annotated[Literal["tokens", "passages"], Added(2, before="tokens")] = "tokens"
+    """What that part is counted in. By `passages`, every tokenizer holds out the same text."""
     test: SourceSpec | None = None
     """Data that is scored once, with the final model."""
     withhold: Annotated[dict[str, SourceSpec], Added(2, before={})] = {}
@@ -151,6 +153,8 @@ class Data(Section):
             raise ValueError("every source has weight 0; at least one must be positive")
         if self.validation is not None and self.validation_fraction is not None:
             raise ValueError("give validation or validation_fraction, not both")
+        if self.validation is not None and self.validation_by != "tokens":
+            raise ValueError("give validation or validation_by, not both")
         if any(spec and spec.loop_drills for spec in (self.validation, self.test)):
             raise ValueError("loop_drills applies to sources, not to validation or test data")
         return self
