@@ -78,11 +78,11 @@ def run_stages(listed, path, seconds):
 
 def main():
     path = Path(sys.argv[1] if len(sys.argv) > 1 else "gpu-check.json")
-    probe = "from treadle.model.build import pick_device; pick_device('cuda')"
-    found = run_stage(["-c", probe], 60)
+    probe = "from treadle.model.gpus import *; exit(0 if cuda_works() else why_no_cuda())"
+    found = run_stage(["-c", probe], SECONDS / 3)
     path.write_text(json.dumps({"finding a GPU": found}, indent=1) + "\n")
     if found["status"] != "passed":  # The tests would skip, and the benchmarks time the CPU.
-        return f"Nothing was checked. {' '.join(found['output'][-1:])}"
+        return f"No usable GPU was found, so nothing was checked. {' '.join(found['output'][-1:])}"
     passed = run_stages(stages(), path, SECONDS - found["seconds"])
     print(f"The whole output is in {path}.")
     return not passed

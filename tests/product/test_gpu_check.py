@@ -27,5 +27,5 @@ def test_without_a_gpu_it_fails_and_does_not_skip(tmp_path):
     command = [sys.executable, ROOT / "benchmarks/gpu_check.py", tmp_path / "result.json"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 1
-    assert "no 'cuda' device" in done.stderr
+    assert "No usable GPU" in done.stderr
     assert json.loads((tmp_path / "result.json").read_text())["finding a GPU"]["status"] == "failed"

@@ -77,6 +77,8 @@ def _devices() -> dict[str, str]:
         devices[f"cuda:{index}"] = (
             f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / GIB:.0f} GiB"
         )
+    if not cuda_works():
+        devices["cuda"] = f"none. {why_no_cuda()}"
     if torch.backends.mps.is_available():
         devices["mps"] = "Apple's GPU"
     return devices

@@ -24,17 +24,17 @@ def pick_device(name: str = "auto") -> torch.device:
     if available["cuda"]:
         names += [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     if name not in names and name.removesuffix(":0") not in names:
-        cause = f" {why_no_cuda()}" if name.startswith("cuda") and not available["cuda"] else ""
-        raise InputError(
-            f"PyTorch finds no '{name}' device here.{cause} "
-            f"Choose auto, or one of: {', '.join(names)}."
-        )
+        lines = [f"PyTorch finds no '{name}' device here. Choose auto, or: {', '.join(names)}."]
+        if name.startswith("cuda") and not available["cuda"]:
+            lines += ["This machine has a GPU that it cannot use."] if has_nvidia_gpu() else []
+            lines.append(why_no_cuda())
+        raise InputError(" ".join(lines))
     return torch.device(name)
 
 
 @cache
 def _tell_of_unused_gpu() -> None:
-    warn(f"this machine has a GPU that PyTorch cannot use, so the CPU works. {why_no_cuda()}")
+    warn(f"this machine has a GPU that PyTorch cannot use, so it takes the CPU. {why_no_cuda()}")
 
 
 def pick_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:

@@ -107,7 +107,10 @@ class SlurmOptions:
     def warn_of_cpu_training(self) -> None:
         """Otherwise it shows only after the wait in the queue."""
         if not self.has_gpus:
-            warn("no GPU was asked for. Add --gpus N, unless you mean to train on CPUs.")
+            warn(
+                "no GPU was asked for. Add --gpus N, unless you mean to train on CPUs or your "
+                "nodes give their GPUs unasked."
+            )
 
     def check_device(self, device: str, *, is_dry_run: bool = False) -> None:
         """Refuse a job that would wait for GPUs only to find that it cannot use them."""
