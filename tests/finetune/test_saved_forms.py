@@ -179,3 +179,13 @@ def test_a_repeated_key_that_hides_rows_is_refused(tmp_path, text):
     (tmp_path / "a.json").write_text(text)
     with pytest.raises(InputError, match="has several values"):
         read(tmp_path / "a.json")
+
+
+@pytest.mark.parametrize("held_out", ["Test", "validation"])
+def test_a_split_column_with_training_and_held_out_rows_is_refused(tmp_path, held_out):
+    rows = [{"question": "Q", "answer": "A", "Split": s} for s in ["train"] * 120 + [held_out]]
+    path = write_jsonl(tmp_path / "a.jsonl", rows)
+    with pytest.raises(InputError, match="line 121: the column 'Split' has both"):
+        read(path)
+    assert len(chats(path, ignore=["split"])) == 121
+    assert len(chats(write_jsonl(tmp_path / "b.jsonl", rows[-1:]))) == 1

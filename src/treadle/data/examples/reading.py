@@ -15,7 +15,7 @@ from treadle.data.examples.row_reader import RowReader, holds_marks
 from treadle.data.examples.values import is_blank, truth, without_nulls
 from treadle.data.formats import Format, format_of
 from treadle.data.source_records import first_columns, is_spreadsheet, source_tables
-from treadle.data.tables.cells import find_column
+from treadle.data.tables.cells import cell_text, column_key, find_column
 from treadle.data.tables.features import with_class_names
 from treadle.data.tables.headers import HeaderTest
 from treadle.data.tables.records import Place, Record
@@ -23,6 +23,8 @@ from treadle.errors import InputError
 from treadle.recipe.data import SourceSpec
 
 _PEEKED_ROWS = 100
+_TRAINING_SPLITS = {"train", "training"}
+_HELD_OUT_SPLITS = {"test", "testing", "validation", "valid", "val", "dev", "eval"}
 
 
 @dataclass(frozen=True)
@@ -89,10 +91,30 @@ def _read_part(reading: Reading, origin: str, records: Iterator[Record], spec: S
         raise InputError(f"{origin} has no rows. It needs a header, then a question on each row.")
     check_columns(origin, _columns(first), spec)
     layout_of = layout_finder(first, spec)
-    for record in chain(first, records):
+    for record in _of_one_split(chain(first, records), _columns(first), spec):
         _read_row(reading, record, layout_of(record), spec)
         if len(reading.examples) == spec.limit:
             return
+
+
+def _of_one_split(
+    records: Iterator[Record], columns: Sequence[str], spec: SourceSpec
+) -> Iterator[Record]:
+    """Refuses a table whose `split` column has held-out rows beside those to train on."""
+    is_meant = spec.split == "all" or "+" in (spec.split or "")
+    is_ignored = find_column(spec.ignore or (), "split")
+    column = None if is_meant or is_ignored else find_column(columns, "split")
+    seen: set[str] = set()
+    for record in records:
+        if column:
+            seen.add(column_key(cell_text(record.values.get(column))))
+            if seen & _TRAINING_SPLITS and (held_out := seen & _HELD_OUT_SPLITS):
+                raise InputError(
+                    f"{record.place}: the column '{column}' has both training and "
+                    f"'{min(held_out)}' rows. Save each split as a file of its own, or use them "
+                    "all with --ignore split (in a recipe, the source's `ignore` key)."
+                )
+        yield record
 
 
 def _read_row(reading: Reading, record: Record, layout: Layout | None, spec: SourceSpec) -> None:
