@@ -20,10 +20,10 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from treadle.campaign.definition import Campaign
-from treadle.campaign.folder import CampaignFolder
-from treadle.campaign.layout import lay_out
-from treadle.campaign.stored_grid import StoredGrid
+from treadle.campaign.grid.definition import Campaign
+from treadle.campaign.grid.layout import lay_out
+from treadle.campaign.grid.stored_grid import StoredGrid
+from treadle.campaign.trials.folder import CampaignFolder
 
 RECIPE = {
     "model": {"width": 64, "layers": 2},

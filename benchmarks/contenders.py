@@ -42,7 +42,7 @@ class Turns:
                 case "":
                     sys.exit(1)
                 case "tune":
-                    from treadle.training.heap import keep_freed_memory
+                    from treadle.kernels.cpu.heap import keep_freed_memory
 
                     keep_freed_memory()
                 case "rest":

@@ -24,8 +24,8 @@ from pathlib import Path
 
 from treadle.data.batches import lay_out
 from treadle.data.corpus import open_corpus
-from treadle.data.prepare import prepare
-from treadle.data.stream import Stream
+from treadle.data.order.stream import Stream
+from treadle.data.preparing.prepare import prepare
 from treadle.recipe.schema import Recipe
 from treadle.text.bpe import learn_bpe
 from treadle.text.tokenizer import load_tokenizer

@@ -12,8 +12,8 @@ import tempfile
 from pathlib import Path
 
 import treadle
+from treadle.cli.demo_run import prepare_demo
 from treadle.files import json_sha256
-from treadle.training.demo import prepare_demo
 
 SEEDS = (1, 2, 3)
 BASELINE_STEPS = 600

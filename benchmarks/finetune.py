@@ -44,8 +44,8 @@ class Clock:
 
 
 def train_with_treadle(options, out, clock):
-    from treadle.training.finetune import finetune_recipe
-    from treadle.training.hooks import Hook
+    from treadle.planning.finetune import finetune_recipe
+    from treadle.training.hooks.base import Hook
     from treadle.training.run import train
 
     class Timing(Hook):
@@ -134,7 +134,7 @@ def measure(name, precision):
 def native_precision():
     import torch
 
-    from treadle.model.build import pick_device, pick_dtype
+    from treadle.devices.choice import pick_device, pick_dtype
 
     return "bf16" if pick_dtype(pick_device(), "auto") == torch.bfloat16 else "fp32"
 

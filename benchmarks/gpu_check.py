@@ -78,7 +78,7 @@ def run_stages(listed, path, seconds):
 
 def main():
     path = Path(sys.argv[1] if len(sys.argv) > 1 else "gpu-check.json")
-    probe = "from treadle.model.gpus import *; exit(0 if cuda_works() else why_no_cuda())"
+    probe = "from treadle.devices.gpus import *; exit(0 if cuda_works() else why_no_cuda())"
     found = run_stage(["-c", probe], SECONDS / 3)
     path.write_text(json.dumps({"finding a GPU": found}, indent=1) + "\n")
     if found["status"] != "passed":  # The tests would skip, and the benchmarks time the CPU.

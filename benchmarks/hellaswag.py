@@ -21,7 +21,7 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
 from treadle.evals.evaluate import evaluate
-from treadle.model.loading import load
+from treadle.inference.loading import load
 
 METRICS = ("acc", "acc_norm")
 

@@ -8,7 +8,7 @@ import statistics
 from pathlib import Path
 
 import treadle
-from treadle.training.demo import prepare_demo
+from treadle.cli.demo_run import prepare_demo
 
 SETTINGS = {
     "model": {"width": 256, "layers": 2, "heads": 4, "ffn": 768},

@@ -7,10 +7,10 @@ import time
 
 import torch
 
-from treadle.model.cpu.matmul import own_matmul
-from treadle.model.cpu.onednn import onednn_matmul
-from treadle.model.kernels import Kernels
-from treadle.training.heap import keep_freed_memory
+from treadle.kernels.cpu.heap import keep_freed_memory
+from treadle.kernels.cpu.matmul import own_matmul
+from treadle.kernels.cpu.onednn import onednn_matmul
+from treadle.kernels.selection import Kernels
 
 SECONDS_BETWEEN_SAMPLES = 20
 

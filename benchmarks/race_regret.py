@@ -10,12 +10,12 @@ import math
 import random
 import statistics
 
-from treadle.campaign.definition import Race
-from treadle.campaign.policies import Policy
-from treadle.campaign.ranking import leader
-from treadle.campaign.simulation import simulate
-from treadle.campaign.space import Cell, Space, combinations
-from treadle.campaign.summary import rankings
+from treadle.campaign.grid.definition import Race
+from treadle.campaign.grid.policies import Policy
+from treadle.campaign.grid.ranking import leader
+from treadle.campaign.grid.simulation import simulate
+from treadle.campaign.grid.space import Cell, Space, combinations
+from treadle.campaign.report.summary import rankings
 from treadle.reports.tables import text_table
 
 GRID = {

@@ -15,8 +15,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import treadle
+from treadle.cli.demo_run import prepare_demo
 from treadle.run_folder import RunFolder
-from treadle.training.demo import prepare_demo
 
 HOSTS = 4
 SETTINGS = {

@@ -21,9 +21,9 @@ from heats import race
 from matrix_rate import MatrixRate
 from room import Room
 
-from treadle.model.build import pick_device, pick_dtype
+from treadle.devices.choice import pick_device, pick_dtype
+from treadle.kernels.cpu.trials import fp32_products_are_faster, processor_name
 from treadle.recipe.model import Model
-from treadle.training.tuning import fp32_products_are_faster, processor_name
 
 SHAPE_KEYS = ("width", "layers", "heads", "kv_heads", "ffn", "vocab_size", "tie_embeddings")
 SHAPES = {  # The shape, the sequence length, and each device's sequences on a CPU and on a GPU.

@@ -11,10 +11,10 @@ from treadle.version import __version__ as __version__
 if TYPE_CHECKING:
     from treadle.errors import CheckpointError, InputError, RecipeError, TreadleError
     from treadle.evals.evaluate import evaluate
-    from treadle.exporters.export import export
-    from treadle.model.loading import load
+    from treadle.formats.export import export
+    from treadle.inference.loading import load
     from treadle.recipe.schema import Recipe
-    from treadle.training.hooks import Hook
+    from treadle.training.hooks.base import Hook
     from treadle.training.run import train
 
 __all__ = [
@@ -31,11 +31,11 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Hook": "training.hooks",
+    "Hook": "training.hooks.base",
     "Recipe": "recipe.schema",
     "evaluate": "evals.evaluate",
-    "export": "exporters.export",
-    "load": "model.loading",
+    "export": "formats.export",
+    "load": "inference.loading",
     "train": "training.run",
 }
 

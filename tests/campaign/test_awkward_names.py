@@ -4,7 +4,7 @@ import subprocess
 from support.awkward import FOLDER, NAMES, assert_stays_text
 from support.campaigns import tiny_campaign
 from support.tiny import write_corpus
-from treadle.campaign.folder import CampaignFolder
+from treadle.campaign.trials.folder import CampaignFolder
 
 
 def test_grid_values_stay_text_and_are_read_back(cli, tmp_path):

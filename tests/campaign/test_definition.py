@@ -2,9 +2,9 @@ import pytest
 
 from support.campaigns import tiny_campaign, write_campaign
 from support.searches import write_search
-from treadle.campaign.definition import Campaign
-from treadle.campaign.layout import lay_out
-from treadle.campaign.space import Point
+from treadle.campaign.grid.definition import Campaign
+from treadle.campaign.grid.layout import lay_out
+from treadle.campaign.grid.space import Point
 
 
 def layout_of(file, *overrides):

@@ -12,9 +12,9 @@ import pytest
 
 from support.campaigns import tiny_campaign
 from support.slurm import wait_until
-from treadle.campaign.attempts import History, saved_step
-from treadle.campaign.folder import CampaignFolder
 from treadle.campaign.status import campaign_status
+from treadle.campaign.trials.attempts import History, saved_step
+from treadle.campaign.trials.folder import CampaignFolder
 from treadle.launch.slurm.client import call
 from treadle.locks import LOCK_NAME, is_locked
 from treadle.recipe.schema import Recipe

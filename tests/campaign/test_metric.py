@@ -9,11 +9,11 @@ from support.campaigns import tiny_campaign
 from support.evals import hellaswag_rows, write_rows
 from support.searches import write_search
 from support.tiny import tiny_recipe, write_corpus
-from treadle.campaign.definition import Campaign
-from treadle.campaign.folder import CampaignFolder, write_record
-from treadle.campaign.layout import lay_out
+from treadle.campaign.grid.definition import Campaign
+from treadle.campaign.grid.layout import lay_out
+from treadle.campaign.trials.folder import CampaignFolder, write_record
 from treadle.cli.main import main
-from treadle.training.preflight import preflight
+from treadle.planning.preflight import preflight
 from treadle.training.run import train
 
 

@@ -8,14 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.paths import ROOT
-from treadle.campaign.definition import Race
-from treadle.campaign.policies import Policy
-from treadle.campaign.progress import Progress
-from treadle.campaign.ranking import find_winner, rank
-from treadle.campaign.retention import expendable
-from treadle.campaign.simulation import simulate
-from treadle.campaign.space import Cell, Point, Space
-from treadle.campaign.summary import summarise
+from treadle.campaign.grid.definition import Race
+from treadle.campaign.grid.policies import Policy
+from treadle.campaign.grid.progress import Progress
+from treadle.campaign.grid.ranking import find_winner, rank
+from treadle.campaign.grid.retention import expendable
+from treadle.campaign.grid.simulation import simulate
+from treadle.campaign.grid.space import Cell, Point, Space
+from treadle.campaign.report.summary import summarise
 
 RACE = Policy("race", Race(keep_at_least=2))
 

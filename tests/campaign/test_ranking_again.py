@@ -7,7 +7,7 @@ import pytest
 from support.campaigns import tiny_campaign
 from support.evals import hellaswag_rows, write_rows
 from support.tiny import write_corpus
-from treadle.campaign.folder import CampaignFolder
+from treadle.campaign.trials.folder import CampaignFolder
 from treadle.cli.main import main
 
 METRIC = "eval/loss:web/loss"

@@ -9,13 +9,13 @@ import pytest
 
 from support.campaigns import tiny_campaign
 from support.tiny import tiny_recipe, write_corpus
-from treadle.campaign.attempts import Attempt, History
-from treadle.campaign.definition import Disk, Execution
-from treadle.campaign.folder import CampaignFolder
-from treadle.campaign.runner import open_runner
-from treadle.campaign.space import Point
-from treadle.campaign.stored_grid import StoredGrid
-from treadle.campaign.trials import Trial
+from treadle.campaign.grid.definition import Disk, Execution
+from treadle.campaign.grid.space import Point
+from treadle.campaign.grid.stored_grid import StoredGrid
+from treadle.campaign.trials.attempts import Attempt, History
+from treadle.campaign.trials.folder import CampaignFolder
+from treadle.campaign.trials.runner import open_runner
+from treadle.campaign.trials.trial import Trial
 from treadle.cli.main import main
 from treadle.errors import InputError
 from treadle.locks import folder_lock

@@ -4,13 +4,13 @@ import os
 from pathlib import Path
 
 from support.tiny import tiny_recipe
-from treadle.campaign import attempts, runner
-from treadle.campaign.attempts import Attempt, History, saved_step
-from treadle.campaign.definition import Disk, Execution
-from treadle.campaign.folder import CampaignFolder, Receipt, read_record
-from treadle.campaign.trials import Trial
+from treadle.campaign.grid.definition import Disk, Execution
+from treadle.campaign.trials import attempts, runner
+from treadle.campaign.trials.attempts import Attempt, History, saved_step
+from treadle.campaign.trials.folder import CampaignFolder, Receipt, read_record
+from treadle.campaign.trials.trial import Trial
 from treadle.launch.slurm.options import SlurmOptions
-from treadle.training import preflight
+from treadle.planning import preflight
 
 COMMIT = "0123456789" * 4
 

@@ -5,7 +5,7 @@ import transformers
 
 from support.corpora import BYTES, ids_of, write_jsonl
 from treadle.data.corpus import open_corpus
-from treadle.data.prepare import prepare
+from treadle.data.preparing.prepare import prepare
 from treadle.errors import RecipeError
 from treadle.recipe.schema import Recipe
 

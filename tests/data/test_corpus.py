@@ -19,8 +19,8 @@ from support.corpora import (
     write_jsonl,
 )
 from treadle.data.corpus import open_held_out, validation_rows
-from treadle.data.megatron import write_index
-from treadle.data.prepare import prepare
+from treadle.data.preparing.prepare import prepare
+from treadle.data.tokens.megatron import write_index
 from treadle.errors import InputError
 from treadle.recipe.data import Data, SourceSpec
 

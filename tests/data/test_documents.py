@@ -9,13 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.corpora import prose, write_jsonl
-from treadle.data.documents import read_passages, read_records, text_files
-from treadle.data.formats import ReadOptions
 from treadle.data.inputs import expand_paths
-from treadle.data.passages import cut_document
+from treadle.data.preparing.documents import read_passages, read_records, text_files
+from treadle.data.preparing.passages import cut_document
 from treadle.data.survey import survey
-from treadle.data.tables import json_rows
 from treadle.errors import InputError
+from treadle.tables import json_rows
+from treadle.tables.formats import ReadOptions
 
 TEXTS = ["First, café.", "Second\nhas two lines."]
 JSON_VALUES = st.recursive(

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from support.corpora import BYTES, corpus_of, ids_of, numbered, write_jsonl
-from treadle.data import held_out
 from treadle.data.corpus import open_corpus
 from treadle.data.rows import IGNORED
+from treadle.data.tokens import held_out
 from treadle.recipe.schema import Recipe
 
 EOS = 256

@@ -14,11 +14,11 @@ from support.paths import ROOT
 from support.questions import chat, write_csv, write_jsonl
 from treadle.data.examples.reading import read_examples
 from treadle.data.examples.values import parse_cell
-from treadle.data.tables.records import read_table
 from treadle.errors import InputError
 from treadle.importers.detect import read_recipe
 from treadle.recipe.data import SourceSpec
 from treadle.recipe.yaml_files import read_yaml
+from treadle.tables.records import read_table
 from treadle.text.chat import prompt_ids
 from treadle.text.tokenizer import load_tokenizer
 

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.corpora import BYTES, corpus_of, numbered, prepared_ids, prose, write_jsonl
-from treadle.data import parts
-from treadle.data import prepare as preparing
-from treadle.data.prepare import prepare
+from treadle.data.preparing import input_groups as parts
+from treadle.data.preparing import prepare as preparing
+from treadle.data.preparing.prepare import prepare
 from treadle.errors import InputError
 from treadle.text.tokenizer import load_tokenizer
 
@@ -87,7 +87,8 @@ def test_an_unfinished_folder_is_not_trained_on(raw, tmp_path):
 KILLED = """
 import os, sys
 from treadle.cli.main import main
-from treadle.data import parts, shard_writer
+from treadle.data.preparing import input_groups as parts
+from treadle.data.preparing import shard_writer
 parts.SMALLEST_SHARD = 4096
 write = shard_writer.write_keys
 def write_or_die(path, *table):

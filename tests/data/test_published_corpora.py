@@ -16,11 +16,11 @@ import pytest
 from support.corpora import BYTES, corpus_of, documents_of, numbered, write_jsonl
 from support.questions import PAIRS, chat, write_csv
 from treadle.data.examples.reading import read_examples
-from treadle.data.prepare import prepare
-from treadle.data.tables.records import read_table
-from treadle.data.text_files import zstd
+from treadle.data.preparing.prepare import prepare
 from treadle.errors import InputError
 from treadle.recipe.data import SourceSpec
+from treadle.tables.records import read_table
+from treadle.tables.text_files import zstd
 
 TEXTS = numbered(5)
 LINES = "".join(json.dumps({"id": n, "text": text}) + "\n" for n, text in enumerate(TEXTS)).encode()

@@ -8,7 +8,7 @@ import pytest
 from support.tiny import tiny_recipe, write_corpus
 from treadle.data.splits import held_out_splits
 from treadle.errors import InputError
-from treadle.training.preflight import preflight
+from treadle.planning.preflight import preflight
 
 
 def test_a_test_split_is_trained_on_only_if_it_is_listed(tmp_path):

@@ -1,6 +1,6 @@
 from support.corpora import numbered, write_jsonl
 from support.tiny import tiny_recipe
-from treadle.data.stream import Stream
+from treadle.data.order.stream import Stream
 from treadle.training.run import train
 
 

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 from support.corpora import corpus_of, numbered, write_jsonl
 from treadle.data.batches import lay_out
-from treadle.data.mixing import cumulative_counts
+from treadle.data.order.mixing import cumulative_counts
+from treadle.data.order.shuffle import Shuffle, permute
+from treadle.data.order.stream import Stream
 from treadle.data.rows import IGNORED, Row
-from treadle.data.shuffle import Shuffle, permute
-from treadle.data.stream import Stream
-from treadle.data.token_files import TokenFile
+from treadle.data.tokens.token_files import TokenFile
 from treadle.errors import InputError
 from treadle.files import json_sha256
 

@@ -8,9 +8,9 @@ import tokenizers
 from support.corpora import BYTES, corpus_of, ids_of, numbered, write_jsonl
 from support.megatron import indexed_dataset
 from treadle.data.corpus import prepared_tokenizer
-from treadle.data.megatron import Index, write_index
-from treadle.data.prepare import prepare
-from treadle.data.shard_writer import Encoder
+from treadle.data.preparing.prepare import prepare
+from treadle.data.preparing.shard_writer import Encoder
+from treadle.data.tokens.megatron import Index, write_index
 from treadle.errors import InputError
 from treadle.recipe.schema import Recipe
 from treadle.text.bpe import learn_bpe

@@ -1,7 +1,7 @@
 import pytest
 
 from support.evals import write_random_model
-from treadle.model.loading import load
+from treadle.inference.loading import load
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ from support.questions import write_csv
 from treadle import Recipe
 from treadle.evals.answers import judge_as_squad, judge_final_answer, judge_gsm8k
 from treadle.evals.evaluate import evaluate
-from treadle.model.loading import LoadedModel, load
+from treadle.inference.loading import LoadedModel, load
 from treadle.text.tokenizer import load_tokenizer
 
 WORKED = "30 + 5 = <<30+5=35>>35\n#### 35"

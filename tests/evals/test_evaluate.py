@@ -6,7 +6,7 @@ import torch
 
 from support.evals import hellaswag_rows, read_rows, write_random_model, write_rows
 from treadle.evals.evaluate import evaluate
-from treadle.model.loading import LoadedModel
+from treadle.inference.loading import LoadedModel
 from treadle.text.chat import ensure_chat_template, prompt_ids
 from treadle.text.tokenizer import load_tokenizer
 

@@ -9,7 +9,7 @@ from support.tiny import tiny_recipe, write_corpus
 from treadle.errors import InputError
 from treadle.evals import evaluate
 from treadle.run_folder import RunFolder
-from treadle.training.hooks import Hook
+from treadle.training.hooks.base import Hook
 from treadle.training.run import train
 
 

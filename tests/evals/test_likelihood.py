@@ -9,7 +9,7 @@ from treadle.evals import likelihood
 from treadle.evals.batching import Batcher
 from treadle.evals.likelihood import continuation_likelihoods
 from treadle.evals.scorer import Scorer
-from treadle.model.loading import load
+from treadle.inference.loading import load
 from treadle.text.bpe import learn_bpe
 
 ids = st.lists(st.integers(0, 256), min_size=1, max_size=12)

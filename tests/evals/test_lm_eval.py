@@ -12,7 +12,7 @@ from support.paths import ROOT, reference
 from support.tiny import tiny_recipe
 from treadle import train
 from treadle.evals.evaluate import evaluate
-from treadle.model.loading import LoadedModel, load
+from treadle.inference.loading import LoadedModel, load
 from treadle.run_folder import RunFolder
 from treadle.text.chat import ensure_chat_template
 from treadle.text.tokenizer import load_tokenizer

@@ -6,8 +6,8 @@ from transformers import AutoTokenizer
 from support.questions import chat_tokenizer, sums, write_csv, write_model
 from support.tiny import tiny_recipe
 from treadle.evals.scorer import Scorer
-from treadle.model.loading import load
-from treadle.training.finetune import finetune_recipe
+from treadle.inference.loading import load
+from treadle.planning.finetune import finetune_recipe
 from treadle.training.run import train
 
 TEXT = list(b"the cat")

@@ -6,7 +6,7 @@ import pytest
 
 from support.tiny import tiny_recipe
 from treadle.run_folder import RunFolder
-from treadle.training import benchmark_hook
+from treadle.training.hooks import benchmarks as benchmark_hook
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ from tokenizers import Regex, models, pre_tokenizers
 
 from support.models import STRETCHED, edit_json, small_bpe, write_tiny_model
 from treadle.errors import InputError
-from treadle.exporters.export import export
-from treadle.exporters.gguf_blocks import MOST_LEVELS, pack_few_level, recover_grid
-from treadle.model.stored import find_model
+from treadle.formats.export import export
+from treadle.formats.find import find_model
+from treadle.formats.gguf.blocks import MOST_LEVELS, pack_few_level, recover_grid
 
 WIDE = {"width": 256, "head_dim": 64, "ffn": 256, "layers": 1}
 

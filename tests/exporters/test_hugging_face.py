@@ -20,11 +20,11 @@ from support.models import (
     write_tiny_model,
 )
 from treadle.errors import InputError
-from treadle.exporters.export import export
-from treadle.exporters.hugging_face import write_model
-from treadle.exporters.verification import SAMPLE_TEXT
-from treadle.exporters.verify_hugging_face import verify_folder
-from treadle.model.stored import find_model
+from treadle.formats.export import export
+from treadle.formats.find import find_model
+from treadle.formats.hugging_face.verify import verify_folder
+from treadle.formats.hugging_face.writer import write_model
+from treadle.formats.verification import SAMPLE_TEXT
 from treadle.text.chat import ensure_chat_template
 
 CHATML = (

@@ -16,8 +16,8 @@ from support.models import (
 from support.tiny import write_corpus
 from support.tokenizer_folders import CHATML, qwen, write_tokenizer
 from treadle.errors import InputError
-from treadle.exporters.export import export
-from treadle.exporters.verification import SAMPLE_TEXT
+from treadle.formats.export import export
+from treadle.formats.verification import SAMPLE_TEXT
 from treadle.text.tokenizer import load_tokenizer
 
 TEMPLATES = {"default": CHATML, "rag": "{{ documents }}"}

@@ -13,10 +13,10 @@ from support.models import (
     verified_gguf,
     write_tiny_model,
 )
-from treadle.exporters import gguf_file
-from treadle.exporters.export import export
-from treadle.exporters.verification import SAMPLE_TEXT
-from treadle.model.loading import load
+from treadle.formats.export import export
+from treadle.formats.gguf import writer as gguf_file
+from treadle.formats.verification import SAMPLE_TEXT
+from treadle.inference.loading import load
 from treadle.text.bpe import learn_bpe
 from treadle.text.byte_level import LLAMA3_PATTERN
 from treadle.text.chat import prompt_ids

@@ -5,7 +5,7 @@ import pytest
 from support.models import llama_cpp, need_llama_cpp, write_tiny_model
 from support.questions import LLAMA_STYLE, chat, chat_tokenizer
 from support.tokenizer_folders import CHATML, SIZE, declared, pieces, write_tokenizer
-from treadle.exporters.export import export
+from treadle.formats.export import export
 from treadle.text.tokenizer import load_tokenizer
 
 pytestmark = pytest.mark.external

@@ -5,8 +5,8 @@ import pytest
 
 from support.models import write_tiny_model
 from treadle.errors import InputError
-from treadle.exporters import ownership
-from treadle.exporters.export import export
+from treadle.formats import ownership
+from treadle.formats.export import export
 
 both_formats = pytest.mark.parametrize("format", ["hf", "gguf"])
 

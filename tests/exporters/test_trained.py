@@ -18,9 +18,9 @@ from support.models import (
 from support.paths import reference
 from support.tiny import tiny_recipe
 from treadle.errors import CheckpointError, InputError
-from treadle.exporters.export import export
-from treadle.exporters.verification import SAMPLE_TEXT
-from treadle.model.stored import find_model
+from treadle.formats.export import export
+from treadle.formats.find import find_model
+from treadle.formats.verification import SAMPLE_TEXT
 from treadle.recipe.schema import Recipe
 from treadle.run_folder import RunFolder
 from treadle.text.bpe import learn_bpe

@@ -15,10 +15,10 @@ from treadle.data.batches import lay_out
 from treadle.data.examples import reading
 from treadle.data.examples.source import open_all_examples
 from treadle.data.rows import IGNORED
-from treadle.model.loading import load
+from treadle.inference.loading import load
+from treadle.planning.finetune import finetune_recipe
 from treadle.recipe.schema import Recipe
 from treadle.text.chat import chat_format, prompt_ids
-from treadle.training.finetune import finetune_recipe
 from treadle.training.run import train
 
 QUICK = ["train.precision=fp32", "logging.report=false", "logging.samples=0"]
@@ -241,7 +241,7 @@ def test_a_dataset_with_configurations_and_splits(base, tmp_path, monkeypatch):
             )
         card.append({"config_name": config, "data_files": files})
     (folder / "README.md").write_text(f"---\nconfigs: {json.dumps(card)}\n---\n")
-    monkeypatch.setattr("treadle.training.finetune.is_hub_id", lambda name: True)
+    monkeypatch.setattr("treadle.planning.finetune.is_hub_id", lambda name: True)
     keys = {"config": "all", "limit": 8}
     data = finetune_recipe(str(base), "sums", ["data.test.split=test"], keys).data
     counts = [len(reading.read_examples(s).examples) for s in (data.sources["examples"], data.test)]

@@ -7,8 +7,8 @@ from support.questions import chat_tokenizer, write_csv, write_model
 from treadle.data.examples.drills import Drills
 from treadle.data.examples.source import open_examples
 from treadle.data.rows import IGNORED, Row
+from treadle.planning.finetune import finetune_recipe
 from treadle.recipe.data import Data
-from treadle.training.finetune import finetune_recipe
 
 TOKENIZER = chat_tokenizer(None)
 END = TOKENIZER.eos_id

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 from support.questions import PAIRS, chat, write_csv, write_jsonl
 from treadle.data.examples.reading import holds_examples, read_examples
-from treadle.data.tables.cells import trim
-from treadle.data.tables.records import read_table
 from treadle.errors import InputError
 from treadle.recipe.data import SourceSpec
+from treadle.tables.cells import trim
+from treadle.tables.records import read_table
 
 CLEAN = [chat(*pair) for pair in PAIRS]
 OBJECTS = [{"question": question, "answer": answer} for question, answer in PAIRS]

@@ -8,12 +8,12 @@ import pytest
 from support.imports import offline_wandb, original
 from support.paths import ROOT
 from support.questions import LLAMA_STYLE, write_model
-from treadle.campaign.definition import Campaign
+from treadle.campaign.grid.definition import Campaign
 from treadle.cli.main import main
 from treadle.mixture.definition import Search
+from treadle.planning.resolve import with_shape
 from treadle.recipe.schema import Recipe, is_under
 from treadle.recipe.yaml_files import dump_yaml, read_yaml
-from treadle.training.resolve import with_shape
 
 EXAMPLES = ROOT / "examples"
 FOLDERS = {

@@ -15,7 +15,7 @@ from support.imports import (
     original,
     write_config,
 )
-from treadle.campaign.definition import Campaign
+from treadle.campaign.grid.definition import Campaign
 from treadle.errors import InputError
 from treadle.importers.detect import read_recipe
 from treadle.mixture.definition import Search

@@ -22,7 +22,7 @@ def no_hub(monkeypatch):
     def refuse(hub_id, *_):
         raise InputError(f"{hub_id} is gated")
 
-    monkeypatch.setattr("treadle.model.stored.snapshot", refuse)
+    monkeypatch.setattr("treadle.formats.find.snapshot", refuse)
 
 
 @pytest.mark.usefixtures("no_hub")

@@ -70,8 +70,8 @@ def test_search(cli, tmp_path):
 
 
 def test_campaigns(cli, tmp_path):
-    from treadle.campaign.definition import Campaign
-    from treadle.training.resolve import count_steps
+    from treadle.campaign.grid.definition import Campaign
+    from treadle.planning.resolve import count_steps
 
     cli("import", original("campaign"), "--out", tmp_path)
     for name, recorded in json.loads(original("campaign").read_text())["campaigns"].items():

@@ -12,7 +12,7 @@ from support.paths import reference
 from support.questions import QWEN_STYLE, sums, write_csv, write_model
 from support.slurm import wait_until
 from support.tiny import write_corpus
-from treadle.data.megatron import write_index
+from treadle.data.tokens.megatron import write_index
 from treadle.importers.detect import read_recipe
 from treadle.recipe.schema import Recipe
 from treadle.recipe.yaml_files import read_yaml
@@ -185,8 +185,8 @@ def trainer_run(folder, base, arguments, rows, *, bf16):
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 2e-2)])
 def test_fine_tuning_matches_the_trainer(cli, tmp_path, base, precision, tolerance):
-    from treadle.data.stream import Stream
-    from treadle.training.preflight import preflight
+    from treadle.data.order.stream import Stream
+    from treadle.planning.preflight import preflight
 
     overrides = [
         f"model.from={base}",

@@ -13,8 +13,8 @@ import psutil
 import pytest
 
 from support.slurm import wait_until
+from treadle.checkpoint.reader import open_checkpoint
 from treadle.launch import local
-from treadle.model.checkpoint_files import open_checkpoint
 from treadle.run_folder import RunFolder
 
 SHARDED = "parallel.shard=2"

@@ -9,7 +9,7 @@ import pytest
 
 from support.campaigns import tiny_campaign
 from support.slurm import wait_until
-from treadle.campaign import runner
+from treadle.campaign.trials import runner
 from treadle.errors import InputError
 from treadle.launch.slurm.client import QueuedJob, call
 from treadle.launch.slurm.job import Job, job_folder
@@ -18,8 +18,8 @@ from treadle.launch.slurm.options import SlurmOptions
 from treadle.launch.slurm.script import render_script
 from treadle.launch.slurm.submission import cancel, poll, submit
 from treadle.launch.slurm.training import training_job
+from treadle.planning.resolve import resolve_offline
 from treadle.recipe.schema import Recipe
-from treadle.training.resolve import resolve_offline
 
 LLAMA_8B = {"width": 4096, "layers": 32, "heads": 32, "kv_heads": 8, "ffn": 14336}
 LLAMA_8B |= {"vocab_size": 128256, "tie_embeddings": False}

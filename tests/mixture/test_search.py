@@ -12,15 +12,15 @@ from support.campaigns import tiny_campaign
 from support.domains import write_examples, write_jsonl
 from support.megatron import indexed_dataset
 from support.searches import ALPHABETS, documents, write_search
-from treadle.campaign.runner import Runner
-from treadle.campaign.trials import TrialResult
+from treadle.campaign.trials.runner import Runner
+from treadle.campaign.trials.trial import TrialResult
 from treadle.mixture import analysis
 from treadle.mixture.definition import Search, Target
 from treadle.mixture.preparation import set_up
 from treadle.mixture.targets import costs
+from treadle.planning.preflight import preflight
 from treadle.recipe.schema import Recipe
 from treadle.recipe.yaml_files import read_yaml
-from treadle.training.preflight import preflight
 
 
 def test_a_whole_search_which_is_interrupted_and_loses_a_proxy(cli, tmp_path, monkeypatch):

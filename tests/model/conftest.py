@@ -4,7 +4,7 @@ import shutil
 import pytest
 import torch
 
-from treadle.model.cpu import native
+from treadle.kernels.cpu import native
 
 
 @pytest.fixture(scope="module")

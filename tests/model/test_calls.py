@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from treadle.model.cpu.calls import call, queued
+from treadle.kernels.cpu.calls import call, queued
 
 
 def test_calls_keep_their_order_and_wait_for_the_outermost_queue():

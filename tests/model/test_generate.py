@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.models import write_tiny_model
+from treadle.inference.loading import load, text_pieces
 from treadle.model.generate import Sampling
-from treadle.model.loading import load, text_pieces
 from treadle.text.tokenizer import load_tokenizer
 
 PROMPTS = [[5, 9, 200], [7], list(range(40, 70)), [1, 2, 3, 4, 5, 6]]

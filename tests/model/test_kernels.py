@@ -7,22 +7,22 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from treadle.kernels.cpu import rows
+from treadle.kernels.cpu.block_products import OwnProducts, Products
+from treadle.kernels.cpu.blocked_attention import blocked_attend, first_keys_mask
+from treadle.kernels.cpu.linears import mixed_linear, onednn_linear, own_linear
+from treadle.kernels.cpu.trials import fastest_kernels
+from treadle.kernels.selection import Kernels
 from treadle.model.attention import attend
 from treadle.model.build import build_model
-from treadle.model.cpu import rows
-from treadle.model.cpu.block_products import OwnProducts, Products
-from treadle.model.cpu.blocked_attention import blocked_attend, first_keys_mask
-from treadle.model.cpu.linears import mixed_linear, onednn_linear, own_linear
 from treadle.model.decoder import Decoder
 from treadle.model.init import RandomWeights
-from treadle.model.kernels import Kernels
 from treadle.model.layers import linear
 from treadle.model.loss import Targets
 from treadle.model.masks import dense_mask
 from treadle.parallel.gossip import pack_workers
 from treadle.recipe.data import Data
 from treadle.recipe.model import Init, Model
-from treadle.training.tuning import fastest_kernels
 
 HEAD_DIM = 16
 FUSED = Kernels(blocked_attention=True, fused=True)
@@ -269,7 +269,7 @@ def test_a_second_backward_pass_through_a_fused_block_is_refused(gcc):
     ],
 )
 def test_a_library_must_win_its_trial_clearly(gcc, monkeypatch, tmp_path, seconds, chosen):
-    monkeypatch.setattr("treadle.training.tuning._seconds", lambda each, _: seconds.get(each, 1))
+    monkeypatch.setattr("treadle.kernels.cpu.trials._seconds", lambda each, _: seconds.get(each, 1))
     shape = Model(width=128, layers=1, heads=2).shape(64)
     data = Data(seq_len=32, sources={"text": "unread.txt"}, cache_dir=str(tmp_path))
     assert fastest_kernels(shape, data, 2, torch.float32) == chosen

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from treadle.model.cpu.matmul import add_product, multiplies, own_matmul, unrounded_matmul
+from treadle.kernels.cpu.matmul import add_product, multiplies, own_matmul, unrounded_matmul
 
 # Around the edges of a patch, a band, a layer and a block.
 sizes = st.one_of(st.integers(0, 70), st.sampled_from([128, 191, 320, 321, 577, 641, 1100]))

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from support.models import edit_json, our_logits, random_tensor
 from treadle.errors import InputError
-from treadle.model.stored import find_model
+from treadle.formats.find import find_model
 from treadle.text.tokenizer import load_tokenizer
 
 PARAMS = {"dim": 32, "n_layers": 1, "n_heads": 4, "n_kv_heads": 2, "multiple_of": 16}

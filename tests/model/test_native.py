@@ -7,8 +7,8 @@ import subprocess
 import pytest
 import torch
 
-from treadle.model.cpu import native
-from treadle.model.kernels import Kernels
+from treadle.kernels.cpu import native
+from treadle.kernels.selection import Kernels
 
 # One for each set of the sources' conditions.
 PROCESSORS = ["x86-64", "sandybridge", "haswell", "skylake-avx512", "cooperlake", "sapphirerapids"]
@@ -31,7 +31,7 @@ def test_a_failed_build_is_told_once_with_its_first_error(
     for name in ("matmul.cpp", "rows.cpp"):
         (tmp_path / name).write_text("int x = undeclared;\n" + "int y = also_missing;\n" * 9)
     monkeypatch.setattr(native, "_FOLDER", tmp_path)
-    monkeypatch.setattr("treadle.model.kernels._told_of_failure", False)
+    monkeypatch.setattr("treadle.kernels.selection._told_of_failure", False)
     for kernels in (Kernels(own_products=True), Kernels(fused=True)):
         assert not kernels.are_available(torch.float32, 64)
     (line,) = capsys.readouterr().err.splitlines()

@@ -15,7 +15,7 @@ from support.models import (
     write_tiny_model,
 )
 from treadle.errors import InputError
-from treadle.model.stored import find_model
+from treadle.formats.find import find_model
 
 UP = "model.layers.1.mlp.up_proj.weight"
 EMBEDDING = "model.embed_tokens.weight"
@@ -64,7 +64,7 @@ def test_a_slice_is_read_in_its_stored_type(tmp_path):
 
 def test_finding_and_fetching_do_without_torch(folder):
     code = (
-        "import sys; from treadle.model.stored import find_model;"
+        "import sys; from treadle.formats.find import find_model;"
         "find_model(sys.argv[1]).fetch(); sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code, folder], check=False).returncode == 0

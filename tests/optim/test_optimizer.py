@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from treadle.model.decoder import Decoder
-from treadle.model.steps import Controls
+from treadle.model.steps import StepSettings
 from treadle.optim.optimizer import Optimizer, total_norm
-from treadle.parallel.layout import Layout
+from treadle.parallel.layout import DeviceLayout
 from treadle.parallel.sharding import locate_parts
 from treadle.recipe import training
 from treadle.recipe.model import Model
@@ -27,10 +27,10 @@ def test_only_the_chosen_parameters_decay(name, kind, marks):
     for parameter in model.parameters():
         parameter.data.fill_(1)
         parameter.grad = torch.zeros_like(parameter)
-    parts = locate_parts(model, shape.tensors(), Layout(), 0)
+    parts = locate_parts(model, shape.tensors(), DeviceLayout(), 0)
     optimizer = Optimizer(parts, training.Optimizer(name=name, decayed=[kind], momentum=0.9))
     optimizer.update(
-        Controls(1, lr=0.5, weight_decay=0.5, float8=False, consensus=1), torch.tensor(1.0)
+        StepSettings(1, lr=0.5, weight_decay=0.5, float8=False, consensus=1), torch.tensor(1.0)
     )
     values = {part.name: part.weight.unique().item() for part in parts}
     assert values == {name: 0.75 if marks in name else 1 for name in shape.tensors()}

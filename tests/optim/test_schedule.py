@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from treadle import Recipe, RecipeError
-from treadle.optim.schedule import Timeline
+from treadle.optim.timeline import Timeline
 
 
 def timeline(steps, lr, schedule, **sections):

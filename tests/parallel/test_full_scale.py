@@ -23,15 +23,15 @@ def one_step():
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     from treadle import Recipe
-    from treadle.model.kernels import Kernels
+    from treadle.kernels.selection import Kernels
     from treadle.model.loss import Targets
-    from treadle.optim.schedule import Timeline
+    from treadle.optim.timeline import Timeline
     from treadle.parallel import sharding
-    from treadle.parallel.layout import Layout
+    from treadle.parallel.layout import DeviceLayout
     from treadle.parallel.world import World
     from treadle.training.assembly import build_worker
-    from treadle.training.choices import Choices
-    from treadle.training.feed import Pass, Work
+    from treadle.training.choices import HardwarePlan
+    from treadle.training.feed import MicroBatch, StepBatch
 
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=512)
     model = {"width": 4096, "layers": 32, "heads": 32, "kv_heads": 8, "ffn": 14336}
@@ -43,16 +43,18 @@ def one_step():
     }
     recipe, layout, world = (
         Recipe.from_dict(values),
-        Layout(shard=512),
+        DeviceLayout(shard=512),
         World(torch.device("cpu"), size=512),
     )
     mesh = sharding.build_mesh(layout, world)  # A mesh holds real tensors of ranks.
     sharding.build_mesh = lambda *_: mesh
     with FakeTensorMode(allow_non_fake_inputs=True):
-        worker = build_worker(recipe, Choices(layout, "bf16", 4, False, Kernels()), world)
+        worker = build_worker(recipe, HardwarePlan(layout, "bf16", 4, False, Kernels()), world)
         tokens = torch.zeros(4, 4096, dtype=torch.long)
         targets = Targets(torch.arange(4 * 4096), tokens.flatten(), (4 * 4096,), (1.0,))
-        losses = worker.accumulate(Work([Pass(tokens, tokens, targets)], (1e-4,), 512 * 4 * 4096))
+        losses = worker.accumulate(
+            StepBatch([MicroBatch(tokens, tokens, targets)], (1e-4,), 512 * 4 * 4096)
+        )
         with_gradient = sum(part.grad.shape == part.weight.shape for part in worker.parts)
         worker.update(Timeline(recipe, 10).at(1), losses)
         held = sum(part.weight.numel() for part in worker.parts)

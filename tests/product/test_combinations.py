@@ -13,8 +13,8 @@ from support.paths import ROOT
 from support.questions import sums, write_csv
 from support.runs import assert_identical, metrics, tensors, train_on_ranks
 from support.tiny import tiny_recipe, write_corpus
+from treadle.planning.preflight import preflight
 from treadle.run_folder import RunFolder
-from treadle.training.preflight import preflight
 
 pytestmark = pytest.mark.xdist_group("combinations")
 

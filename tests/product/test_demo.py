@@ -35,7 +35,7 @@ def test_the_demo_runs_from_a_wheel(tmp_path):
     run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
     (wheel,) = tmp_path.glob("*.whl")
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", wheel)
-    for name in ("py.typed", "model/cpu/attention.cpp", "model/cpu/products.h"):
+    for name in ("py.typed", "kernels/cpu/attention.cpp", "kernels/cpu/products.h"):
         assert (tmp_path / "site/treadle" / name).exists()
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
     assert "site" in run(sys.executable, "-c", "import treadle; print(treadle.__file__)", **outside)

@@ -24,7 +24,7 @@ from support.questions import QWEN_STYLE, sums, write_csv, write_jsonl, write_mo
 from support.runs import metrics
 from support.searches import write_search
 from support.tiny import tiny_recipe, write_corpus
-from treadle.campaign.definition import Campaign
+from treadle.campaign.grid.definition import Campaign
 from treadle.cli.main import build_app
 from treadle.importers.changes import RELOCATE, WAIVE
 from treadle.mixture.definition import Search

@@ -10,11 +10,11 @@ import torch
 
 import treadle
 from support.tiny import tiny_recipe
+from treadle.devices import gpus
 from treadle.doctor.fast_paths import FastPath
 from treadle.doctor.machine import describe_machine
 from treadle.doctor.trial import try_path
-from treadle.model import gpus
-from treadle.model.kernels import Kernels
+from treadle.kernels.selection import Kernels
 
 FUSED = Kernels(blocked_attention=True, fused=True)
 
@@ -28,7 +28,7 @@ def test_a_right_path_agrees(precision):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_kernel_that_ignores_the_mask_is_caught(monkeypatch, precision):
-    monkeypatch.setattr("treadle.model.cpu.blocked_attention.first_keys", lambda _: None)
+    monkeypatch.setattr("treadle.kernels.cpu.blocked_attention.first_keys", lambda _: None)
     assert try_path(FastPath("fused", "cpu", precision, FUSED)).status == "differs"
 
 
@@ -36,8 +36,8 @@ def test_a_kernel_that_ignores_the_mask_is_caught(monkeypatch, precision):
 def test_the_command_names_a_wrong_path_and_one_that_crashes(tmp_path):
     package = shutil.copytree(Path(treadle.__file__).parent, tmp_path / "treadle")
     spoiled = {
-        "model/cpu/rows.py": ("totals[:, 0], totals[:, 1]", "totals[:, 0], totals[:, 1] * 1.01"),
-        "model/kernels.py": ("is_mixed = self.plain", "__import__('os').abort(), self.plain"),
+        "kernels/cpu/rows.py": ("totals[:, 0], totals[:, 1]", "totals[:, 0], totals[:, 1] * 1.01"),
+        "kernels/selection.py": ("is_mixed = self.plain", "__import__('os').abort(), self.plain"),
     }
     for name, (right, wrong) in spoiled.items():
         source = (package / name).read_text()

@@ -15,8 +15,8 @@ from support.runs import metrics
 from support.tiny import tiny_recipe, write_corpus
 from treadle.evals.evaluate import evaluate
 from treadle.mixture.clustering.embedding import Embedder
+from treadle.planning.finetune import finetune_recipe
 from treadle.reports.curves import PROBE_FOLDER
-from treadle.training.finetune import finetune_recipe
 
 pytestmark = pytest.mark.gpu
 DEVICES = {

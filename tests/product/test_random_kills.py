@@ -19,7 +19,7 @@ from support.forks import fork_command
 from support.searches import write_search
 from support.tiny import tiny_recipe, write_corpus
 from treadle.campaign.audit import audit_campaign
-from treadle.campaign.folder import CampaignFolder
+from treadle.campaign.trials.folder import CampaignFolder
 from treadle.files import file_sha256
 from treadle.run_folder import RunFolder
 

@@ -8,7 +8,7 @@ import pytest
 import treadle
 from support.runs import metrics
 from support.stored import ARCHIVES, LONGER_CAMPAIGN, VERSIONS, unpack
-from treadle.campaign.folder import CampaignFolder
+from treadle.campaign.trials.folder import CampaignFolder
 
 
 @pytest.fixture(params=ARCHIVES, ids=lambda archive: archive.name)

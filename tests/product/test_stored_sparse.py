@@ -11,7 +11,7 @@ import pytest
 from support.runs import metrics
 from support.stored import unpack
 from support.stored_sparse import ARCHIVE, CAMPAIGN, FINISHED, RUNS, SEARCH
-from treadle.campaign.folder import CampaignFolder
+from treadle.campaign.trials.folder import CampaignFolder
 from treadle.reports.run_data import read_runs
 
 

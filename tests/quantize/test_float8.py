@@ -4,8 +4,8 @@ import torch
 import treadle
 from support.runs import metrics
 from support.tiny import tiny_recipe
-from treadle.quantize.float8 import float8_multiply
 from treadle.recipe.features import Float8
+from treadle.transforms.float8 import float8_multiply
 
 
 def products(multiply, rows=64, inputs=64, outputs=64):

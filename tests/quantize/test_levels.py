@@ -8,14 +8,16 @@ from hypothesis import strategies as st
 import treadle
 from support.runs import metrics, tensors
 from support.tiny import tiny_recipe
-from treadle.model.parts import Part
-from treadle.quantize.levels import FewLevels, default_step_factor
+from treadle.parallel.slices import ParameterSlice
 from treadle.recipe.features import Quantize
+from treadle.transforms.levels import FewLevels, default_step_factor
 
 
 def quantized(matrices, **settings):
     parts = [
-        Part(f"model.layers.0.{name}.weight", torch.nn.Parameter(m.clone()), tuple(m.shape), (0, 0))
+        ParameterSlice(
+            f"model.layers.0.{name}.weight", torch.nn.Parameter(m.clone()), tuple(m.shape), (0, 0)
+        )
         for name, m in matrices.items()
     ]
     levels = FewLevels(parts, Quantize(**settings))

@@ -10,12 +10,12 @@ from pydantic import Field
 from treadle import Recipe, RecipeError
 from treadle.files import json_sha256
 from treadle.importers.detect import read_recipe
-from treadle.recipe.fields import Section
-from treadle.recipe.marks import EDITION, Added, Changed, Role, deciding_keys
+from treadle.planning.resolve import resolve
 from treadle.recipe.migration import stored_identity
 from treadle.recipe.schema import with_edition
 from treadle.recipe.validation import validate
-from treadle.training.resolve import resolve
+from treadle.sections.fields import Section
+from treadle.sections.marks import EDITION, Added, Changed, Role, deciding_keys
 
 # Recipes that use every section, with their hashes, and a saved recipe: from the first edition.
 FIRST = json.loads((Path(__file__).parent / "first_edition.json").read_text())

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 
 from support.paths import ROOT
 from treadle import Recipe, RecipeError
-from treadle.recipe.fields import parse_count
 from treadle.recipe.overrides import apply_overrides
 from treadle.recipe.reference import reference
 from treadle.recipe.starters import starter_recipes
 from treadle.recipe.validation import dotted_keys
 from treadle.recipe.yaml_files import parse_yaml
+from treadle.sections.fields import parse_count
 
 SMALLEST = "model: {width: 64, layers: 2}\ndata:\n  sources:\n    text: données\n"
 

@@ -10,7 +10,7 @@ import treadle
 from support import questions
 from support.evals import hellaswag_rows, write_rows
 from support.tiny import tiny_recipe, write_corpus
-from treadle.exporters.hugging_face import write_model
+from treadle.formats.hugging_face.writer import write_model
 from treadle.model.init import RandomWeights
 from treadle.recipe.model import Model
 from treadle.run_folder import RunFolder

@@ -10,11 +10,11 @@ import treadle
 from support.paths import ROOT
 from support.tiny import write_corpus
 from treadle.parallel.world import World
+from treadle.planning.preflight import preflight
 from treadle.training.assembly import build_worker
 from treadle.training.choices import choose
 from treadle.training.feed import Feed, Packing
 from treadle.training.loop import run_steps
-from treadle.training.preflight import preflight
 from treadle.training.restore import first_position
 
 RANKS = 512

@@ -6,12 +6,12 @@ import random
 import torch
 
 from support.tiny import WORDS, tiny_recipe
-from treadle.exporters.hugging_face import write_model
+from treadle.formats.hugging_face.writer import write_model
 from treadle.model.init import RandomWeights
 from treadle.recipe.model import Init, Model
 from treadle.run_folder import RunFolder
 from treadle.text.tokenizer import load_tokenizer
-from treadle.training.hooks import RunInfo, StepReport
+from treadle.training.hooks.base import RunInfo, StepReport
 
 SHAPE = Model(width=32, layers=2, heads=4, kv_heads=2, ffn=64).shape(vocab_size=257)
 

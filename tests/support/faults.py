@@ -12,7 +12,7 @@ from pathlib import Path
 
 import treadle
 import treadle.training.attempt
-from treadle.model.checkpoint_files import open_checkpoint
+from treadle.checkpoint.reader import open_checkpoint
 from treadle.run_folder import RunFolder
 
 CHANGES = ("os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.truncate")

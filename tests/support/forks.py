@@ -5,7 +5,7 @@ import os
 import sys
 
 from treadle.cli.main import main
-from treadle.data import parts
+from treadle.data.preparing import input_groups as parts
 
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(

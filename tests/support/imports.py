@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from support.paths import reference
 from treadle.importers.detect import read_recipe
-from treadle.optim.schedule import Timeline
+from treadle.optim.timeline import Timeline
 from treadle.recipe.overrides import apply_overrides
 from treadle.recipe.yaml_files import dump_yaml
 

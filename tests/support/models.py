@@ -8,10 +8,10 @@ import subprocess
 import pytest
 import torch
 
-from treadle.exporters.export import export
-from treadle.exporters.hugging_face import write_model
-from treadle.exporters.verification import SAMPLE_TEXT
-from treadle.model.loading import load
+from treadle.formats.export import export
+from treadle.formats.hugging_face.writer import write_model
+from treadle.formats.verification import SAMPLE_TEXT
+from treadle.inference.loading import load
 from treadle.recipe.model import Shape
 from treadle.text.bpe import learn_bpe
 from treadle.text.tokenizer import load_tokenizer

@@ -5,13 +5,13 @@ import inspect
 from typing import Literal, get_args, get_origin
 
 import treadle
-from treadle.campaign.definition import Campaign
+from treadle.campaign.grid.definition import Campaign
 from treadle.cli.main import build_app
+from treadle.inference.loading import LoadedModel
 from treadle.mixture.definition import Search
-from treadle.model.loading import LoadedModel
 from treadle.recipe.validation import inner_section
 from treadle.run_folder import Result
-from treadle.training.hooks import RunInfo, StepReport
+from treadle.training.hooks.base import RunInfo, StepReport
 
 
 def commands(app=None, words=()):

@@ -88,7 +88,7 @@ def chat_tokenizer(template, base="bytes"):
 
 def write_model(folder, template=None):
     """A random two-layer model in Hugging Face's format, whose padding token is its EOS."""
-    from treadle.exporters import hugging_face
+    from treadle.formats.hugging_face import writer as hugging_face
     from treadle.model.init import RandomWeights
     from treadle.recipe.model import Model
 

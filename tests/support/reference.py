@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from treadle.data.stream import Stream
+from treadle.data.order.stream import Stream
 from treadle.model.init import RandomWeights
-from treadle.training.preflight import preflight
+from treadle.planning.preflight import preflight
 
 
 class Reference:

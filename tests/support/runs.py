@@ -8,7 +8,7 @@ import sys
 
 import torch
 
-from treadle.model.checkpoint_files import open_checkpoint
+from treadle.checkpoint.reader import open_checkpoint
 from treadle.run_folder import RunFolder
 
 

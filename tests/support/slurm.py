@@ -165,5 +165,5 @@ def _brisk_polls(request):
     """Nobody shares the test cluster's controller."""
     with pytest.MonkeyPatch.context() as patch:
         if "slurm_cluster" in request.fixturenames:
-            patch.setattr("treadle.campaign.runner._SLURM_CYCLE_SECONDS", (1, 5))
+            patch.setattr("treadle.campaign.trials.runner._SLURM_CYCLE_SECONDS", (1, 5))
         yield

@@ -18,15 +18,16 @@ from support.paths import ROOT
 from support.questions import sums, write_csv
 from support.runs import metrics, train_on_ranks
 from support.tiny import write_corpus
-from treadle.campaign import folder as campaign_folder
+from treadle.campaign.trials import folder as campaign_folder
+from treadle.checkpoint.reader import CHECKPOINT_FORMAT
 from treadle.cli.main import main
-from treadle.data import manifest, stream
+from treadle.data.order import stream
+from treadle.data.tokens import manifest
 from treadle.mixture import outputs
-from treadle.model.checkpoint_files import CHECKPOINT_FORMAT
+from treadle.planning.preflight import preflight
 from treadle.recipe.schema import Recipe
 from treadle.reports.scores import SCORES_FORMAT
 from treadle.run_folder import RESULT_FORMAT
-from treadle.training.preflight import preflight
 
 FOLDER = ROOT / "tests/product/stored"
 ARCHIVES = sorted(FOLDER.glob("*.tar.xz"))

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.corpora import BYTES, prose
-from treadle.data.passages import cut_document
-from treadle.data.shard_writer import Encoder
+from treadle.data.preparing.passages import cut_document
+from treadle.data.preparing.shard_writer import Encoder
 from treadle.errors import InputError
 from treadle.text.bpe import learn_bpe
 from treadle.text.byte_level import LLAMA3_PATTERN, spell

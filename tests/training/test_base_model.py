@@ -8,9 +8,9 @@ import pytest
 import treadle
 from support.runs import assert_identical
 from support.tiny import tiny_recipe
+from treadle.checkpoint import reader as checkpoint_files
 from treadle.errors import InputError
-from treadle.model import checkpoint_files
-from treadle.model.stored import find_model
+from treadle.formats.find import find_model
 from treadle.run_folder import RunFolder
 
 

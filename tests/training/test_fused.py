@@ -11,8 +11,8 @@ import torch
 import treadle
 from support.runs import assert_identical, metrics
 from support.tiny import tiny_recipe
-from treadle.model.kernels import Kernels
-from treadle.training.heap import keep_freed_memory, return_freed_memory
+from treadle.kernels.cpu.heap import keep_freed_memory, return_freed_memory
+from treadle.kernels.selection import Kernels
 
 pytestmark = pytest.mark.skipif(
     platform.libc_ver()[0] != "glibc" or not shutil.which("g++"), reason="needs GCC and glibc"

@@ -8,7 +8,7 @@ from support.runs import metrics, train_on_ranks
 from support.tiny import tiny_recipe
 from treadle.model.attention import attend
 from treadle.model.masks import block_mask, dense_mask
-from treadle.training.plan import plan
+from treadle.planning.plan import plan
 
 pytestmark = pytest.mark.gpu
 SHAPE = {"model": {"width": 128, "layers": 2, "heads": 4, "kv_heads": 2}, "data.seq_len": 256}

@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-from treadle.training.host_memory import host_memory_bytes
+from treadle.host_memory import host_memory_bytes
 
 
 @pytest.mark.parametrize(

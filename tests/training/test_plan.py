@@ -8,8 +8,8 @@ import pytest
 from support import peak_memory
 from support.tiny import tiny_recipe
 from treadle import Recipe, RecipeError
-from treadle.parallel.layout import Layout, choose_layout
-from treadle.training.plan import plan
+from treadle.parallel.layout import DeviceLayout, choose_layout
+from treadle.planning.plan import plan
 
 ABSENT = {"tokenizer": "./absent", "data": {"sources": {"web": "absent"}}}
 SMALL = {"width": 320, "layers": 8, "ffn": 896, "vocab_size": 32000}
@@ -64,12 +64,12 @@ def test_a_cpu_is_not_timed_as_a_gpu(tmp_path):
 
 def test_the_default_layout_shards_no_further_than_memory_demands():
     small = Recipe.from_dict(ABSENT | {"model": SMALL})
-    assert choose_layout(small, 16, 8, 80e9) == Layout(replicate=16)
-    assert choose_layout(llama(), 512, 8, 80e9) == Layout(replicate=64, shard=8)
-    assert choose_layout(llama(), 512, 8, 24e9) == Layout(replicate=16, shard=32)
-    assert choose_layout(llama("parallel.tensor=2", "parallel.replicate=2"), 16, 8, 80e9) == Layout(
-        2, 4, 2
-    )
+    assert choose_layout(small, 16, 8, 80e9) == DeviceLayout(replicate=16)
+    assert choose_layout(llama(), 512, 8, 80e9) == DeviceLayout(replicate=64, shard=8)
+    assert choose_layout(llama(), 512, 8, 24e9) == DeviceLayout(replicate=16, shard=32)
+    assert choose_layout(
+        llama("parallel.tensor=2", "parallel.replicate=2"), 16, 8, 80e9
+    ) == DeviceLayout(2, 4, 2)
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import treadle
 from support.runs import assert_identical, metrics, tensors
 from support.tiny import tiny_recipe, write_corpus
 from treadle.errors import InputError
+from treadle.planning.resolve import resolve
 from treadle.run_folder import RunFolder
-from treadle.training.resolve import resolve
 
 FEATURES = {
     "plain": {},

@@ -14,13 +14,13 @@ import treadle
 from support.runs import assert_identical, tensors
 from support.tiny import tiny_recipe
 from treadle.run_folder import RunFolder
-from treadle.training.checkpointing import Checkpointer
+from treadle.training.hooks.checkpointing import Checkpointer
 
 OFTEN = {"checkpoint.every": 2, "checkpoint.keep": 1, "schedule.name": "cosine"}
 
 SLOW_RANK = """
 import json, sys, time, treadle
-from treadle.training import checkpoint_writer as writer
+from treadle.checkpoint import writer
 save_file, told = writer.save_file, []
 
 def slow(tensors, file):
@@ -61,7 +61,7 @@ def test_replicas_share_a_save_that_outlasts_the_timeout(tmp_path):
 
 def test_by_default_a_crash_costs_a_quarter_of_an_hour(tmp_path, monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: 60 * minutes)
-    monkeypatch.setattr("treadle.training.checkpointing.time", clock)
+    monkeypatch.setattr("treadle.training.hooks.checkpointing.time", clock)
     minutes, saved = 0, []
 
     class FourMinuteSteps(treadle.Hook):

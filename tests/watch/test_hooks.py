@@ -10,10 +10,10 @@ from support.evals import SHAPE, run_info, step_report
 from treadle.model.build import build_model
 from treadle.model.init import RandomWeights
 from treadle.recipe.model import Init
-from treadle.training.watch.pace import GarbageHook, SlownessHook
-from treadle.training.watch.probe import probe, statistics
-from treadle.training.watch.profiler import ProfilerHook
-from treadle.training.watch.utilisation import known_peak_flops, peak_flops
+from treadle.training.hooks.pace import GarbageHook, SlownessHook
+from treadle.training.hooks.probe import probe, statistics
+from treadle.training.hooks.profiler import ProfilerHook
+from treadle.training.hooks.utilisation import known_peak_flops, peak_flops
 
 
 def test_a_step_is_slow_against_the_usual_one_and_compiling_is_not(tmp_path, capsys):

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from support.evals import run_info
-from treadle.training.watch.progress import Progress
+from treadle.training.hooks.progress import Progress
 
 
 def record(step, **more):

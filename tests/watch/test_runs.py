@@ -13,8 +13,8 @@ from support.runs import train_on_ranks
 from support.tiny import tiny_recipe
 from treadle.errors import InputError
 from treadle.run_folder import RunFolder
+from treadle.training.hooks import trackers
 from treadle.training.run import train
-from treadle.training.watch import trackers
 
 
 def stopped_and_resumed(tmp_path, overrides):

@@ -1,13 +1,13 @@
 """Whether runs were scored on the same benchmark. No run's identity covers `eval.tasks`."""
 
-from treadle.campaign.folder import CampaignFolder, read_record
-from treadle.campaign.metric import Metric
+from treadle.campaign.grid.metric import Metric
+from treadle.campaign.trials.folder import CampaignFolder, read_record
 from treadle.data.inputs import expand_paths
 from treadle.errors import InputError
 from treadle.evals.tasks import task_labels
 from treadle.files import file_sha256, json_sha256
-from treadle.recipe.marks import deciding_keys
 from treadle.recipe.schema import Recipe
+from treadle.sections.marks import deciding_keys
 
 
 def benchmark_fingerprints(recipe: Recipe) -> dict[str, str]:

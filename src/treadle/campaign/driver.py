@@ -7,29 +7,29 @@ from functools import partial
 from pathlib import Path
 
 from treadle.campaign.benchmarks import require_same_benchmark
-from treadle.campaign.definition import Campaign
-from treadle.campaign.estimate import Cost, estimate
-from treadle.campaign.folder import Branch, CampaignFolder, Receipt, write_record
-from treadle.campaign.layout import Layout, lay_out
-from treadle.campaign.metric import TEST_LOSS, Metric
-from treadle.campaign.policies import Decision
-from treadle.campaign.progress import Progress
-from treadle.campaign.retention import expendable
-from treadle.campaign.runner import Runner, job_limit, open_runner
-from treadle.campaign.space import Point
-from treadle.campaign.stored_grid import StoredGrid
-from treadle.campaign.summary import ranking_record
-from treadle.campaign.trials import Checks, DataFacts, Trial
+from treadle.campaign.grid.definition import Campaign
+from treadle.campaign.grid.estimate import Cost, estimate
+from treadle.campaign.grid.layout import CampaignPlan, lay_out
+from treadle.campaign.grid.metric import TEST_LOSS, Metric
+from treadle.campaign.grid.policies import Decision
+from treadle.campaign.grid.progress import Progress
+from treadle.campaign.grid.retention import expendable
+from treadle.campaign.grid.space import Point
+from treadle.campaign.grid.stored_grid import StoredGrid
+from treadle.campaign.report.summary import ranking_record
+from treadle.campaign.trials.folder import Branch, CampaignFolder, Receipt, write_record
+from treadle.campaign.trials.runner import Runner, job_limit, open_runner
+from treadle.campaign.trials.trial import Checks, DataFacts, Trial
+from treadle.checkpoint.reader import delete_checkpoint
 from treadle.console import note
 from treadle.errors import InputError, RecipeError
 from treadle.files import remove_folder
 from treadle.launch.slurm.options import SlurmOptions
-from treadle.model.checkpoint_files import delete_checkpoint
 
 
 @dataclass(frozen=True)
 class DryRun:
-    layout: Layout
+    layout: CampaignPlan
     jobs: int
     costs: Mapping[str, tuple[Cost, Cost]]
     """By policy, for a campaign that starts from nothing."""
@@ -63,7 +63,7 @@ def run_campaign(campaign: Campaign, file: Path, out: Path, slurm: SlurmOptions 
 
 def _lay_out(
     campaign: Campaign, file: Path, folder: CampaignFolder | None
-) -> tuple[Layout, StoredGrid]:
+) -> tuple[CampaignPlan, StoredGrid]:
     if folder:
         campaign = campaign.in_edition(folder.edition(), campaign.base_recipe())
     # Until a run has a receipt, the user may still be mending the recipe.
@@ -77,7 +77,9 @@ def _lay_out(
     return layout, grid
 
 
-def _check_data(layout: Layout, grid: StoredGrid, folder: CampaignFolder, checks: Checks) -> None:
+def _check_data(
+    layout: CampaignPlan, grid: StoredGrid, folder: CampaignFolder, checks: Checks
+) -> None:
     space = layout.space
     longest = len(space.horizons) - 1
     recipes = [layout.recipe(Point(s, space.seeds[0], longest)) for s in range(len(space.settings))]
@@ -109,7 +111,7 @@ def _check_measured(metric: Metric, facts: DataFacts) -> None:
         raise RecipeError(f"metric: the validation sources are {', '.join(facts.validation)}.")
 
 
-def _pilot(layout: Layout) -> Point:
+def _pilot(layout: CampaignPlan) -> Point:
     space, wish = layout.space, layout.campaign.pilot
     middle = {key: values[(len(values) - 1) // 2] for key, values in space.grid.items()}
     settings = middle | (wish if isinstance(wish, dict) else {})
@@ -117,7 +119,7 @@ def _pilot(layout: Layout) -> Point:
 
 
 class _Driver:
-    def __init__(self, layout: Layout, grid: StoredGrid, runner: Runner) -> None:
+    def __init__(self, layout: CampaignPlan, grid: StoredGrid, runner: Runner) -> None:
         self._layout = layout
         self._grid = grid
         self._runner = runner

@@ -11,11 +11,17 @@ from typing import Any
 
 import psutil
 
-from treadle.campaign.attempts import Activity, History, observe, saved_step, unfinished_histories
-from treadle.campaign.folder import CampaignFolder
-from treadle.campaign.space import Point
-from treadle.campaign.stored_grid import StoredGrid
-from treadle.campaign.summary import Summary, summarise
+from treadle.campaign.grid.space import Point
+from treadle.campaign.grid.stored_grid import StoredGrid
+from treadle.campaign.report.summary import Summary, summarise
+from treadle.campaign.trials.attempts import (
+    Activity,
+    History,
+    observe,
+    saved_step,
+    unfinished_histories,
+)
+from treadle.campaign.trials.folder import CampaignFolder
 from treadle.console import warn
 from treadle.launch.slurm import submission
 from treadle.locks import is_locked

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from cyclopts import App
 
-from treadle.campaign.definition import Campaign, PolicyName
-from treadle.campaign.folder import CampaignFolder
-from treadle.campaign.policies import Policy
-from treadle.campaign.summary import Summary, summarise
+from treadle.campaign.grid.definition import Campaign, PolicyName
+from treadle.campaign.grid.policies import Policy
+from treadle.campaign.report.summary import Summary, summarise
+from treadle.campaign.trials.folder import CampaignFolder
 from treadle.cli.output import JsonFlag, show
 from treadle.cli.slurm_options import NO_SLURM, SlurmFlags, TrialNprocFlag
 from treadle.console import short_count
@@ -91,7 +91,7 @@ def report(
     out
         The page, or a folder for it. Default: the campaign's folder.
     """
-    from treadle.campaign.report import write_report
+    from treadle.campaign.report.page import write_report
 
     second = CampaignFolder.open(other) if other else None
     page, *tables = write_report(CampaignFolder.open(folder), second, out and out.expanduser())
@@ -149,8 +149,8 @@ def replay(
         Instead of the file's.
     """
     campaign = _load(file, overrides, policy=policy)
-    from treadle.campaign.layout import lay_out
-    from treadle.campaign.replay import replay as replay_table
+    from treadle.campaign.grid.layout import lay_out
+    from treadle.campaign.grid.replay import replay as replay_table
 
     layout = lay_out(campaign, file)
     layout.warn()
@@ -162,7 +162,7 @@ def replay(
 @app.command(show=False)
 def work(folder: Path, name: str | None = None, /) -> int:
     """What a campaign's jobs run: one trial, or those named on standard input."""
-    from treadle.campaign import worker
+    from treadle.campaign.trials import worker
 
     opened = CampaignFolder.open(folder)
     return worker.work(opened, name) if name else worker.serve(opened)
@@ -213,8 +213,8 @@ def _show_dry_run(
     campaign: Campaign, file: Path, out: Path | None, options: SlurmOptions | None, as_json: bool
 ) -> None:
     from treadle.campaign.driver import dry_run
-    from treadle.campaign.space import Point
-    from treadle.campaign.trials import Trial, trial_job
+    from treadle.campaign.grid.space import Point
+    from treadle.campaign.trials.trial import Trial, trial_job
 
     found = dry_run(campaign, file, out, options)
     space = found.layout.space

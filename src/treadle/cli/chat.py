@@ -50,9 +50,9 @@ def chat(
     revision
         The branch, tag or commit of a hub model.
     """
-    from treadle.model.conversation import Conversation
+    from treadle.inference.conversation import Conversation
+    from treadle.inference.loading import load
     from treadle.model.generate import Sampling
-    from treadle.model.loading import load
 
     sampling = Sampling(temperature, None, top_p, seed, repetition_penalty)
     loaded = load(model, device, precision, revision)

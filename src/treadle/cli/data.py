@@ -16,20 +16,20 @@ from treadle.cli.output import show as show_result
 from treadle.cli.slurm_options import NO_SLURM, SlurmFlags, submit_and_show
 from treadle.data.examples.inspection import inspect_examples
 from treadle.data.examples.source import longest_row
-from treadle.data.formats import ReadOptions
 from treadle.data.inspection import inspect_text, inspect_tokens
-from treadle.data.manifest import Manifest
-from treadle.data.prepare import choose_bos, finished, plan_parts, prepare_parts
-from treadle.data.remarks import collected
-from treadle.data.shard_writer import Encoder
-from treadle.data.text_sources import kind_of
+from treadle.data.preparing.prepare import choose_bos, finished, plan_parts, prepare_parts
+from treadle.data.preparing.shard_writer import Encoder
+from treadle.data.preparing.text_sources import kind_of
+from treadle.data.tokens.manifest import Manifest
 from treadle.data.train_tokenizer import DEFAULT_CHARACTERS, train_tokenizer
 from treadle.errors import InputError
+from treadle.formats.find import find_model
 from treadle.launch.slurm.prepare import prepare_job
-from treadle.model.stored import find_model
 from treadle.recipe.data import DEFAULT_SEQ_LEN, LossOn, SourceSpec
-from treadle.recipe.fields import parse_count
 from treadle.recipe.validation import validate
+from treadle.sections.fields import parse_count
+from treadle.tables.formats import ReadOptions
+from treadle.tables.remarks import collected
 from treadle.text.other_template import warn_about_missing_tokens, with_template_of
 from treadle.text.tokenizer import load_tokenizer
 

@@ -3,11 +3,11 @@
 from dataclasses import asdict
 from pathlib import Path
 
+from treadle.cli.demo_run import prepare_demo
 from treadle.cli.output import JsonFlag, show
 from treadle.cli.train import show_result
 from treadle.launch.local import train_here
 from treadle.run_folder import RunFolder
-from treadle.training.demo import prepare_demo
 
 _PROMPT = "def read_lines(path):\n"
 
@@ -28,8 +28,8 @@ def demo(*overrides: str, out: Path = Path("runs/demo"), json: JsonFlag = False)
     if result.status != "finished":
         return show_result(result, folder.path, json)
 
+    from treadle.inference.loading import load
     from treadle.model.generate import Sampling
-    from treadle.model.loading import load
 
     sampling = Sampling(temperature=0.7, top_k=40, seed=0)
     sample = _PROMPT + load(folder.model).complete(_PROMPT, max_tokens=100, sampling=sampling)

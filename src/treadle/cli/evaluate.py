@@ -92,7 +92,7 @@ def evaluate(
             raise InputError(
                 "--record scores the run's own eval.tasks, so it takes no task options."
             )
-        from treadle.training.benchmarks import score_step
+        from treadle.planning.task_scores import score_step
 
         for step in sorted(record):
             scores = score_step(RunFolder(Path(model)), step, device, precision)

@@ -8,7 +8,7 @@ from cyclopts import Parameter
 
 from treadle.cli.output import JsonFlag, show
 from treadle.errors import EXIT_FAILED, InputError
-from treadle.exporters.verification import SAMPLE_TEXT
+from treadle.formats.verification import SAMPLE_TEXT
 
 _MOST_CHARACTERS = 1_000_000
 
@@ -47,7 +47,7 @@ def export(
     """
     text = _read_start(verify_text) if verify_text else SAMPLE_TEXT
 
-    from treadle.exporters.export import export as export_model
+    from treadle.formats.export import export as export_model
 
     done = export_model(
         model,
@@ -77,7 +77,7 @@ def export(
 
 
 def _read_start(path: Path) -> str:
-    from treadle.data.text_files import open_text
+    from treadle.tables.text_files import open_text
 
     if not path.is_file():
         raise InputError(f"--verify-text {path} is not a file.")

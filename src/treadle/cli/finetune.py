@@ -79,8 +79,8 @@ def finetune(
     stop_at
         Save and stop after this step, with exit code 75.
     """
-    from treadle.training.finetune import finetune_recipe
-    from treadle.training.preflight import edition_at
+    from treadle.planning.finetune import finetune_recipe
+    from treadle.planning.preflight import edition_at
 
     slurm.options(nproc)  # A stray flag is refused before the file is read.
     columns = {"question": question, "answer": answer, "context": context, "system": system}

@@ -53,8 +53,8 @@ def generate(
     revision
         The branch, tag or commit of a hub model.
     """
+    from treadle.inference.loading import load
     from treadle.model.generate import Sampling
-    from treadle.model.loading import load
 
     sampling = Sampling(temperature, top_k, top_p, seed, repetition_penalty)
     loaded = load(model, device, precision, revision)

@@ -9,7 +9,7 @@ from rich.text import Text
 from treadle.data.examples.inspection import ExampleInspection
 from treadle.data.examples.source import PLAIN_NOTE
 from treadle.data.inspection import Inspection
-from treadle.data.tables.records import Place
+from treadle.tables.records import Place
 from treadle.text.printable import printable
 
 _SHOWN_CHARACTERS, _SHOWN_IDS, _MOST_LISTED = 600, 24, 20

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import App, Parameter
 
-from treadle.campaign.folder import CampaignFolder
+from treadle.campaign.trials.folder import CampaignFolder
 from treadle.cli.output import JsonFlag, show
 from treadle.cli.slurm_options import NO_SLURM, SlurmFlags, TrialNprocFlag
 from treadle.console import short_count
@@ -14,8 +14,8 @@ from treadle.errors import EXIT_FAILED, InputError
 from treadle.launch.slurm.options import SlurmOptions
 from treadle.mixture.clustering.settings import ClusterSettings
 from treadle.mixture.definition import PredictorName, Search
-from treadle.recipe.fields import parse_count
 from treadle.reports.tables import text_table
+from treadle.sections.fields import parse_count
 
 if TYPE_CHECKING:
     from treadle.mixture.preparation import Setup
@@ -197,8 +197,8 @@ def fit(
 
 
 def _show_dry_run(setup: "Setup", out: Path, slurm: SlurmOptions | None, as_json: bool) -> None:
-    from treadle.campaign.folder import CampaignFolder
-    from treadle.campaign.trials import Checks, Trial, trial_job
+    from treadle.campaign.trials.folder import CampaignFolder
+    from treadle.campaign.trials.trial import Checks, Trial, trial_job
     from treadle.launch.slurm.script import render_script
     from treadle.mixture.weights import apportion
 

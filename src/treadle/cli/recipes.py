@@ -11,7 +11,7 @@ from treadle.importers.detect import read_recipe
 from treadle.recipe.starters import starter_recipe
 
 if TYPE_CHECKING:
-    from treadle.training.plan import Plan
+    from treadle.planning.plan import Plan
 
 _UNKNOWN = "depends on the data"
 
@@ -57,7 +57,7 @@ def plan(
         for a CPU. An A100 has 312.
     """
     loaded = read_recipe(recipe, overrides)
-    from treadle.training.plan import plan as make_plan
+    from treadle.planning.plan import plan as make_plan
 
     result = make_plan(
         loaded, devices, _steps(lr_at), device_memory_gib=device_memory, device_tflops=device_tflops
@@ -90,8 +90,8 @@ def _describe(plan: "Plan", devices: int) -> str:
 
 
 def _time(plan: "Plan", devices: int) -> str:
+    from treadle.planning.plan import ASSUMED_UTILISATION
     from treadle.reports.tables import duration
-    from treadle.training.plan import ASSUMED_UTILISATION
 
     if plan.device_tflops is None:
         return "depends on the device; give --device-tflops"

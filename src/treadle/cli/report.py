@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from treadle.campaign.folder import CampaignFolder
+from treadle.campaign.trials.folder import CampaignFolder
 from treadle.cli.output import JsonFlag, show
 from treadle.errors import InputError
 from treadle.ownership import require_replaceable

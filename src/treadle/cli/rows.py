@@ -4,8 +4,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from treadle.cli.output import JsonFlag, show
+from treadle.cli.step_rows import step_rows
 from treadle.text.printable import printable
-from treadle.training.step_rows import step_rows
 
 
 def rows(run: Path, step: int, /, *, json: JsonFlag = False) -> None:

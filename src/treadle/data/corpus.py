@@ -8,33 +8,33 @@ from itertools import accumulate, pairwise
 
 from treadle.console import warn
 from treadle.data.cache import cache_folder
-from treadle.data.copies import Copies
 from treadle.data.examples.source import (
     has_chats,
     open_all_examples,
     open_examples,
     warn_about_shared_questions,
 )
-from treadle.data.held_out import Withheld, hold_out_all, hold_out_part
 from treadle.data.hub_datasets import pin
 from treadle.data.inputs import total_bytes
-from treadle.data.manifest import TOKENIZER, find_manifest
-from treadle.data.remarks import collected
-from treadle.data.rows import Source
-from treadle.data.shuffle import window_extents
-from treadle.data.source_records import survey_source
-from treadle.data.splits import held_out_splits, refuse_held_out_splits
-from treadle.data.summary import describe_examples, describe_held_out, describe_text, first_lines
-from treadle.data.text_sources import (
+from treadle.data.order.shuffle import window_extents
+from treadle.data.preparing.text_sources import (
     kind_of,
     open_text,
     source_files,
 )
-from treadle.data.token_files import closer_digests
-from treadle.data.token_source import Text, TokenSource
+from treadle.data.rows import Source
+from treadle.data.source_records import survey_source
+from treadle.data.splits import held_out_splits, refuse_held_out_splits
+from treadle.data.summary import describe_examples, describe_held_out, describe_text, first_lines
+from treadle.data.tokens.copies import Copies
+from treadle.data.tokens.held_out import Withheld, hold_out_all, hold_out_part
+from treadle.data.tokens.manifest import TOKENIZER, find_manifest
+from treadle.data.tokens.token_files import closer_digests
+from treadle.data.tokens.token_source import Text, TokenSource
 from treadle.errors import InputError, RecipeError
 from treadle.recipe.data import Data, SourceSpec
 from treadle.recipe.schema import Recipe
+from treadle.tables.remarks import collected
 from treadle.text.chat import ensure_chat_template
 from treadle.text.tokenizer import Tokenizer
 

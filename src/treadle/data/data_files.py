@@ -6,7 +6,11 @@ from dataclasses import dataclass
 from enum import StrEnum, auto
 from pathlib import Path
 
-from treadle.data.formats import (
+from treadle.data.memos import remembered, stamps
+from treadle.data.tokens.token_files import TOKEN_SUFFIXES
+from treadle.errors import InputError
+from treadle.tables.cells import text_column
+from treadle.tables.formats import (
     TABLES,
     Format,
     ReadOptions,
@@ -14,11 +18,7 @@ from treadle.data.formats import (
     own_suffix,
     read_head,
 )
-from treadle.data.memos import remembered, stamps
-from treadle.data.tables.cells import text_column
-from treadle.data.tables.records import first_records
-from treadle.data.token_files import TOKEN_SUFFIXES
-from treadle.errors import InputError
+from treadle.tables.records import first_records
 
 _RULES = 2
 """Part of what the cache is asked for. Raise it when `_look_at` changes its answers."""

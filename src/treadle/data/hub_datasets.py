@@ -14,15 +14,15 @@ from typing import Any
 import numpy as np
 
 from treadle.data.cache import cache_folder
-from treadle.data.documents import name_other_fields, record_text
-from treadle.data.kept_rows import Rows, kept_rows
 from treadle.data.memos import remembered
-from treadle.data.tables.features import row_typer
+from treadle.data.preparing.documents import name_other_fields, record_text
+from treadle.data.tokens.kept_rows import Rows, kept_rows
 from treadle.errors import InputError, TreadleError
 from treadle.extras import require
 from treadle.files import json_sha256
 from treadle.hub import is_hub_id, no_such_folder, raise_if_busy, retried
 from treadle.recipe.data import SourceSpec
+from treadle.tables.features import row_typer
 
 
 def pin(spec: SourceSpec) -> SourceSpec:

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from treadle.data.manifest import TOKENIZER, find_manifest
-from treadle.data.shard_writer import Encoder
-from treadle.data.text_sources import open_tokens, source_files, text_parts
-from treadle.data.token_source import Text
+from treadle.data.preparing.shard_writer import Encoder
+from treadle.data.preparing.text_sources import open_tokens, source_files, text_parts
+from treadle.data.tokens.manifest import TOKENIZER, find_manifest
+from treadle.data.tokens.token_source import Text
 from treadle.recipe.data import SourceSpec
 from treadle.text.tokenizer import Tokenizer, load_tokenizer
 

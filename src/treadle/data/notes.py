@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from treadle.data.data_files import CORPUS_SUFFIXES, DataFile, Doubt
-from treadle.data.formats import (
+from treadle.data.inputs import total_bytes
+from treadle.data.tokens.token_files import holds_tokens
+from treadle.errors import InputError
+from treadle.files import read_json
+from treadle.tables.formats import (
     Format,
     own_suffix,
 )
-from treadle.data.inputs import total_bytes
-from treadle.data.remarks import some_of
-from treadle.data.token_files import holds_tokens
-from treadle.errors import InputError
-from treadle.files import read_json
+from treadle.tables.remarks import some_of
 
 _FEW = 8
 _NOTES = re.compile(

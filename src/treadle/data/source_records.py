@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 
 from treadle.data.cache import cache_folder
-from treadle.data.formats import SPREADSHEETS, ReadOptions
 from treadle.data.hub_datasets import hub_columns, read_hub_records
 from treadle.data.survey import Survey, survey
-from treadle.data.tables.headers import HeaderTest
-from treadle.data.tables.records import Record, first_records, iter_records
 from treadle.errors import InputError
 from treadle.recipe.data import SourceSpec
+from treadle.tables.formats import SPREADSHEETS, ReadOptions
+from treadle.tables.headers import HeaderTest
+from treadle.tables.records import Record, first_records, iter_records
 
 
 def survey_source(spec: SourceSpec, cache_dir: str | None = None) -> Survey:

@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from treadle.data.inputs import expand_paths
-from treadle.data.remarks import some_of
 from treadle.errors import InputError
+from treadle.tables.remarks import some_of
 
 _SPLIT = re.compile(
     r"(?P<lead>.*?[._-])??"

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from treadle.data.remarks import some_of
 from treadle.data.rows import Source
-from treadle.data.token_source import Text, TokenSource
+from treadle.data.tokens.token_source import Text, TokenSource
 from treadle.recipe.data import SourceSpec
+from treadle.tables.remarks import some_of
 
 _MOST_REMARKS = 20
 

@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import Self
 
 from treadle.data.data_files import DataFile, Doubt, look_at
-from treadle.data.formats import (
+from treadle.data.inputs import Inputs, expand_paths, total_bytes
+from treadle.data.notes import SCRIPTS, is_source_tree, set_aside_notes
+from treadle.data.splits import held_out_splits
+from treadle.data.tokens.manifest import MANIFEST, TOKENIZER
+from treadle.data.tokens.token_files import TOKEN_SUFFIXES, holds_tokens
+from treadle.errors import InputError
+from treadle.tables.formats import (
     DEFAULTS,
     Format,
     ReadOptions,
 )
-from treadle.data.inputs import Inputs, expand_paths, total_bytes
-from treadle.data.manifest import MANIFEST, TOKENIZER
-from treadle.data.notes import SCRIPTS, is_source_tree, set_aside_notes
-from treadle.data.remarks import remark, some_of
-from treadle.data.splits import held_out_splits
-from treadle.data.token_files import TOKEN_SUFFIXES, holds_tokens
-from treadle.errors import InputError
+from treadle.tables.remarks import remark, some_of
 
 _OF_TOKENIZERS = re.compile(r"(merges|vocab)\.txt|.*\.(model|vocab|tiktoken|jinja)")
 _OF_COPIES = re.compile(r"(\.(gz|zst|zstd|xz|bz2|lz4|bak|orig|old)|~)\Z")

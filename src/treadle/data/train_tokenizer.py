@@ -5,15 +5,15 @@ from pathlib import Path
 
 from treadle.console import note, warn
 from treadle.data.data_files import DataFile
-from treadle.data.documents import read_passages, text_files
-from treadle.data.formats import DEFAULTS, ReadOptions
 from treadle.data.inputs import Inputs, file_stamps
 from treadle.data.memos import version_of
+from treadle.data.preparing.documents import read_passages, text_files
 from treadle.data.survey import survey
 from treadle.errors import InputError
 from treadle.files import json_sha256, read_manifest, write_json
 from treadle.locks import folder_lock
 from treadle.ownership import is_manifest, require_free, set_aside
+from treadle.tables.formats import DEFAULTS, ReadOptions
 from treadle.text.bpe import check_vocab_size, learn_bpe
 from treadle.text.tokenizer import Tokenizer, load_tokenizer
 

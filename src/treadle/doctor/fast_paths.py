@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from treadle.model.build import pick_dtype
-from treadle.model.gpus import cuda_works
-from treadle.model.kernels import Kernels
-from treadle.quantize.float8 import has_float8
+from treadle.devices.choice import pick_dtype
+from treadle.devices.gpus import cuda_works
+from treadle.kernels.selection import Kernels
 from treadle.training.choices import has_flex_attention
+from treadle.transforms.float8 import has_float8
 
 HEAD_DIM = 64
 _FUSED = Kernels(blocked_attention=True, fused=True)

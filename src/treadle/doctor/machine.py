@@ -14,10 +14,10 @@ from typing import Any
 import torch
 
 from treadle.cache import cache_root
-from treadle.model.gpus import cuda_works, has_nvidia_gpu, why_no_cuda
-from treadle.training.host_memory import host_memory_bytes
-from treadle.training.memory import GIB
-from treadle.training.tuning import processor_name
+from treadle.devices.gpus import cuda_works, has_nvidia_gpu, why_no_cuda
+from treadle.host_memory import host_memory_bytes
+from treadle.kernels.cpu.trials import processor_name
+from treadle.planning.memory import GIB
 from treadle.version import __version__
 
 

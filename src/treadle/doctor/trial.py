@@ -10,14 +10,14 @@ from torch import Tensor
 from treadle.doctor.fast_paths import HEAD_DIM, FastPath
 from treadle.model.init import RandomWeights
 from treadle.model.loss import Targets
-from treadle.model.steps import Controls
-from treadle.parallel.layout import Layout
+from treadle.model.steps import StepSettings
+from treadle.parallel.layout import DeviceLayout
 from treadle.parallel.world import World
+from treadle.planning.resolve import resolve_offline
 from treadle.recipe.schema import Recipe
 from treadle.training.assembly import build_worker
-from treadle.training.choices import Choices, has_compiler
-from treadle.training.feed import Pass, Work
-from treadle.training.resolve import resolve_offline
+from treadle.training.choices import HardwarePlan, has_compiler
+from treadle.training.feed import MicroBatch, StepBatch
 
 _STEPS, _SEQUENCES, _VOCABULARY = 3, 2, 512
 _LENGTH = 272  # Several of any kernel's blocks, and a part of one.
@@ -71,8 +71,8 @@ def _error(difference: Tensor) -> float:
     return difference.abs().nan_to_num(nan=torch.inf).max().item()
 
 
-def _choices(path: FastPath) -> Choices:
-    return Choices(Layout(), path.precision, _SEQUENCES, path.compile, path.kernels)
+def _choices(path: FastPath) -> HardwarePlan:
+    return HardwarePlan(DeviceLayout(), path.precision, _SEQUENCES, path.compile, path.kernels)
 
 
 def _train(path: FastPath) -> tuple[Tensor, dict[str, Tensor]]:
@@ -92,7 +92,7 @@ def _train(path: FastPath) -> tuple[Tensor, dict[str, Tensor]]:
             part.master.copy_(torch.linspace(0.5, 1.5, len(part.weight)))
     work, losses, gradients = _work(path.masked), [], {}
     for step in range(1, _STEPS + 1):
-        controls = Controls(step, lr=3e-3, weight_decay=0.1, float8=True, consensus=0.0)
+        controls = StepSettings(step, lr=3e-3, weight_decay=0.1, float8=True, consensus=0.0)
         for action in worker.actions:
             action.before_forward(controls)
         sums = worker.accumulate(work)
@@ -102,13 +102,15 @@ def _train(path: FastPath) -> tuple[Tensor, dict[str, Tensor]]:
     return torch.stack(losses), gradients
 
 
-def _work(masked: tuple[bool, ...]) -> Work:
+def _work(masked: tuple[bool, ...]) -> StepBatch:
     random, size = np.random.default_rng(0), (_SEQUENCES, _LENGTH)
     passes = []
     for is_masked in masked:
         tokens = random.zipf(1.3, size) % _VOCABULARY
         documents = torch.from_numpy((random.random(size) < 0.01).cumsum(axis=1))
         targets = Targets.of(np.roll(tokens, -1, axis=1))
-        passes.append(Pass(torch.from_numpy(tokens), documents if is_masked else None, targets))
+        passes.append(
+            MicroBatch(torch.from_numpy(tokens), documents if is_masked else None, targets)
+        )
     count = len(passes) * _SEQUENCES * _LENGTH
-    return Work(passes, (1 / count,), count)
+    return StepBatch(passes, (1 / count,), count)

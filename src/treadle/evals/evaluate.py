@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from treadle.data.tables.cells import cell_text
 from treadle.errors import InputError
 from treadle.evals.metrics import Scores
 from treadle.evals.tasks import BENCHMARKS, LOSS, ExampleTask, LossTask, OpenTask, open_tasks, takes
@@ -14,10 +13,11 @@ from treadle.ownership import require_replaceable, write_output
 from treadle.recipe.housekeeping import Task
 from treadle.recipe.validation import validate
 from treadle.reports.tables import write_csv
+from treadle.tables.cells import cell_text
 
 if TYPE_CHECKING:
     from treadle.evals.scorer import Scorer
-    from treadle.model.loading import LoadedModel
+    from treadle.inference.loading import LoadedModel
 
 TaskLike = str | Task | Mapping[str, Any]
 
@@ -65,9 +65,9 @@ def evaluate(
         require_replaceable(out)
     opened = open_tasks(options)
 
+    from treadle.devices.torch_settings import default_settings
     from treadle.evals.scorer import Scorer
-    from treadle.model.loading import load
-    from treadle.model.torch_settings import default_settings
+    from treadle.inference.loading import load
 
     scores: dict[str, Scores] = {}
     with default_settings():

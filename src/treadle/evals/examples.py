@@ -7,10 +7,10 @@ from typing import Any
 
 from treadle.data.examples.example import Chat
 from treadle.data.examples.values import parse_cell
-from treadle.data.tables.cells import cell_text, find_column, list_columns
-from treadle.data.tables.records import Record
 from treadle.errors import InputError
 from treadle.evals.answers import final_answer, last_number
+from treadle.tables.cells import cell_text, find_column, list_columns
+from treadle.tables.records import Record
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable, Sequence
 
 from treadle.console import warn
 from treadle.data.examples.example import UnusableRow
-from treadle.data.examples.layouts import QUESTION_COLUMNS, Layout, find_layout
+from treadle.data.examples.layouts import QUESTION_COLUMNS, Columns, find_layout
 from treadle.data.examples.reading import layout_finder
 from treadle.data.examples.row_reader import RowReader
-from treadle.data.tables.cells import cell_text, column_key, find_column, list_columns, typed_text
-from treadle.data.tables.records import Record
 from treadle.errors import InputError
 from treadle.evals.examples import Choice, Question, cell, list_cell, text_cell
 from treadle.recipe.data import SourceSpec
+from treadle.tables.cells import cell_text, column_key, find_column, list_columns, typed_text
+from treadle.tables.records import Record
 from treadle.text.messages import message_text
 
 _OPTION_LISTS = ("choices", "options", "endings")
@@ -64,7 +64,7 @@ def _has_options(columns: Sequence[str]) -> bool:
     return bool(has_options and find_column(columns, *_CHOICE_QUESTIONS))
 
 
-def _question(record: Record, layout: Layout | None) -> Question:
+def _question(record: Record, layout: Columns | None) -> Question:
     if layout is None:
         raise UnusableRow("the question or the answer is missing")
     example = RowReader(record, layout, _USUAL_COLUMNS).read()

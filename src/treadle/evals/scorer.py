@@ -12,7 +12,7 @@ from treadle.errors import TreadleError
 from treadle.evals.answers import split_thought
 from treadle.evals.batching import BATCH_TOKENS, Batcher
 from treadle.evals.likelihood import Ids, Likelihood, continuation_likelihoods
-from treadle.model.loading import LoadedModel, text_pieces
+from treadle.inference.loading import LoadedModel, text_pieces
 from treadle.recipe.data import Data
 from treadle.recipe.schema import Recipe
 from treadle.run_folder import RunFolder

@@ -12,9 +12,6 @@ from treadle.data.corpus import open_held_out
 from treadle.data.inputs import expand_paths
 from treadle.data.rows import Source
 from treadle.data.source_records import source_tables
-from treadle.data.tables.cells import find_column
-from treadle.data.tables.headers import HeaderTest
-from treadle.data.tables.records import Record
 from treadle.errors import InputError
 from treadle.evals import own_files
 from treadle.evals.answers import Judge, judge_as_squad, judge_final_answer, judge_gsm8k
@@ -31,6 +28,9 @@ from treadle.evals.hub_rows import cached_hub_rows, pin_or_recall
 from treadle.extras import install_command
 from treadle.recipe.data import Data, SourceSpec
 from treadle.recipe.housekeeping import Task
+from treadle.tables.cells import find_column
+from treadle.tables.headers import HeaderTest
+from treadle.tables.records import Record
 from treadle.text.tokenizer import Tokenizer
 
 LOSS = "loss"

@@ -19,7 +19,7 @@ from treadle.importers.rules import (
     whole,
 )
 from treadle.importers.translation import Format, Original, Table, Translation, plain_name, ratio
-from treadle.recipe.fields import parse_count
+from treadle.sections.fields import parse_count
 
 _BUDGET_KEY = re.compile(r"tokens_at_target_(\d{1,6}[mbt])")
 _USUAL_BUDGET = 100 * 10**9

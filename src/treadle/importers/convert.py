@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from treadle.campaign.definition import Campaign
+from treadle.campaign.grid.definition import Campaign
 from treadle.errors import InputError, RecipeError
 from treadle.importers.changes import Changes
 from treadle.importers.detect import FORMATS, Imported, is_recipe_key, translate

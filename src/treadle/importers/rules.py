@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.recipe.fields import parse_count
+from treadle.sections.fields import parse_count
 
 ANY_NAME = "*"
 """In a dotted key: a name of the user's own."""

@@ -65,8 +65,8 @@ def check_run(
     Returns the resolved recipe, and the run's result if nothing is left to do.
     """
     from treadle.parallel.layout import check_layout
-    from treadle.training.preflight import preflight
-    from treadle.training.resume import check_folder
+    from treadle.planning.preflight import preflight
+    from treadle.planning.resume import check_folder
     from treadle.training.run import train
 
     prepared = preflight(recipe, out, continue_from)

@@ -14,7 +14,7 @@ from treadle.files import read_json, write_json
 from treadle.launch.slurm.training import side_job_spawner
 from treadle.recipe.schema import Recipe
 from treadle.run_folder import Result
-from treadle.training.hooks import Hook, RunInfo
+from treadle.training.hooks.base import Hook, RunInfo
 from treadle.training.stopping import STOP_SIGNALS, handle
 
 _PR_SET_PDEATHSIG = 1

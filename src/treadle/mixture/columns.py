@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from treadle.data.tables.cells import column_key
 from treadle.mixture.weights import Array
+from treadle.tables.cells import column_key
 
 _SETTING = re.compile(
     r"(\w+_)?(seed|lr|learning_rate|batch_size|seq_len|runtime|timestamp)"

@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from treadle.campaign.definition import Execution, read_definition
-from treadle.recipe.fields import Count, LocalPath, NonNegative, Positive, Section
+from treadle.campaign.grid.definition import Execution, read_definition
 from treadle.recipe.housekeeping import Task
 from treadle.recipe.schema import Recipe
 from treadle.recipe.validation import validate
+from treadle.sections.fields import Count, LocalPath, NonNegative, Positive, Section
 
 PredictorName = Literal["gp", "lightgbm", "ridge"]
 TEXT_METRICS = ("loss", "bits_per_byte", "perplexity")

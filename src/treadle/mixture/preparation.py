@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from treadle.campaign.fairness import why_seeds_agree
-from treadle.campaign.trials import carried, without_reports
+from treadle.campaign.grid.fairness import why_seeds_agree
+from treadle.campaign.trials.trial import carried, without_reports
 from treadle.console import note, short_count, warn
+from treadle.data.preparing.text_sources import kind_of
 from treadle.data.rows import Ids
-from treadle.data.text_sources import kind_of
-from treadle.data.token_source import TokenSource
+from treadle.data.tokens.token_source import TokenSource
 from treadle.errors import InputError, RecipeError
 from treadle.evals.tasks import LOSS, LossTask, open_task
 from treadle.files import json_sha256
@@ -24,14 +24,14 @@ from treadle.mixture.tables import read_mixtures
 from treadle.mixture.targets import target_task, task_tokens
 from treadle.mixture.verdict import CHOSEN
 from treadle.mixture.weights import Array, limit_shares, normalise, token_limits
+from treadle.planning.preflight import ResolvedRun, preflight
 from treadle.recipe.data import SourceSpec
-from treadle.recipe.fields import stated_values
 from treadle.recipe.housekeeping import Task
-from treadle.recipe.marks import deciding_keys
 from treadle.recipe.migration import stored_identity
 from treadle.recipe.schema import Recipe
 from treadle.recipe.validation import validate
-from treadle.training.preflight import Prepared, preflight
+from treadle.sections.fields import stated_values
+from treadle.sections.marks import deciding_keys
 
 _NOTABLE_OVERLAP = 0.1
 _NEVER = 2**62
@@ -231,7 +231,7 @@ def _target_texts(tasks: list[Task], cache_dir: str | None) -> dict[str, Any]:
     return {f"data.withhold.target-{n}": stated_values(spec) for n, spec in enumerate(specs, 1)}
 
 
-def _text_sources(prepared: Prepared) -> dict[str, TokenSource]:
+def _text_sources(prepared: ResolvedRun) -> dict[str, TokenSource]:
     sources = {}
     for name, source in prepared.corpus.sources.items():
         if not isinstance(source, TokenSource):
@@ -243,6 +243,6 @@ def _text_sources(prepared: Prepared) -> dict[str, TokenSource]:
     return sources
 
 
-def _run_tokens(prepared: Prepared) -> int:
+def _run_tokens(prepared: ResolvedRun) -> int:
     steps = prepared.steps - carried(prepared.recipe)[0]
     return steps * prepared.recipe.train.batch_size * prepared.recipe.data.seq_len

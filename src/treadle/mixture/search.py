@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from treadle.campaign.runner import Runner, open_runner
-from treadle.campaign.trials import Trial, TrialResult
+from treadle.campaign.trials.runner import Runner, open_runner
+from treadle.campaign.trials.trial import Trial, TrialResult
 from treadle.console import note, warn
 from treadle.errors import InputError, TreadleError
 from treadle.files import json_sha256, read_manifest, write_json

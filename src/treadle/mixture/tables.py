@@ -10,15 +10,15 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle.campaign.numbers import has_decimal_comma, number_text
 from treadle.console import note, warn
-from treadle.data.tables.cells import cell_text, find_column, list_columns
-from treadle.data.tables.records import Record, Table, read_table
 from treadle.errors import InputError
 from treadle.mixture.columns import is_setting, weight_columns
 from treadle.mixture.weights import Array, normalise
-from treadle.recipe.fields import parse_count
 from treadle.reports.tables import undefused
+from treadle.sections.fields import parse_count
+from treadle.tables.cells import cell_text, find_column, list_columns
+from treadle.tables.numbers import has_decimal_comma, number_text
+from treadle.tables.records import Record, Table, read_table
 
 _MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-", "inf")
 _NUMERIC = re.compile(r"[-+]?[.,]?\d[\d.,'_ ]*(e[-+]?\d+)? ?[%kmbt]?")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Controls:
+class StepSettings:
     """The settings of one update."""
 
     step: int
@@ -21,16 +21,16 @@ class StepAction:
     def on_loaded(self, step: int) -> None:
         """The weights have been set to those after `step` updates."""
 
-    def before_forward(self, controls: Controls) -> None:
+    def before_forward(self, controls: StepSettings) -> None:
         """The step begins."""
 
-    def before_update(self, controls: Controls) -> None:
+    def before_update(self, controls: StepSettings) -> None:
         """The gradients are complete."""
 
-    def after_update(self, controls: Controls) -> None:
+    def after_update(self, controls: StepSettings) -> None:
         """The optimizer has changed the weights."""
 
-    def settle(self) -> None:
+    def finish_transfers(self) -> None:
         """Finish what is under way, because the weights are about to be read."""
 
     def metrics(self, step: int) -> dict[str, float]:

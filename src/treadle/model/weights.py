@@ -1,9 +1,12 @@
 """The one way in which values reach a model's parameters."""
 
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
+WEIGHTS = "weights"
+"""In a checkpoint, the role of what the model computes with."""
 Region = tuple[slice, ...]
 """A box within a tensor: one slice, with a start and a stop, for each leading dimension."""
 
@@ -11,5 +14,5 @@ Region = tuple[slice, ...]
 class Weights(Protocol):
     """Tensors under the names of `Shape.tensors()`, with RoPE pairing halves."""
 
-    def read(self, name: str, region: Region = ()) -> Tensor:
+    def read(self, name: str, region: Region = ()) -> "Tensor":
         """A part of one tensor, by default all of it, on the CPU and in its stored type."""

@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from treadle.model.parts import Part
+from treadle.parallel.slices import ParameterSlice
 from treadle.recipe.training import Optimizer
 
 
 class AdamW:
-    def __init__(self, parts: Sequence[Part], settings: Optimizer, decayed: set[str]) -> None:
+    def __init__(
+        self, parts: Sequence[ParameterSlice], settings: Optimizer, decayed: set[str]
+    ) -> None:
         self._settings = settings
         for part in parts:
             part.state["exp_avg"] = torch.zeros_like(part.weight)
@@ -27,7 +29,12 @@ class AdamW:
                 self._update(parts, lr, decay, divisor, is_bad)
 
     def _update(
-        self, parts: list[Part], lr: float, weight_decay: float, divisor: Tensor, is_bad: Tensor
+        self,
+        parts: list[ParameterSlice],
+        lr: float,
+        weight_decay: float,
+        divisor: Tensor,
+        is_bad: Tensor,
     ) -> None:
         grads = [part.grad for part in parts]
         # The kernel's loss-scaling inputs clip, and skip a bad step, without the host's help.

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from treadle.model.parts import Part
+from treadle.parallel.slices import ParameterSlice
 
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
@@ -31,7 +31,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 class Muon:
     def __init__(
         self,
-        parts: Sequence[Part],
+        parts: Sequence[ParameterSlice],
         momentum: float,
         decayed: set[str],
         dtype: torch.dtype,
@@ -58,7 +58,7 @@ class Muon:
             size = _ADAMW_UPDATE_RMS * math.sqrt(max(part.size))
             part.master.addcmul_(update, is_good, value=-lr * size)
 
-    def _alone(self) -> Iterator[tuple[Part, Tensor]]:
+    def _alone(self) -> Iterator[tuple[ParameterSlice, Tensor]]:
         by_size = defaultdict(list)
         for part in self._parts:
             by_size[part.size].append(part)
@@ -69,7 +69,7 @@ class Muon:
                 stack = torch.stack([part.grad.to(self._dtype) for part in stacked])
                 yield from zip(stacked, orthogonalise(stack), strict=True)
 
-    def _shared(self, group: dist.ProcessGroup) -> Iterator[tuple[Part, Tensor]]:
+    def _shared(self, group: dist.ProcessGroup) -> Iterator[tuple[ParameterSlice, Tensor]]:
         """Each matrix is put together on one rank, which orthogonalises it for all."""
         owners = [index % group.size() for index in range(len(self._parts))]
         owned = {}

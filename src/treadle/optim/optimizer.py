@@ -7,21 +7,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from treadle.model.parts import Part
-from treadle.model.steps import Controls
+from treadle.model.steps import StepSettings
 from treadle.optim.adamw import AdamW
 from treadle.optim.muon import Muon
+from treadle.parallel.slices import ParameterSlice
 from treadle.recipe import training
 
 
-class Rule(Protocol):
-    """Keeps whatever must survive a restart in `Part.state`."""
+class UpdateRule(Protocol):
+    """Keeps whatever must survive a restart in `ParameterSlice.state`."""
 
     def update(self, lr: float, weight_decay: float, divisor: Tensor, is_bad: Tensor) -> None:
         """Use the gradients over `divisor`. If `is_bad`, change nothing."""
 
 
-def kind_of(part: Part) -> training.ParameterKind:
+def kind_of(part: ParameterSlice) -> training.ParameterKind:
     if part.is_block_matrix:
         return "matrices"
     if len(part.size) == 2:
@@ -38,7 +38,7 @@ def total_norm(tensors: Sequence[Tensor]) -> Tensor:
 class Optimizer:
     def __init__(
         self,
-        parts: Sequence[Part],
+        parts: Sequence[ParameterSlice],
         settings: training.Optimizer,
         dtype: torch.dtype = torch.float32,
         group: dist.ProcessGroup | None = None,
@@ -49,7 +49,7 @@ class Optimizer:
         self._device = parts[0].weight.device
         self._clip, self._group = settings.clip, group
         decayed = {part.name for part in parts if kind_of(part) in settings.decayed}
-        self._rules: list[Rule] = []
+        self._rules: list[UpdateRule] = []
         if settings.name == "muon":
             assert settings.momentum is not None, "the recipe is not resolved"
             matrices = [part for part in parts if part.is_block_matrix]
@@ -57,7 +57,7 @@ class Optimizer:
             self._rules.append(Muon(matrices, settings.momentum, decayed, dtype, group))
         self._rules.append(AdamW(parts, settings, decayed))
 
-    def update(self, controls: Controls, loss: Tensor) -> tuple[Tensor, Tensor]:
+    def update(self, controls: StepSettings, loss: Tensor) -> tuple[Tensor, Tensor]:
         """Given this rank's share of the loss, return the whole loss and the gradient's norm."""
         counted = [part.grad for part in self._counted]
         # The norm of nothing would lie on the host, and moving it would wait for the device.

@@ -22,7 +22,7 @@ def require_device(name: str) -> None:
 
 
 def _pick(name: str) -> "torch.device":
-    from treadle.model.build import pick_device
+    from treadle.devices.choice import pick_device
 
     if name == "auto" and _slurm_job_has_gpus():
         try:

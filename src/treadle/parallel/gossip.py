@@ -15,8 +15,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from treadle.model.decoder import Decoder
-from treadle.model.parts import Part
-from treadle.model.steps import Controls, StepAction
+from treadle.model.steps import StepAction, StepSettings
+from treadle.parallel.slices import ParameterSlice
 from treadle.parallel.world import World
 from treadle.recipe.features import Gossip
 
@@ -35,9 +35,9 @@ def pack_workers(model: Decoder, count: int) -> None:
             setattr(module, name, nn.Parameter(torch.empty(count, *parameter.shape)))
 
 
-def locate_packed_parts(model: Decoder, workers: range) -> list[Part]:
+def locate_packed_parts(model: Decoder, workers: range) -> list[ParameterSlice]:
     return [
-        Part(name, p, tuple(p.shape[1:]), (0,) * (p.dim() - 1), worker=worker, slot=slot)
+        ParameterSlice(name, p, tuple(p.shape[1:]), (0,) * (p.dim() - 1), worker=worker, slot=slot)
         for slot, worker in enumerate(workers)
         for name, p in model.named_parameters()
     ]
@@ -55,18 +55,18 @@ class Exchange(StepAction):
             for module in self._buckets:
                 module.register_forward_pre_hook(self._mix)
 
-    def before_forward(self, controls: Controls) -> None:
+    def before_forward(self, controls: StepSettings) -> None:
         if self._settings.scheme == "awc":
             self._send(controls)
 
-    def before_update(self, controls: Controls) -> None:
-        self.settle()
+    def before_update(self, controls: StepSettings) -> None:
+        self.finish_transfers()
 
-    def after_update(self, controls: Controls) -> None:
+    def after_update(self, controls: StepSettings) -> None:
         if self._settings.scheme == "atc":
             self._send(controls)
 
-    def settle(self) -> None:
+    def finish_transfers(self) -> None:
         for module in self._buckets:
             self._mix(module)
 
@@ -78,7 +78,7 @@ class Exchange(StepAction):
 
     def average_into(self, target: Decoder) -> float:
         """Give `target` the mean weights, and return the workers' RMS distance from them."""
-        self.settle()
+        self.finish_transfers()
         squares = torch.zeros((), device=self._world.device)
         for packed, mean in zip(self._model.parameters(), target.parameters(), strict=True):
             torch.sum(packed.data, dim=0, out=mean.data)
@@ -92,14 +92,14 @@ class Exchange(StepAction):
         if mix := self._unmixed.pop(module, None):
             mix()
 
-    def _send(self, controls: Controls) -> None:
+    def _send(self, controls: StepSettings) -> None:
         if self._settings.workers == 1:
             return
         send = self._send_to_all if self._settings.topology == "complete" else self._send_to_peer
         for module, bucket in self._buckets.items():
             self._unmixed[module] = send(bucket, controls)
 
-    def _send_to_all(self, bucket: list[Tensor], controls: Controls) -> Callable[[], None]:
+    def _send_to_all(self, bucket: list[Tensor], controls: StepSettings) -> Callable[[], None]:
         total = torch.cat([weights.sum(dim=0).flatten() for weights in bucket])
         transfer = dist.all_reduce(total, async_op=True) if self._world.size > 1 else None
 
@@ -112,7 +112,7 @@ class Exchange(StepAction):
 
         return mix
 
-    def _send_to_peer(self, bucket: list[Tensor], controls: Controls) -> Callable[[], None]:
+    def _send_to_peer(self, bucket: list[Tensor], controls: StepSettings) -> Callable[[], None]:
         count, mine = self._settings.workers, self._workers
         offset = peer_offset(self._settings.topology, count, controls.step)
         messages, received = [], {}

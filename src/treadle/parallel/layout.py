@@ -11,7 +11,7 @@ _MEMORY_FOR_STATE = 0.25  # The rest is left to activations.
 
 
 @dataclass(frozen=True)
-class Layout:
+class DeviceLayout:
     """Ranks count through `tensor` fastest, then `shard`, then `replicate`."""
 
     replicate: int = 1
@@ -32,7 +32,7 @@ def check_layout(recipe: Recipe, devices: int) -> None:
     choose_layout(recipe, devices, devices, math.inf)
 
 
-def choose_layout(recipe: Recipe, devices: int, per_node: int, memory_bytes: float) -> Layout:
+def choose_layout(recipe: Recipe, devices: int, per_node: int, memory_bytes: float) -> DeviceLayout:
     """Where a resolved recipe leaves it open: shard no further than memory demands."""
     if recipe.gossip:
         if recipe.gossip.workers % devices:
@@ -40,7 +40,7 @@ def choose_layout(recipe: Recipe, devices: int, per_node: int, memory_bytes: flo
                 f"gossip.workers is {recipe.gossip.workers}, which {devices} processes cannot "
                 "share evenly. Use a number of processes that divides it."
             )
-        return Layout(replicate=devices)
+        return DeviceLayout(replicate=devices)
     asked = recipe.parallel
     replicate, shard, tensor = asked.replicate, asked.shard, asked.tensor
     shape = recipe.model.shape()
@@ -58,7 +58,9 @@ def choose_layout(recipe: Recipe, devices: int, per_node: int, memory_bytes: flo
         # Within a node gathering is cheap, so a node is the smallest unit of sharding.
         choices = [1, *(n for n in range(in_node, readers + 1, in_node) if readers % n == 0)]
         shard = next((n for n in choices if state / n <= _MEMORY_FOR_STATE * memory_bytes), readers)
-    layout = Layout(max(1, readers // shard) if replicate == "auto" else replicate, shard, tensor)
+    layout = DeviceLayout(
+        max(1, readers // shard) if replicate == "auto" else replicate, shard, tensor
+    )
     if layout.readers * tensor != devices:
         raise RecipeError(
             f"parallel: {layout} needs {layout.readers * tensor} processes, not {devices}. "

@@ -6,14 +6,14 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from treadle.model.decoder import Decoder
-from treadle.model.parts import Part
-from treadle.parallel.layout import Layout
+from treadle.parallel.layout import DeviceLayout
+from treadle.parallel.slices import ParameterSlice
 from treadle.parallel.tensor import split_dimension
 from treadle.parallel.world import World, ensure_process_group
 from treadle.recipe.features import Parallel
 
 
-def build_mesh(layout: Layout, world: World) -> DeviceMesh:
+def build_mesh(layout: DeviceLayout, world: World) -> DeviceMesh:
     ensure_process_group(world.device)
     sizes = (layout.replicate, layout.shard, layout.tensor)
     return init_device_mesh(
@@ -43,8 +43,8 @@ def shard(model: Decoder, mesh: DeviceMesh, settings: Parallel) -> None:
 
 
 def locate_parts(
-    model: Decoder, sizes: dict[str, tuple[int, ...]], layout: Layout, rank: int
-) -> list[Part]:
+    model: Decoder, sizes: dict[str, tuple[int, ...]], layout: DeviceLayout, rank: int
+) -> list[ParameterSlice]:
     """Where this rank's parameters lie within the whole tensors of `sizes`."""
     reader, tensor_rank = divmod(rank, layout.tensor)
     replica, shard_rank = divmod(reader, layout.shard)
@@ -59,7 +59,7 @@ def locate_parts(
             copies, copy = layout.replicate, replica
         else:
             copies, copy = layout.replicate * layout.tensor, replica * layout.tensor + tensor_rank
-        parts.append(Part(name, parameter, sizes[name], tuple(starts), copies, copy))
+        parts.append(ParameterSlice(name, parameter, sizes[name], tuple(starts), copies, copy))
     return parts
 
 

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from treadle.model.decoder import Decoder
 from treadle.model.layers import Embedding
 from treadle.model.loss import WholeVocabulary
-from treadle.model.parts import Part
-from treadle.model.steps import Controls, StepAction
+from treadle.model.steps import StepAction, StepSettings
+from treadle.parallel.slices import ParameterSlice
 
 # Renamed in torch 2.13.
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
@@ -53,11 +53,11 @@ def split_tensors(model: Decoder, group: dist.ProcessGroup) -> None:
 class SumNormGradients(StepAction):
     """A norm sees only this rank's tokens or heads, so its gradient here is a partial sum."""
 
-    def __init__(self, parts: list[Part], group: dist.ProcessGroup) -> None:
+    def __init__(self, parts: list[ParameterSlice], group: dist.ProcessGroup) -> None:
         self._parts = [part for part in parts if split_dimension(part.name) is None]
         self._group = group
 
-    def before_update(self, controls: Controls) -> None:
+    def before_update(self, controls: StepSettings) -> None:
         grads = [part.grad for part in self._parts]
         joined = torch.cat(grads)
         dist.all_reduce(joined, group=self._group)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
-from treadle.recipe.fields import (
+from treadle.sections.fields import (
     Count,
     CountOrZero,
     LocalPath,
@@ -14,7 +14,7 @@ from treadle.recipe.fields import (
     Share,
     parse_share,
 )
-from treadle.recipe.marks import Added, Changed, Role
+from treadle.sections.marks import Added, Changed, Role
 
 COLUMN_KEYS = ("question", "answer", "context", "system")
 READING_KEYS = (*COLUMN_KEYS, "ignore", "chat_template_kwargs", "loss_on")

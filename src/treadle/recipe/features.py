@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from treadle.recipe.fields import (
+from treadle.sections.fields import (
     Auto,
     Count,
     CountOrZero,
@@ -15,7 +15,7 @@ from treadle.recipe.fields import (
     Section,
     Share,
 )
-from treadle.recipe.marks import Added, Role
+from treadle.sections.marks import Added, Role
 
 
 def _regular_expression(pattern: str) -> str:

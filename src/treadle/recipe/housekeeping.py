@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from treadle.recipe.data import Encoding
-from treadle.recipe.fields import Count, CountOrZero, LocalPath, Positive, Seconds, Section
-from treadle.recipe.marks import Added, Role
+from treadle.sections.fields import Count, CountOrZero, LocalPath, Positive, Seconds, Section
+from treadle.sections.marks import Added, Role
 
 
 class Checkpoint(Section):

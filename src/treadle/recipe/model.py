@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from treadle.recipe.fields import Count, PathOrHubId, Positive, Section
+from treadle.sections.fields import Count, PathOrHubId, Positive, Section
 
 MOST_LAYERS = 4096
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 from treadle.errors import RecipeError
-from treadle.recipe.fields import OverrideText
 from treadle.recipe.training import LENGTH_KEYS
 from treadle.recipe.yaml_files import MAX_DEPTH, parse_yaml
+from treadle.sections.fields import OverrideText
 
 Overrides = Sequence[str] | Mapping[str, Any]
 

@@ -11,10 +11,10 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from treadle.recipe.marks import Role
 from treadle.recipe.schema import Recipe, keys_with
 from treadle.recipe.validation import inner_section
 from treadle.recipe.yaml_files import MAX_BYTES, MAX_DEPTH, MAX_VALUES
+from treadle.sections.marks import Role
 
 _TYPE_NAMES = {int: "whole number", float: "number", str: "text", bool: "true or false"}
 

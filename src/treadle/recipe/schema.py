@@ -10,15 +10,15 @@ from pydantic import Field, model_validator
 
 from treadle.recipe.data import Data
 from treadle.recipe.features import Float8, Gossip, Lora, Parallel, Quantize
-from treadle.recipe.fields import PathOrHubId, Section, stated_values
 from treadle.recipe.housekeeping import Checkpoint, Eval, Logging
-from treadle.recipe.marks import EDITION, Added, Role, deciding_keys
 from treadle.recipe.migration import migrated
 from treadle.recipe.model import Model
 from treadle.recipe.overrides import Overrides, apply_overrides, flatten
 from treadle.recipe.training import Optimizer, Schedule, Train
 from treadle.recipe.validation import dotted_keys, validate
 from treadle.recipe.yaml_files import dump_yaml, read_yaml
+from treadle.sections.fields import PathOrHubId, Section, stated_values
+from treadle.sections.marks import EDITION, Added, Role, deciding_keys
 
 TokenText = Annotated[str, Field(pattern=r"\S", max_length=256)]
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from treadle.recipe.fields import (
+from treadle.sections.fields import (
     Auto,
     Count,
     CountOrZero,
@@ -14,7 +14,7 @@ from treadle.recipe.fields import (
     Section,
     Share,
 )
-from treadle.recipe.marks import Added, Role
+from treadle.sections.marks import Added, Role
 
 LENGTH_KEYS = ("steps", "tokens", "tokens_per_parameter", "epochs")
 Beta = Annotated[float, Field(ge=0, lt=1)]

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from treadle.errors import RecipeError
-from treadle.recipe.marks import EDITION, Role
+from treadle.sections.marks import EDITION, Role
 
 SectionT = TypeVar("SectionT", bound=BaseModel)
 _MOST_PROBLEMS = 10

@@ -5,25 +5,25 @@ from functools import partial
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from treadle.devices.torch_settings import override
 from treadle.model.attention import MOST_GRAPHS
 from treadle.model.decoder import Decoder
-from treadle.model.parts import Part
 from treadle.model.steps import StepAction
-from treadle.model.torch_settings import override
 from treadle.optim.optimizer import Optimizer
 from treadle.parallel import gossip, sharding, tensor
+from treadle.parallel.slices import ParameterSlice
 from treadle.parallel.world import World
-from treadle.quantize.float8 import Float8Products
-from treadle.quantize.levels import FewLevels
-from treadle.quantize.lora import add_lora
 from treadle.recipe.schema import Recipe
 from treadle.recipe.training import Train
-from treadle.training.choices import Choices
-from treadle.training.feed import Readers
+from treadle.training.choices import HardwarePlan
+from treadle.training.feed import DataParallelRanks
 from treadle.training.worker import Worker
+from treadle.transforms.float8 import Float8Products
+from treadle.transforms.levels import FewLevels
+from treadle.transforms.lora import add_lora
 
 
-def build_worker(recipe: Recipe, choices: Choices, world: World) -> Worker:
+def build_worker(recipe: Recipe, choices: HardwarePlan, world: World) -> Worker:
     """The weights are allocated, and not yet set."""
     actions: list[StepAction] = []
     with torch.device("meta"):
@@ -48,8 +48,8 @@ def build_worker(recipe: Recipe, choices: Choices, world: World) -> Worker:
 
 
 def _place_together(
-    model: Decoder, recipe: Recipe, choices: Choices, world: World, actions: list[StepAction]
-) -> tuple[list[Part], Readers]:
+    model: Decoder, recipe: Recipe, choices: HardwarePlan, world: World, actions: list[StepAction]
+) -> tuple[list[ParameterSlice], DataParallelRanks]:
     """One model, on one device or split and copied over many."""
     layout, offloads = choices.layout, recipe.parallel.cpu_offload
     sizes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
@@ -66,12 +66,14 @@ def _place_together(
     if tensor_group:
         actions.append(tensor.SumNormGradients(parts, tensor_group))
     reader = world.rank // layout.tensor
-    return parts, Readers(range(reader, reader + 1), layout.readers, are_independent=False)
+    return parts, DataParallelRanks(
+        range(reader, reader + 1), layout.readers, are_independent=False
+    )
 
 
 def _place_gossiping(
-    model: Decoder, recipe: Recipe, choices: Choices, world: World, actions: list[StepAction]
-) -> tuple[list[Part], Readers]:
+    model: Decoder, recipe: Recipe, choices: HardwarePlan, world: World, actions: list[StepAction]
+) -> tuple[list[ParameterSlice], DataParallelRanks]:
     """This process's share of the workers, packed into one model."""
     assert recipe.gossip is not None
     count = recipe.gossip.workers // world.size
@@ -81,12 +83,12 @@ def _place_gossiping(
     _recompute_and_compile(model, recipe.train, choices, world.device.type)
     model.to_empty(device=world.device)
     actions.append(gossip.Exchange(model, recipe.gossip, workers, world))
-    readers = Readers(workers, recipe.gossip.workers, are_independent=True)
+    readers = DataParallelRanks(workers, recipe.gossip.workers, are_independent=True)
     return gossip.locate_packed_parts(model, workers), readers
 
 
 def _recompute_and_compile(
-    model: Decoder, train: Train, choices: Choices, device_type: str
+    model: Decoder, train: Train, choices: HardwarePlan, device_type: str
 ) -> None:
     """Wrap `forward` and not the module, which keeps parameter names and leaves hooks outside."""
     for layer, block in enumerate(model.blocks):

@@ -7,27 +7,27 @@ from pathlib import Path
 
 import torch
 
+from treadle.checkpoint.reader import open_checkpoint
 from treadle.console import note
+from treadle.devices.torch_settings import default_settings, override
 from treadle.errors import CheckpointError, InputError, TreadleError
 from treadle.evals.batching import is_out_of_memory
+from treadle.kernels.cpu.heap import keeping_freed_memory
 from treadle.locks import folder_lock
-from treadle.model.checkpoint_files import open_checkpoint
-from treadle.model.torch_settings import default_settings, override
 from treadle.parallel.watchdog import Watchdog
 from treadle.parallel.world import World, join_world
+from treadle.planning.disk_room import check_room
+from treadle.planning.preflight import ResolvedRun
+from treadle.planning.resume import Start, check_folder, find_start
 from treadle.recipe.training import Train
 from treadle.run_folder import Result, RunFolder
-from treadle.training.benchmark_hook import Spawn
-from treadle.training.best import bring_best
 from treadle.training.choices import choose
-from treadle.training.disk_room import check_room
 from treadle.training.folder_entry import enter_folder
-from treadle.training.heap import keeping_freed_memory
-from treadle.training.hooks import Hook
-from treadle.training.preflight import Prepared
+from treadle.training.hooks.base import Hook
+from treadle.training.hooks.benchmarks import Spawn
+from treadle.training.hooks.best import bring_best
 from treadle.training.restore import first_position
 from treadle.training.results import Results
-from treadle.training.resume import Start, check_folder, find_start
 from treadle.training.stopping import Stopper
 from treadle.training.trainer import Trainer
 
@@ -40,7 +40,7 @@ _OUT_OF_MEMORY = (
 
 @default_settings()
 def attempt(
-    prepared: Prepared,
+    prepared: ResolvedRun,
     folder: RunFolder,
     continue_from: Path | None,
     stopper: Stopper,
@@ -102,7 +102,7 @@ def attempt(
 
 
 def _sound_start(
-    prepared: Prepared, folder: RunFolder, continue_from: Path | None, world: World
+    prepared: ResolvedRun, folder: RunFolder, continue_from: Path | None, world: World
 ) -> Start | Result:
     """The ranks share the work of checking a checkpoint, and fall back until one is sound."""
     damaged: dict[Path, str] = {}

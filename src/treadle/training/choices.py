@@ -12,28 +12,28 @@ from typing import Any, Self
 import torch
 
 from treadle.console import note
+from treadle.devices.choice import pick_dtype
 from treadle.errors import RecipeError
+from treadle.host_memory import host_memory_bytes
+from treadle.kernels.cpu.trials import fastest_kernels, fp32_is_faster, processor_name
+from treadle.kernels.limits import has_plain_layers
+from treadle.kernels.selection import Kernels
 from treadle.model.attention import FLEX_HEAD_DIMS
-from treadle.model.build import pick_dtype
-from treadle.model.kernels import Kernels
-from treadle.parallel.layout import Layout, choose_layout
+from treadle.parallel.layout import DeviceLayout, choose_layout
 from treadle.parallel.world import World
-from treadle.quantize.float8 import check_float8
+from treadle.planning.memory import MemoryEstimate
+from treadle.planning.preflight import ResolvedRun
 from treadle.recipe.overrides import flatten
 from treadle.recipe.schema import HARDWARE_KEYS, is_under
-from treadle.training.host_memory import host_memory_bytes
-from treadle.training.kernel_limits import has_plain_layers
-from treadle.training.memory import Setting
-from treadle.training.preflight import Prepared
-from treadle.training.tuning import fastest_kernels, fp32_is_faster, processor_name
+from treadle.transforms.float8 import check_float8
 
 # A run of this many operations, for each thread or GPU, gains more than compiling costs it.
 _WORTH_COMPILING = {"cpu": 5e13, "cuda": 3e16}
 
 
 @dataclass(frozen=True)
-class Choices:
-    layout: Layout
+class HardwarePlan:
+    layout: DeviceLayout
     precision: str
     micro_batch_size: int
     compile: bool
@@ -49,7 +49,7 @@ class Choices:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
-        layout, kernels = Layout(**values["layout"]), Kernels(**values["kernels"])
+        layout, kernels = DeviceLayout(**values["layout"]), Kernels(**values["kernels"])
         return replace(cls(**values), layout=layout, kernels=kernels)
 
 
@@ -64,7 +64,7 @@ def describe_hardware(world: World) -> dict[str, Any]:
     }
 
 
-def record(choices: Choices, prepared: Prepared, world: World) -> dict[str, Any]:
+def record(choices: HardwarePlan, prepared: ResolvedRun, world: World) -> dict[str, Any]:
     asked = flatten(prepared.recipe.to_dict())
     return {
         "hardware": describe_hardware(world),
@@ -73,10 +73,10 @@ def record(choices: Choices, prepared: Prepared, world: World) -> dict[str, Any]
     }
 
 
-def choose(prepared: Prepared, world: World, recorded: dict[str, Any] | None) -> Choices:
+def choose(prepared: ResolvedRun, world: World, recorded: dict[str, Any] | None) -> HardwarePlan:
     """Reuse what a checkpoint has `recorded`, if the hardware and its keys are the same."""
     if recorded is not None:
-        earlier = Choices.from_dict(recorded["chosen"])
+        earlier = HardwarePlan.from_dict(recorded["chosen"])
         now = record(earlier, prepared, world)
         if (
             all(now[key] == recorded[key] for key in ("hardware", "asked"))
@@ -96,17 +96,19 @@ def choose(prepared: Prepared, world: World, recorded: dict[str, Any] | None) ->
     precision = "bf16" if dtype == torch.bfloat16 else "fp32"
     if recipe.float8:
         check_float8(recipe.float8, device, dtype)
-    micro_batch_size = Setting(recipe, layout, device.type, precision).micro_batch_size(memory)
+    micro_batch_size = MemoryEstimate(recipe, layout, device.type, precision).micro_batch_size(
+        memory
+    )
     kernels = Kernels(flex_attention=_takes_flex(prepared, device))
     if device.type == "cpu" and recipe.train.kernels == "auto":
         kernels = fastest_kernels(prepared.shape, recipe.data, micro_batch_size, dtype)
     can_fuse = _can_fuse(prepared, layout, kernels, dtype)
     compiles = _compiles(prepared, world, can_fuse=can_fuse)
     kernels = replace(kernels, fused=can_fuse and not compiles)
-    return Choices(layout, precision, micro_batch_size, compiles, kernels)
+    return HardwarePlan(layout, precision, micro_batch_size, compiles, kernels)
 
 
-def _takes_flex(prepared: Prepared, device: torch.device) -> bool:
+def _takes_flex(prepared: ResolvedRun, device: torch.device) -> bool:
     recipe = prepared.recipe
     is_masked = recipe.data.document_masking or prepared.corpus.has_examples
     is_allowed = recipe.train.kernels == "auto" and recipe.train.compile is not False
@@ -123,7 +125,9 @@ def has_flex_attention(device: torch.device, head_dim: int) -> bool:
     )
 
 
-def _can_fuse(prepared: Prepared, layout: Layout, kernels: Kernels, dtype: torch.dtype) -> bool:
+def _can_fuse(
+    prepared: ResolvedRun, layout: DeviceLayout, kernels: Kernels, dtype: torch.dtype
+) -> bool:
     return (
         kernels.blocked_attention
         and has_plain_layers(prepared.recipe, layout)
@@ -137,7 +141,7 @@ def _memory_bytes(world: World) -> float:
     return float(host_memory_bytes() / world.per_node)
 
 
-def _compiles(prepared: Prepared, world: World, *, can_fuse: bool) -> bool:
+def _compiles(prepared: ResolvedRun, world: World, *, can_fuse: bool) -> bool:
     recipe, device = prepared.recipe, world.device
     needed = recipe.train.activation_memory_budget is not None
     wanted = needed or recipe.train.compile is True

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from treadle.data.batches import lay_out
+from treadle.data.order.stream import Stream
 from treadle.data.rows import IGNORED, Batch, Ids, Row
-from treadle.data.stream import Stream
 from treadle.model.loss import Targets
 from treadle.parallel.world import World
 
@@ -21,7 +21,7 @@ _NOTHING = Batch(np.zeros((1, 16), np.int64), np.full((1, 16), IGNORED, np.int64
 
 
 @dataclass(frozen=True)
-class Pass:
+class MicroBatch:
     """The inputs of one forward pass."""
 
     tokens: Tensor
@@ -50,15 +50,15 @@ class Packing:
     fixed_size: bool = False
     """Pad every pass to the full size and give it a mask, so that one compiled graph serves."""
 
-    def passes(self, rows_by_worker: Sequence[Sequence[Row]]) -> list[Pass]:
+    def passes(self, rows_by_worker: Sequence[Sequence[Row]]) -> list[MicroBatch]:
         laid_out = [lay_out(rows, self.seq_len, self.sequences) for rows in rows_by_worker if rows]
         return [self._join(batches) for batches in zip_longest(*laid_out, fillvalue=_NOTHING)]
 
-    def idle_pass(self, workers: int = 1) -> Pass:
+    def idle_pass(self, workers: int = 1) -> MicroBatch:
         """For a rank with fewer passes than others, which must still join their collectives."""
         return self._join([_NOTHING] * workers)
 
-    def _join(self, batches: Sequence[Batch]) -> Pass:
+    def _join(self, batches: Sequence[Batch]) -> MicroBatch:
         sequences, length = np.max([batch.tokens.shape for batch in batches], axis=0).tolist()
         if self.fixed_size:
             sequences, length = self.sequences, max(length, self.seq_len)
@@ -79,14 +79,14 @@ class Packing:
             documents = torch.from_numpy(stacked([batch.documents for batch in batches], length))
         tokens = torch.from_numpy(stacked([batch.tokens for batch in batches], 0))
         targets = stacked([batch.targets for batch in batches], IGNORED)
-        return Pass(tokens, documents, Targets.of(targets, (1.0,) * len(batches)))
+        return MicroBatch(tokens, documents, Targets.of(targets, (1.0,) * len(batches)))
 
 
 @dataclass(frozen=True)
-class Work:
+class StepBatch:
     """This rank's part of one step."""
 
-    passes: list[Pass]
+    passes: list[MicroBatch]
     scales: tuple[float, ...]
     """For each local worker, what turns a summed loss into the mean that it minimises."""
     tokens: int
@@ -94,7 +94,7 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Readers:
+class DataParallelRanks:
     """Reader i of n takes rows i, i + n, ... of each batch."""
 
     mine: range
@@ -109,16 +109,16 @@ class Feed:
         stream: Stream,
         row_offset: int,
         batch_size: int,
-        readers: Readers,
+        readers: DataParallelRanks,
         packing: Packing,
         world: World,
     ) -> None:
         self._stream, self._row_offset, self._batch_size = stream, row_offset, batch_size
         self._readers, self._packing, self._world = readers, packing, world
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="feed")
-        self._ahead: dict[int, Future[tuple[list[Pass], int]]] = {}
+        self._ahead: dict[int, Future[tuple[list[MicroBatch], int]]] = {}
 
-    def take(self, step: int) -> Work:
+    def take(self, step: int) -> StepBatch:
         for coming in range(step, step + 1 + _STEPS_AHEAD):
             if coming not in self._ahead:
                 self._ahead[coming] = self._thread.submit(self._read, coming)
@@ -134,14 +134,14 @@ class Feed:
         else:
             scales = (self._readers.count / max(1, all_targets),)  # FSDP2 averages over readers.
         missing = int(by_reader[:, 0].max()) - len(passes)
-        return Work(
+        return StepBatch(
             passes + [self._packing.idle_pass(workers) for _ in range(missing)], scales, all_tokens
         )
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
-    def _read(self, step: int) -> tuple[list[Pass], int]:
+    def _read(self, step: int) -> tuple[list[MicroBatch], int]:
         first = self._row_offset + (step - 1) * self._batch_size
         numbers = range(first, first + self._batch_size)
         rows = [self._stream.rows(numbers[i :: self._readers.count]) for i in self._readers.mine]

@@ -2,17 +2,17 @@
 
 import shutil
 
+from treadle.checkpoint.reader import StoredCheckpoint, open_checkpoint
 from treadle.console import note, warn
 from treadle.files import PARTIAL_FILES, atomic_file, remove_folder, remove_tree
-from treadle.model.checkpoint_files import StoredCheckpoint, open_checkpoint
 from treadle.ownership import output_folder, remove_output, set_aside
+from treadle.planning.preflight import ResolvedRun
+from treadle.planning.resume import Start
 from treadle.reports.scores import scored_steps
 from treadle.run_folder import RunFolder
-from treadle.training.preflight import Prepared
-from treadle.training.resume import Start
 
 
-def enter_folder(prepared: Prepared, folder: RunFolder, start: Start) -> None:
+def enter_folder(prepared: ResolvedRun, folder: RunFolder, start: Start) -> None:
     """Make the folder say what held at `start`. A kill at any point leaves it resumable."""
     for path, reason in start.damaged.items():
         aside = path.with_name(f"damaged-{path.name}")

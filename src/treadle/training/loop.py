@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from time import perf_counter
 
-from treadle.optim.schedule import Timeline
+from treadle.optim.timeline import Timeline
 from treadle.training.feed import Feed
-from treadle.training.hooks import Hook, StepReport
+from treadle.training.hooks.base import Hook, StepReport
 from treadle.training.state import RunState
 from treadle.training.worker import Worker
 

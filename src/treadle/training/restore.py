@@ -1,23 +1,23 @@
 """Setting a worker's weights, moments and place in the data as a run starts."""
 
+from treadle.checkpoint.reader import StoredCheckpoint, open_checkpoint, tensor_key
 from treadle.console import note
-from treadle.data.stream import Stream
-from treadle.model.checkpoint_files import WEIGHTS, StoredCheckpoint, open_checkpoint, tensor_key
+from treadle.data.order.stream import Stream
+from treadle.formats.find import StoredModel
+from treadle.formats.token_rows import GrownWeights
 from treadle.model.init import RandomWeights
-from treadle.model.parts import LATENT
-from treadle.model.stored import StoredModel
-from treadle.model.token_rows import GrownWeights
-from treadle.model.weights import Weights
+from treadle.model.weights import WEIGHTS, Weights
+from treadle.parallel.slices import LATENT
 from treadle.parallel.world import World
-from treadle.training.preflight import Prepared
+from treadle.planning.preflight import ResolvedRun
+from treadle.planning.vocabulary import new_ids, warn_about_unwritten
 from treadle.training.state import RunState
-from treadle.training.vocabulary import new_ids, warn_about_unwritten
 from treadle.training.worker import Worker
 
 
 def load_tensors(worker: Worker, checkpoint: StoredCheckpoint) -> None:
     """Each rank reads only its own slices, whatever the layout that wrote them."""
-    worker.settle()
+    worker.finish_transfers()
     for part in worker.parts:
         for role, tensor in part.tensors().items():
             key = tensor_key(part.worker, role, part.name)
@@ -27,7 +27,7 @@ def load_tensors(worker: Worker, checkpoint: StoredCheckpoint) -> None:
                 tensor.copy_(checkpoint.read(key, part.region[: tensor.dim()]))
 
 
-def set_first_tensors(worker: Worker, prepared: Prepared) -> None:
+def set_first_tensors(worker: Worker, prepared: ResolvedRun) -> None:
     recipe, base, world = prepared.recipe, prepared.base, worker.world
     earlier = open_checkpoint(base.checkpoint) if base and base.checkpoint else None
     if earlier and recipe.model.carry.optimizer:
@@ -50,7 +50,7 @@ def set_first_tensors(worker: Worker, prepared: Prepared) -> None:
         _take_over_latents(worker, earlier)
 
 
-def _base_weights(prepared: Prepared, base: StoredModel, world: World) -> Weights:
+def _base_weights(prepared: ResolvedRun, base: StoredModel, world: World) -> Weights:
     recipe, rows = prepared.recipe, prepared.shape.vocab_size
     new = new_ids(recipe, prepared.tokenizer, base)
     warn_about_unwritten(prepared.tokenizer, new, prepared.corpus)
@@ -73,7 +73,7 @@ def _take_over_latents(worker: Worker, checkpoint: StoredCheckpoint) -> None:
 
 
 def first_position(
-    prepared: Prepared, checkpoint: StoredCheckpoint | None
+    prepared: ResolvedRun, checkpoint: StoredCheckpoint | None
 ) -> tuple[RunState, Stream]:
     """From the run's own checkpoint, or as `model.carry` says."""
     recipe, corpus, carry = prepared.recipe, prepared.corpus, prepared.recipe.model.carry

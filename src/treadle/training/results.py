@@ -7,19 +7,19 @@ from typing import Any
 import torch
 
 from treadle.parallel.world import World
+from treadle.planning.preflight import ResolvedRun
 from treadle.run_folder import Result, Status
-from treadle.training.choices import Choices, describe_hardware
-from treadle.training.preflight import Prepared
+from treadle.training.choices import HardwarePlan, describe_hardware
 from treadle.training.state import RunState
 from treadle.version import __version__
 
 
 @dataclass(frozen=True)
 class Results:
-    prepared: Prepared
+    prepared: ResolvedRun
     state: RunState
     world: World
-    choices: Choices
+    choices: HardwarePlan
 
     def of(self, status: Status, **details: Any) -> Result:
         """The result as things stand."""

@@ -11,14 +11,14 @@ from treadle.errors import InputError
 from treadle.locks import folder_lock
 from treadle.parallel.devices import require_device
 from treadle.parallel.layout import check_layout
+from treadle.planning.preflight import preflight
+from treadle.planning.resume import check_folder
+from treadle.planning.task_scores import join_scores
 from treadle.recipe.schema import Recipe
 from treadle.reports.run import write_run_report
 from treadle.run_folder import Result, RunFolder
-from treadle.training.benchmark_hook import Spawn
-from treadle.training.benchmarks import join_scores
-from treadle.training.hooks import Hook
-from treadle.training.preflight import preflight
-from treadle.training.resume import check_folder
+from treadle.training.hooks.base import Hook
+from treadle.training.hooks.benchmarks import Spawn
 from treadle.training.stopping import Stopper
 
 

@@ -6,43 +6,43 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
+from treadle.checkpoint.reader import StoredCheckpoint, open_checkpoint
 from treadle.console import note, short_count, warn
-from treadle.data.stream import Stream
+from treadle.data.order.stream import Stream
 from treadle.errors import TreadleError
-from treadle.exporters.hugging_face import write_model
-from treadle.model.checkpoint_files import StoredCheckpoint, open_checkpoint
+from treadle.formats.hugging_face.writer import write_model
 from treadle.ownership import output_folder
 from treadle.parallel.world import World
+from treadle.planning.cadence import Cadence
+from treadle.planning.preflight import ResolvedRun
 from treadle.reports.run import write_run_report
+from treadle.reports.samples import write_samples
 from treadle.run_folder import Result, RunFolder
 from treadle.training.assembly import build_worker
-from treadle.training.benchmark_hook import BenchmarkHook, Spawn
-from treadle.training.best import validated_on_other_rows
-from treadle.training.cadence import Cadence
-from treadle.training.checkpointing import Checkpointer
-from treadle.training.choices import Choices, record
+from treadle.training.choices import HardwarePlan, record
 from treadle.training.feed import Feed, Packing
-from treadle.training.health import DivergedError, Health
-from treadle.training.hooks import Hook, RunInfo
+from treadle.training.hooks.assemble import open_sinks, watch_hooks
+from treadle.training.hooks.base import Hook, RunInfo
+from treadle.training.hooks.benchmarks import BenchmarkHook, Spawn
+from treadle.training.hooks.best import validated_on_other_rows
+from treadle.training.hooks.checkpointing import Checkpointer
+from treadle.training.hooks.health import DivergedError, Health
+from treadle.training.hooks.metrics import MetricsLog
+from treadle.training.hooks.validation import Validator
 from treadle.training.loop import run_steps
-from treadle.training.metrics import MetricsLog
-from treadle.training.preflight import Prepared
 from treadle.training.restore import load_tensors, set_first_tensors
 from treadle.training.results import Results
-from treadle.training.samples import write_samples
 from treadle.training.state import RunState
 from treadle.training.stopping import Stopper
-from treadle.training.validation import Validator
-from treadle.training.watch.assemble import open_sinks, watch_hooks
 
 
 class Trainer:
     def __init__(
         self,
-        prepared: Prepared,
+        prepared: ResolvedRun,
         folder: RunFolder,
         world: World,
-        choices: Choices,
+        choices: HardwarePlan,
         state: RunState,
         stream: Stream,
         results: Results,

@@ -9,29 +9,29 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from treadle.kernels.cpu.heap import return_freed_memory
 from treadle.model.decoder import Decoder
 from treadle.model.masks import block_mask, dense_mask
-from treadle.model.parts import Part
-from treadle.model.steps import Controls, StepAction
+from treadle.model.steps import StepAction, StepSettings
 from treadle.optim.optimizer import Optimizer
 from treadle.parallel.sharding import set_last_micro_batch
+from treadle.parallel.slices import ParameterSlice
 from treadle.parallel.world import World
-from treadle.training.feed import Readers, Work
-from treadle.training.heap import return_freed_memory
+from treadle.training.feed import DataParallelRanks, StepBatch
 
 
 @dataclass
 class Worker:
     model: Decoder
-    parts: list[Part]
+    parts: list[ParameterSlice]
     optimizers: list[Optimizer]
     """One for each packed worker."""
     actions: list[StepAction]
-    readers: Readers
+    readers: DataParallelRanks
     world: World
-    _last_work: Work | None = field(default=None, init=False)
+    _last_work: StepBatch | None = field(default=None, init=False)
 
-    def accumulate(self, work: Work) -> Tensor:
+    def accumulate(self, work: StepBatch) -> Tensor:
         """Sum the gradients of all passes, and return each packed worker's scaled loss."""
         self._last_work = work
         losses = []
@@ -47,7 +47,7 @@ class Worker:
             [total * scale for total, scale in zip(totals, work.scales, strict=True)]
         )
 
-    def update(self, controls: Controls, losses: Tensor) -> tuple[Tensor, Tensor]:
+    def update(self, controls: StepSettings, losses: Tensor) -> tuple[Tensor, Tensor]:
         """Return the loss and the gradient norm: the batch's, or the mean of all workers'."""
         independent = self.readers.are_independent
         shares = losses if independent else losses / self.world.size
@@ -60,9 +60,9 @@ class Worker:
             dist.all_reduce(totals.div_(self.world.size))
         return totals[0], totals[1]
 
-    def settle(self) -> None:
+    def finish_transfers(self) -> None:
         for action in self.actions:
-            action.settle()
+            action.finish_transfers()
 
     def release(self) -> None:
         """Give up the tensors for good. Reference cycles could keep them long into the next run."""
@@ -82,7 +82,7 @@ class Worker:
         assert work is not None
         try:
             with eagerly(self.model):
-                self.accumulate(Work(work.passes[:1], work.scales, work.tokens))
+                self.accumulate(StepBatch(work.passes[:1], work.scales, work.tokens))
             yield
         finally:
             self.model.zero_grad()

@@ -67,8 +67,8 @@ def trap_saves(module):
 class PatchOnImport:
     patches = {
         "treadle.training.feed": trap_steps,
-        "treadle.training.validation": trap_validations,
-        "treadle.training.checkpoint_writer": trap_saves,
+        "treadle.training.hooks.validation": trap_validations,
+        "treadle.checkpoint.writer": trap_saves,
     }
 
     def find_spec(self, name, path, target=None):

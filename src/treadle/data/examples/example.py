@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.data.tables.records import Place
+from treadle.tables.records import Place
 
 Chat = list[dict[str, Any]]
 

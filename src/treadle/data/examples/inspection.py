@@ -11,8 +11,8 @@ from treadle.data.examples.losses import unused_parts
 from treadle.data.examples.reading import Reading, read_examples
 from treadle.data.examples.split import comparable
 from treadle.data.examples.tokenized import TokenizedExample, tokenize
-from treadle.data.tables.records import Place
 from treadle.recipe.data import SourceSpec
+from treadle.tables.records import Place
 from treadle.text.messages import is_learned, message_text
 from treadle.text.tokenizer import Tokenizer
 

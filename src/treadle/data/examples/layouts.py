@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from treadle.data.tables.cells import column_key, find_column, list_columns
 from treadle.errors import InputError
 from treadle.recipe.data import COLUMN_KEYS, SourceSpec
+from treadle.tables.cells import column_key, find_column, list_columns
 
 # The usual names, best first.
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
@@ -22,7 +22,7 @@ _MEDIA = ("images", "videos", "audios")
 
 
 @dataclass(frozen=True)
-class Layout:
+class Columns:
     """Either `chat` is set, or `question` and `answer`."""
 
     chat: str | None = None
@@ -52,7 +52,7 @@ class Layout:
         return {part: column for part, column in columns.items() if column}
 
 
-def find_layout(columns: Sequence[str], spec: SourceSpec) -> Layout | None:
+def find_layout(columns: Sequence[str], spec: SourceSpec) -> Columns | None:
     named = [name for key in COLUMN_KEYS if (name := getattr(spec, key))]
     taken = [find_column(columns, name) for name in (*named, *(spec.ignore or ()))]
 
@@ -72,7 +72,7 @@ def find_layout(columns: Sequence[str], spec: SourceSpec) -> Layout | None:
         return None
     is_instruction = column_key(question or "") == "instruction"
     is_final = not spec.answer and column_key(answer or "") in ("answer", "answers")
-    return Layout(
+    return Columns(
         chat=chat,
         question=question,
         answer=answer,

@@ -6,9 +6,9 @@ from functools import cache
 from treadle.console import warn
 from treadle.data.examples.reading import Reading
 from treadle.data.examples.tokenized import TokenizedExample
-from treadle.data.tables.records import Place
 from treadle.errors import InputError
 from treadle.recipe.data import Data
+from treadle.tables.records import Place
 
 # A small file may lose up to half, since a few blank rows are a large part of it.
 _MOST_LOST, _MOST_LOST_OF_FEW, _FEW = 0.2, 0.5, 10

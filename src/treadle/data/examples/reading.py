@@ -7,20 +7,20 @@ from functools import cache
 from itertools import chain, islice
 from pathlib import Path
 
-from treadle.data.documents import TEXT_FIELDS
 from treadle.data.examples import layouts
 from treadle.data.examples.example import Example, UnusableRow, UnwantedRow
-from treadle.data.examples.layouts import Layout, check_columns, find_layout
+from treadle.data.examples.layouts import Columns, check_columns, find_layout
 from treadle.data.examples.row_reader import RowReader, holds_marks
 from treadle.data.examples.values import is_blank, truth, without_nulls
-from treadle.data.formats import Format, format_of
+from treadle.data.preparing.documents import TEXT_FIELDS
 from treadle.data.source_records import first_columns, is_spreadsheet, source_tables
-from treadle.data.tables.cells import cell_text, column_key, find_column
-from treadle.data.tables.features import with_class_names
-from treadle.data.tables.headers import HeaderTest
-from treadle.data.tables.records import Place, Record
 from treadle.errors import InputError
 from treadle.recipe.data import SourceSpec
+from treadle.tables.cells import cell_text, column_key, find_column
+from treadle.tables.features import with_class_names
+from treadle.tables.formats import Format, format_of
+from treadle.tables.headers import HeaderTest
+from treadle.tables.records import Place, Record
 
 _PEEKED_ROWS = 100
 _TRAINING_SPLITS = {"train", "training"}
@@ -37,7 +37,7 @@ class Reading:
     """Rows that the file marks as not to be learned."""
     unused: Counter[str] = field(default_factory=Counter)
     """What the examples' rows also hold, and in how many of them."""
-    layouts: list[Layout] = field(default_factory=list)
+    layouts: list[Columns] = field(default_factory=list)
 
 
 def holds_examples(spec: SourceSpec, cache_dir: str | None = None) -> bool:
@@ -64,17 +64,17 @@ def read_examples(spec: SourceSpec, cache_dir: str | None = None) -> Reading:
     return reading
 
 
-def layout_finder(first: Sequence[Record], spec: SourceSpec) -> Callable[[Record], Layout | None]:
+def layout_finder(first: Sequence[Record], spec: SourceSpec) -> Callable[[Record], Columns | None]:
     """For the records of a table that begins with `first`."""
 
     @cache  # JSON objects, and a dataset's configurations, need not all have the same keys.
-    def of_columns(columns: tuple[str, ...]) -> Layout | None:
+    def of_columns(columns: tuple[str, ...]) -> Columns | None:
         if (layout := find_layout(columns, spec)) is None:
             return None
         marks = (c for c in layout.marks if holds_marks(c, (r.values.get(c) for r in first)))
         return replace(layout, marks=tuple(marks))
 
-    def of_record(record: Record) -> Layout | None:
+    def of_record(record: Record) -> Columns | None:
         layout = of_columns(tuple(record.values))
         if layout and layout.chat and is_blank(record.values[layout.chat]):
             return of_columns(tuple(c for c in record.values if c != layout.chat)) or layout
@@ -117,7 +117,7 @@ def _of_one_split(
         yield record
 
 
-def _read_row(reading: Reading, record: Record, layout: Layout | None, spec: SourceSpec) -> None:
+def _read_row(reading: Reading, record: Record, layout: Columns | None, spec: SourceSpec) -> None:
     if layout is None:
         reading.unusable.append((record.place, "the question or the answer is missing"))
         return

@@ -5,7 +5,7 @@ from typing import Any
 
 from treadle.data.examples import turns
 from treadle.data.examples.example import Chat, Example, UnusableRow, UnwantedRow
-from treadle.data.examples.layouts import Layout
+from treadle.data.examples.layouts import Columns
 from treadle.data.examples.tools import read_schemas
 from treadle.data.examples.values import (
     exact_text,
@@ -16,10 +16,10 @@ from treadle.data.examples.values import (
     tidy_text,
     truth,
 )
-from treadle.data.tables.cells import cell_text, column_key
-from treadle.data.tables.json_rows import Ambiguous, repeated_keys
-from treadle.data.tables.records import Record
 from treadle.recipe.data import SourceSpec
+from treadle.tables.cells import cell_text, column_key
+from treadle.tables.json_rows import Ambiguous, repeated_keys
+from treadle.tables.records import Record
 from treadle.text.messages import REASONING_KEYS, is_learned, split_reasoning
 
 # `apply_chat_template` takes these for itself, and they would change the rendering.
@@ -50,7 +50,7 @@ def holds_marks(column: str, values: Iterable[Any]) -> bool:
 class RowReader:
     """Reads one row, and knows afterwards what of it was not used."""
 
-    def __init__(self, record: Record, layout: Layout, spec: SourceSpec) -> None:
+    def __init__(self, record: Record, layout: Columns, spec: SourceSpec) -> None:
         self._record, self._layout, self._spec = record, layout, spec
         self._ignored = set(map(column_key, spec.ignore or ()))
         self._unread = dict.fromkeys(record.values)

@@ -14,7 +14,7 @@ from treadle.data.examples.values import (
     tidy_text,
     truth,
 )
-from treadle.data.tables.cells import cell_text
+from treadle.tables.cells import cell_text
 from treadle.text.messages import END_THINK, REASONING_KEYS, is_learned, split_reasoning
 
 MAX_MESSAGES = 1000

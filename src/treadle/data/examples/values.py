@@ -7,9 +7,9 @@ from contextlib import suppress
 from typing import Any
 
 from treadle.data.examples.example import UnusableRow
-from treadle.data.tables.cells import cell_text, typed_text
-from treadle.data.tables.features import JsonObject
-from treadle.data.tables.json_rows import is_too_deep
+from treadle.tables.cells import cell_text, typed_text
+from treadle.tables.features import JsonObject
+from treadle.tables.json_rows import is_too_deep
 
 MAX_LITERAL_CHARACTERS = 1 << 18
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!|SPILL!)")

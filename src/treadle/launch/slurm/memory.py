@@ -4,8 +4,8 @@ import math
 
 from treadle.launch.slurm.options import SlurmOptions
 from treadle.parallel.layout import choose_layout
+from treadle.planning.memory import GIB, MemoryEstimate, checkpoint_bytes, stored_values
 from treadle.recipe.schema import Recipe
-from treadle.training.memory import GIB, Setting, checkpoint_bytes, stored_values
 
 # Python, PyTorch and the rows in flight; on a GPU also CUDA, NCCL and the compiler's processes.
 _CPU_PROCESS, _GPU_PROCESS = 2 * GIB, 16 * GIB
@@ -25,7 +25,7 @@ def training_gib(recipe: Recipe, options: SlurmOptions) -> int:
             held += ranks * 4 * sum(stored_values(recipe)) / (layout.shard * layout.tensor)
     else:
         process = _CPU_PROCESS
-        setting = Setting(recipe, layout, "cpu", "fp32")
+        setting = MemoryEstimate(recipe, layout, "cpu", "fp32")
         held = ranks * sum(setting.memory(setting.micro_batch_size(math.inf)).values())
     # Samples and inline benchmarks read the whole model on one rank.
     return math.ceil((ranks * process + _MARGIN * max(held, _model_bytes(recipe))) / GIB)

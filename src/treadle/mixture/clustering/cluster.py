@@ -16,9 +16,8 @@ from safetensors.numpy import load_file, save
 from treadle import extras, hub
 from treadle.console import note
 from treadle.data.data_files import DataFile
-from treadle.data.documents import Document, read_records, text_files
-from treadle.data.formats import ReadOptions
 from treadle.data.inputs import file_stamps
+from treadle.data.preparing.documents import Document, read_records, text_files
 from treadle.data.splits import refuse_held_out_splits
 from treadle.data.survey import survey
 from treadle.errors import InputError
@@ -29,6 +28,7 @@ from treadle.mixture.clustering.description import describe
 from treadle.mixture.clustering.settings import ClusterSettings
 from treadle.ownership import is_manifest, record_output, remove_output, write_output
 from treadle.recipe.yaml_files import dump_yaml
+from treadle.tables.formats import ReadOptions
 
 if TYPE_CHECKING:
     from treadle.mixture.clustering.grouping import Grouping

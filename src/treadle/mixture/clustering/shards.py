@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from safetensors.numpy import load_file, save
 
 from treadle.console import note
-from treadle.data.documents import Document
-from treadle.data.tables.cells import find_column
+from treadle.data.preparing.documents import Document
 from treadle.errors import InputError
 from treadle.files import atomic_file
+from treadle.tables.cells import find_column
 
 SHARD_DOCUMENTS = 2048
 Embed = Callable[[list[str]], NDArray[np.float32]]

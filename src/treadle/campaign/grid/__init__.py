@@ -1,0 +1,1 @@
+"""The settings of a campaign, and the policies that choose among them."""

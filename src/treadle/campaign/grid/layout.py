@@ -1,0 +1,222 @@
+"""From a campaign file to the recipe of each run. It needs neither torch nor the data."""
+
+import json
+import math
+import re
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from treadle.campaign.grid.definition import BranchEvery, Campaign, Retention, plain_number
+from treadle.campaign.grid.fairness import choose_metric, unfairness, with_same_held_out_text
+from treadle.campaign.grid.space import Cell, Point, Space, combinations, describe_settings
+from treadle.campaign.trials.trial import carried, stored_gib, without_reports
+from treadle.console import warn
+from treadle.errors import RecipeError
+from treadle.files import json_sha256
+from treadle.optim.timeline import Timeline
+from treadle.planning.preflight import preflight
+from treadle.planning.resolve import count_steps, resolve_offline, with_warmup
+from treadle.recipe.migration import stored_identity
+from treadle.recipe.overrides import apply_overrides, flatten
+from treadle.recipe.schema import Recipe, is_under, keys_with
+from treadle.recipe.training import LENGTH_KEYS
+from treadle.sections.fields import stated_values
+from treadle.sections.marks import Role
+
+_PER_RUN_KEYS = ("seed", *(f"train.{key}" for key in LENGTH_KEYS))
+_INCIDENTAL = keys_with(Role.HARDWARE, Role.HOUSEKEEPING)
+_PLACE = re.compile(
+    "|".join(rf"{re.escape(key).replace('NAME', '.+')}(\..+)?" for key in keys_with(Role.PLACE))
+)
+_DECAY_FROM_THE_START = ("cosine", "linear")
+
+Length = tuple[str, float]
+"""A unit and a value."""
+
+
+@dataclass(frozen=True)
+class CampaignPlan:
+    campaign: Campaign
+    space: Space
+    recipes: list[Recipe]
+    """By setting, resolved."""
+    warmup_length: Length
+    """The length whose default warm-up all horizons share."""
+
+    def recipe(self, point: Point) -> Recipe:
+        recipe = self.recipes[point.setting]
+        branch = self.space.cell(point).branch_step
+        return recipe.with_overrides(
+            {
+                "seed": point.seed,
+                f"train.{self.space.unit}": self.space.horizons[point.horizon],
+                "checkpoint.keep_at": sorted({*recipe.checkpoint.keep_at, branch} - {0}),
+            }
+        )
+
+    @property
+    def retention(self) -> Retention:
+        """A recipe that asks to keep checkpoints for good gets them."""
+        sections = (recipe.checkpoint for recipe in self.recipes)
+        asks = any(kept.keep_at or kept.keep_every or kept.keep_best for kept in sections)
+        return "all" if asks else self.campaign.retention
+
+    def warn(self) -> None:
+        """Say where the campaign does something other than its user may expect."""
+        notes = []
+        if len(self.space.horizons) > 1:
+            for recipe, cells in zip(self.recipes, self.space.cells, strict=True):
+                if obstacle := _obstacle(recipe):
+                    notes.append(
+                        f"{obstacle}, so a continued run would not equal a fresh one. "
+                        "Each horizon trains from scratch."
+                    )
+                elif not all(cell.branch_step for cell in cells[:-1]):
+                    notes.append("A horizon ends before the first branch point; none continues it.")
+        if reason := unfairness(self.space.metric, self.recipes, len(self.space.seeds)):
+            notes.append(reason)  # Only a campaign of the first edition gets this far.
+        if self.retention != self.campaign.retention:
+            notes.append("The recipe keeps checkpoints for good, so the campaign deletes none.")
+        for message in dict.fromkeys(notes):
+            warn(message)
+
+
+def lay_out(campaign: Campaign, file: Path, warmup_length: Length | None = None) -> CampaignPlan:
+    """`file` is where the campaign came from: paths in the grid are relative to it."""
+    base = without_reports(campaign.base_recipe())
+    settings = combinations(campaign.grid)
+    recipes = [resolve_offline(_with_settings(base, setting, file)) for setting in settings]
+    if campaign.edition > 1:
+        recipes = with_same_held_out_text(recipes)
+    if campaign.horizons:
+        unit, horizons = campaign.horizons.unit, campaign.horizons.values
+    else:
+        stated = recipes[0].train.model_dump(include=set(LENGTH_KEYS), exclude_none=True)
+        [(unit, value)] = stated.items()
+        horizons = [plain_number(value)]
+    warmup_length = warmup_length or (unit, horizons[0])
+    recipes = [_pin_warmup(recipe, warmup_length) for recipe in recipes]
+    lengths = [(unit, horizon) for horizon in horizons]
+    cells = [
+        _cells(recipe, _identity(recipe, setting, base), lengths, campaign.branch_every)
+        for recipe, setting in zip(recipes, settings, strict=True)
+    ]
+    seeds, metric = campaign.seeds or [base.seed], choose_metric(campaign, recipes)
+    if campaign.edition > 1 and (reason := unfairness(metric, recipes, len(seeds))):
+        raise RecipeError(f"{file}: {reason}")
+    space = Space(campaign.grid, seeds, unit, horizons, cells, metric)
+    _check_distinct(space, file)
+    return CampaignPlan(campaign, space, recipes, warmup_length)
+
+
+def shared_identity(recipe: Recipe) -> dict[str, Any]:
+    """What decides a run's result, apart from its seed and its length."""
+    keys = stored_identity(recipe).items()
+    return {key: value for key, value in keys if value is not None and key not in _PER_RUN_KEYS}
+
+
+def _with_settings(base: Recipe, settings: dict[str, Any], file: Path) -> Recipe:
+    # Through JSON, so that a path counts as the file's and not as the command line's.
+    values = json.loads(json.dumps(apply_overrides(stated_values(base), settings)))
+    origin = f"{file}: with {describe_settings(settings)}"
+    return Recipe.from_dict(values, folder=file.parent, origin=origin)
+
+
+def _steps(recipe: Recipe, length: Length) -> int:
+    unit, value = length
+    recipe = recipe.with_overrides({f"train.{unit}": value})
+    if (steps := count_steps(recipe)) is not None:
+        return steps
+    return preflight(recipe).steps  # Only the data can tell an epoch's length.
+
+
+def _pin_warmup(recipe: Recipe, length: Length) -> Recipe:
+    return recipe if _obstacle(recipe) else with_warmup(recipe, _steps(recipe, length))
+
+
+def _obstacle(recipe: Recipe) -> str | None:
+    """Why the early steps of a run depend on its length."""
+    if recipe.schedule.name in _DECAY_FROM_THE_START and recipe.schedule.steps is None:
+        return f"A {recipe.schedule.name} schedule depends on the run's length"
+    if recipe.schedule.warmup_fraction and recipe.schedule.steps is None:
+        return "schedule.warmup_fraction makes the warm-up depend on the run's length"
+    if recipe.gossip and recipe.gossip.adaptive_consensus:
+        return "gossip.adaptive_consensus starts at a part of the run's length"
+    if recipe.train.final_model == "best":
+        return "train.final_model: best chooses among all of a run's steps"
+    return None
+
+
+def _identity(recipe: Recipe, settings: dict[str, Any], base: Recipe) -> str:
+    """The grid may also vary what a run's identity leaves out: the micro-batch, or a file."""
+    usual = _places(base)
+    moved = [key for key, place in _places(recipe).items() if place != usual.get(key)]
+    others = {
+        key: value
+        for key, value in settings.items()
+        if is_under(key, _INCIDENTAL) or any(is_under(place, [key]) for place in moved)
+    }
+    return json_sha256(shared_identity(recipe) | others)
+
+
+def _places(recipe: Recipe) -> dict[str, Any]:
+    """The keys for which a fingerprint stands: of the data, the tokenizer and the base model."""
+    keys = flatten(recipe.to_dict())
+    places = list(filter(_PLACE.fullmatch, keys))
+    if recipe.model.is_local and recipe.defaults > 1:
+        places.append("model.from")
+    return {key: keys[key] for key in places}
+
+
+def _cells(
+    recipe: Recipe, identity: str, lengths: list[Length], every: BranchEvery | None
+) -> list[Cell]:
+    checkpoint_gib, model_gib = stored_gib(recipe)
+    carried_steps, _ = carried(recipe)
+    cells = []
+    for steps in (_steps(recipe, length) for length in lengths):
+        if steps <= carried_steps:
+            raise RecipeError(
+                f"model.carry.step: {recipe.model.from_} is at step {carried_steps}, so a horizon "
+                f"of {steps} steps has nothing left. Give a greater length."
+            )
+        shared = 0
+        if not _obstacle(recipe):
+            shared = Timeline(recipe, steps).last_step_independent_of_length()
+        branch = _last_branch(recipe, shared, every) if every else shared
+        cells.append(
+            Cell(
+                identity=json_sha256([identity, steps]),
+                steps=steps,
+                tokens_per_step=recipe.train.batch_size * recipe.data.seq_len,
+                shared_steps=shared,
+                branch_step=branch if branch > carried_steps else 0,
+                checkpoint_gib=checkpoint_gib,
+                model_gib=model_gib,
+                carried_steps=carried_steps,
+            )
+        )
+    return cells
+
+
+def _last_branch(recipe: Recipe, limit: int, every: BranchEvery) -> int:
+    """The last multiple of `every`, rounded to the nearest step, that is at most `limit`."""
+    per_parameter = Fraction(str(every.tokens_per_parameter or 0))
+    tokens = Fraction(every.tokens or per_parameter * recipe.model.shape().parameters)
+    period = Fraction(every.steps or tokens / (recipe.train.batch_size * recipe.data.seq_len))
+    half = Fraction(1, 2)
+    multiple = math.ceil((limit + half) / period) - 1
+    return math.floor(multiple * period + half)
+
+
+def _check_distinct(space: Space, file: Path) -> None:
+    seen: dict[str, Point] = {}
+    for point in (point for point in space.points() if point.seed == space.seeds[0]):
+        first = seen.setdefault(space.cell(point).identity, point)
+        if first != point:
+            raise RecipeError(
+                f"{file}: ({space.describe(first)}) and ({space.describe(point)}) are the same "
+                f"run of {space.cell(point).steps} steps. Remove one of them."
+            )

@@ -1,0 +1,1 @@
+"""Training many recipes, each exactly once."""

@@ -1,0 +1,1 @@
+"""The checkpoint format: reading and writing."""

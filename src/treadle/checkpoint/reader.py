@@ -1,0 +1,185 @@
+"""Reading a checkpoint: safetensors files, and a manifest that says which slice lies where.
+
+A tensor's key is `WORKER/ROLE/NAME`. The role `weights` is what the model computes with, and
+the others belong to the optimizer. Nothing here imports torch until a tensor is read.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetensors import SafetensorError, safe_open
+
+from treadle.console import warn
+from treadle.errors import CheckpointError, InputError
+from treadle.files import NewerFormatError, file_sha256, json_sha256, read_manifest, remove_folder
+from treadle.model.weights import WEIGHTS
+from treadle.recipe.features import ROW_SCALE
+from treadle.recipe.model import Shape
+from treadle.recipe.schema import Recipe
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from treadle.model.weights import Region, Weights
+
+CHECKPOINT_FORMAT = 1
+MANIFEST = "manifest.json"
+
+
+def tensor_key(worker: int, role: str, name: str) -> str:
+    return f"{worker}/{role}/{name}"
+
+
+def seal(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """Add the checksum that guards the manifest itself."""
+    content = {key: value for key, value in manifest.items() if key != "sha256"}
+    return content | {"sha256": json_sha256(content)}
+
+
+def is_checkpoint(path: Path) -> bool:
+    return (path / MANIFEST).is_file() and (path / "recipe.yaml").is_file()
+
+
+def open_checkpoint(path: Path) -> "StoredCheckpoint":
+    try:
+        manifest = read_manifest(path / MANIFEST, CHECKPOINT_FORMAT)
+    except NewerFormatError:
+        raise
+    except InputError as error:
+        raise CheckpointError(f"The checkpoint {path} is damaged: {error}") from error
+    if seal(manifest) != manifest:
+        raise CheckpointError(f"The checkpoint {path} is damaged: {MANIFEST} fails its checksum.")
+    return StoredCheckpoint(path, manifest)
+
+
+def delete_checkpoint(path: Path, announce: Callable[[], None] = lambda: None) -> None:
+    """A link, or a folder to which someone has added files, is theirs now, and stays.
+
+    Otherwise `announce` is called first. Failing to make room is no reason to end a run.
+    """
+    if path.is_symlink() or not path.exists():
+        return
+    try:
+        written = {MANIFEST, *open_checkpoint(path).manifest["files"]}
+        names = (
+            file.relative_to(path).as_posix() for file in path.rglob("[!.]*") if file.is_file()
+        )
+        if written.issuperset(names):
+            announce()
+            remove_folder(path)
+    except (CheckpointError, OSError) as error:
+        warn(f"{path} was not deleted: {error}")
+
+
+@dataclass(frozen=True)
+class StoredCheckpoint:
+    path: Path
+    manifest: dict[str, Any]
+
+    @property
+    def step(self) -> int:
+        return int(self.manifest["step"])
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        return Recipe.from_dict(self.manifest["recipe"], origin=str(self.path / MANIFEST))
+
+    @property
+    def shape(self) -> Shape:
+        return self.recipe.model.shape()
+
+    @property
+    def workers(self) -> int:
+        return self.recipe.gossip.workers if self.recipe.gossip else 1
+
+    @property
+    def levels(self) -> int | None:
+        """The number of levels, if the weights were quantized by this step."""
+        quantize = self.recipe.quantize
+        return quantize.levels if quantize and self.step >= quantize.start_step else None
+
+    @property
+    def traits(self) -> dict[str, Any]:
+        """What `model/` says beyond the shape: its context, stop ids, levels and so on."""
+        traits = self.manifest["traits"]
+        return {**traits, "stop_ids": tuple(traits["stop_ids"]), "levels": self.levels}
+
+    def verify(self, part: int = 0, parts: int = 1) -> None:
+        """Check every file's checksum, or one rank's part of the files."""
+        for name, expected in sorted(self.manifest["files"].items())[part::parts]:
+            file = self.path / name
+            if not file.is_file():
+                raise CheckpointError(f"The checkpoint {self.path} is damaged: {name} is missing.")
+            if file.stat().st_size != expected["bytes"] or file_sha256(file) != expected["sha256"]:
+                raise CheckpointError(
+                    f"The checkpoint {self.path} is damaged: {name} fails its checksum."
+                )
+
+    def has(self, key: str) -> bool:
+        return key in self.manifest["tensors"]
+
+    def read(self, key: str, region: "Region" = ()) -> "Tensor":
+        """A box of a tensor, put together from whichever stored slices overlap it."""
+        import torch
+
+        entry = self.manifest["tensors"][key]
+        wanted = [*region, *(slice(0, size) for size in entry["size"][len(region) :])]
+        result = torch.empty([side.stop - side.start for side in wanted])
+        for file_number, starts, sizes in entry["slices"]:
+            overlap = [
+                (max(side.start, start), min(side.stop, start + size))
+                for side, start, size in zip(wanted, starts, sizes, strict=True)
+            ]
+            if all(start < stop for start, stop in overlap):
+                inside_result = _relative(overlap, [side.start for side in wanted])
+                result[inside_result] = self._read_slice(
+                    file_number, key, _relative(overlap, starts)
+                )
+        return result
+
+    def _read_slice(self, file_number: int, key: str, region: "Region") -> "Tensor":
+        path = self.path / tensor_file(file_number)
+        try:
+            with safe_open(path, framework="pt") as file:
+                part: Tensor = file.get_slice(key)[region] if region else file.get_tensor(key)
+                return part
+        except (SafetensorError, OSError) as error:
+            raise CheckpointError(f"The checkpoint {self.path} is damaged: {error}") from error
+
+    def model_weights(self) -> "Weights":
+        """The plain model: LoRA merged, and gossiping workers averaged."""
+        return _ModelWeights(self)
+
+
+def tensor_file(rank: int) -> str:
+    return f"rank-{rank:05}.safetensors"
+
+
+def _relative(box: list[tuple[int, int]], origin: list[int]) -> "Region":
+    return tuple(slice(a - at, b - at) for (a, b), at in zip(box, origin, strict=True))
+
+
+@dataclass(frozen=True)
+class _ModelWeights:
+    checkpoint: StoredCheckpoint
+
+    def read(self, name: str, region: "Region" = ()) -> "Tensor":
+        stored = self.checkpoint
+        total = stored.read(tensor_key(0, WEIGHTS, name), region)
+        for worker in range(1, stored.workers):
+            total += stored.read(tensor_key(worker, WEIGHTS, name), region)
+        layer = tensor_key(0, WEIGHTS, name.removesuffix("weight"))
+        if stored.recipe.lora and stored.has(f"{layer}lora_a"):
+            up = stored.read(f"{layer}lora_b", region[:1])
+            down = stored.read(f"{layer}lora_a")[:, *region[1:]]
+            total.addmm_(up, down, alpha=stored.recipe.lora.scale)
+        if stored.recipe.lora and stored.has(f"{layer}lora_rows"):
+            added = stored.read(f"{layer}lora_rows")[:, *region[1:]]
+            first = region[0].start if region else 0
+            for id_, row in zip(stored.recipe.lora.row_ids, added, strict=True):
+                if first <= id_ < first + len(total):
+                    total[id_ - first].add_(row, alpha=ROW_SCALE)
+        return total.div_(stored.workers)

@@ -1,0 +1,75 @@
+"""Looking up the rows that one step of a run trained on."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from treadle.checkpoint.reader import StoredCheckpoint, open_checkpoint
+from treadle.console import note, warn
+from treadle.data.corpus import open_corpus
+from treadle.data.order.stream import Stream
+from treadle.data.rows import IGNORED, Row
+from treadle.errors import CheckpointError, InputError
+from treadle.run_folder import RunFolder
+from treadle.text.tokenizer import Tokenizer, load_tokenizer
+
+
+@dataclass(frozen=True)
+class StepRow:
+    number: int
+    """In the stream."""
+    source: str
+    epoch: int
+    index: int
+    """In the source."""
+    tokens: list[int] | None = None
+    """This and the rest are None if the source has since been removed or changed."""
+    targets: list[int] | None = None
+    text: str | None = None
+
+
+def step_rows(run: Path, step: int) -> list[StepRow]:
+    """The rows of the `step`-th update, counted from 1, over all devices."""
+    checkpoint = _witness(RunFolder(run), step)
+    manifest, recipe = checkpoint.manifest, checkpoint.recipe
+    if not manifest["first_step"] <= step <= manifest["steps"]:
+        raise InputError(
+            f"{run} has no step {step}. Its steps are {manifest['first_step']} to "
+            f"{manifest['steps']}."
+        )
+    if step > checkpoint.step:
+        note(f"The newest checkpoint is at step {checkpoint.step}. These rows follow from it.")
+    tokenizer = load_tokenizer(checkpoint.path / "tokenizer")
+    corpus = open_corpus(recipe, tokenizer)
+    known = manifest["fingerprints"].values()
+    sources = {name: s for name, s in corpus.sources.items() if s.fingerprint in known}
+    for name in sorted(corpus.sources.keys() - sources.keys()):
+        warn(f"The source '{name}' has changed since, so the text of its rows is not shown.")
+    first = manifest["row_offset"] + (step - 1) * recipe.train.batch_size
+    end = first + recipe.train.batch_size
+    stream = Stream(sources, corpus.weights, recipe.seed, manifest["stream"], at_row=end)
+    rows = []
+    for number in range(first, end):
+        name, epoch, index = stream.locate(number)
+        content = _content(sources[name].row(index), tokenizer) if name in sources else ()
+        rows.append(StepRow(number, name, epoch, index, *content))
+    return rows
+
+
+def _witness(folder: RunFolder, step: int) -> StoredCheckpoint:
+    """The nearest checkpoint after `step`, whose sources are likeliest to be that step's."""
+    for saved in sorted(folder.checkpoint_steps(), key=lambda at: (at < step, abs(at - step))):
+        with suppress(CheckpointError):
+            return open_checkpoint(folder.checkpoint(saved))
+    raise InputError(
+        f"{folder.path} has no readable checkpoint, which would record the order of its data. "
+        "Name a run's folder, once it has saved."
+    )
+
+
+def _content(row: Row, tokenizer: Tokenizer) -> tuple[list[int], list[int], str]:
+    last = int(np.flatnonzero(row.targets != IGNORED).max())  # What follows is padding.
+    text = tokenizer.decode([*row.tokens[: last + 1], row.targets[last]])
+    return row.tokens.tolist(), row.targets.tolist(), text

@@ -1,0 +1,1 @@
+"""Files of token ids, and the rows that are cut from them."""

@@ -1,0 +1,1 @@
+"""Finding a device, and the settings of PyTorch that a run changes."""

@@ -1,0 +1,1 @@
+"""Other programs' model formats: reading, writing and verifying."""

@@ -1,0 +1,127 @@
+"""Reading Hugging Face's safetensors files, one tensor or slice at a time."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from safetensors import SafetensorError, safe_open
+
+from treadle.errors import InputError
+from treadle.files import read_json
+from treadle.formats.description import Place, check_tensors
+from treadle.formats.hugging_face.config import zero_tensors
+from treadle.recipe.model import Shape
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from treadle.model.weights import Region, Weights
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    file: Path
+    key: str
+    size: tuple[int, ...]
+
+    def read(self, region: "Region" = ()) -> "Tensor":
+        # Opened for each read, so that the pages of tensors already read do not stay mapped.
+        with safe_open(self.file, framework="pt") as file:
+            tensor: Tensor = file.get_slice(self.key)[region or slice(None)]
+        return tensor.clone()
+
+
+def list_tensors(path: Path) -> dict[str, StoredTensor]:
+    """The tensors of one safetensors file, from its header."""
+    tensors = {}
+    try:
+        with safe_open(path, framework="numpy") as file:
+            for key in file.keys():  # noqa: SIM118
+                entry = file.get_slice(key)
+                if entry.get_dtype() not in _FLOAT_TYPES:
+                    raise InputError(
+                        f"{path}: the tensor {key} has the type {entry.get_dtype()}. treadle reads "
+                        "only unquantized weights, so name the model that this one was made from."
+                    )
+                tensors[key] = StoredTensor(path, key, tuple(entry.get_shape()))
+    except (SafetensorError, OSError) as error:
+        raise InputError(
+            f"Cannot read {path} ({error}). Copy or download it again; a clone made without "
+            "Git LFS holds only pointers to the weights."
+        ) from error
+    return tensors
+
+
+@dataclass(frozen=True)
+class _SafetensorsWeights:
+    tensors: dict[str, StoredTensor]
+
+    def read(self, name: str, region: "Region" = ()) -> "Tensor":
+        return self.tensors[name].read(region)
+
+
+@dataclass(frozen=True)
+class HuggingFaceFiles:
+    place: Place
+    shape: Shape
+
+    def fetch(self) -> list[Path]:
+        return sorted({tensor.file for tensor in self._tensors().values()})
+
+    def open(self) -> "Weights":
+        tensors = self._tensors()
+        for name in zero_tensors(self.shape).keys() & tensors.keys():
+            if tensors[name].read().any():
+                raise InputError(
+                    f"{self.place}: {name} is not zero, and treadle does not implement a bias on "
+                    "the attention output."
+                )
+        two_copies = self.shape.tie_embeddings and HEAD in tensors
+        if two_copies and not tensors[HEAD].read().equal(tensors[EMBEDDING].read()):
+            raise InputError(
+                f"{self.place} ties the head to the embedding, yet holds an {HEAD} that differs. "
+                "If that is the trained head, set tie_word_embeddings to false in config.json."
+            )
+        return _SafetensorsWeights(tensors)
+
+    def _tensors(self) -> dict[str, StoredTensor]:
+        tensors: dict[str, StoredTensor] = {}
+        for path in self._files():
+            tensors |= list_tensors(path)
+        if self.shape.tie_embeddings and HEAD in tensors:
+            tensors.setdefault(EMBEDDING, tensors[HEAD])
+        expected = self.shape.tensors()
+        optional = {HEAD: expected[EMBEDDING]} | zero_tensors(self.shape)
+        expected |= {name: size for name, size in optional.items() if name in tensors}
+        found = {n: t.size for n, t in tensors.items() if not n.endswith("rotary_emb.inv_freq")}
+        check_tensors(found, expected, self.place)
+        return tensors
+
+    def _files(self) -> list[Path]:
+        folder = self.place.folder
+        self.place.download(SINGLE_FILE, INDEX_FILE)
+        if (folder / SINGLE_FILE).exists():
+            return [folder / SINGLE_FILE]
+        if not (folder / INDEX_FILE).exists():
+            raise InputError(
+                f"{self.place} has neither {SINGLE_FILE} nor {INDEX_FILE}. treadle does not read "
+                "pickled pytorch_model.bin files: load such a model in transformers and write it "
+                "again with save_pretrained."
+            )
+        weight_map = read_json(folder / INDEX_FILE).get("weight_map")
+        if not isinstance(weight_map, dict) or not all(
+            isinstance(name, str) and name == Path(name).name for name in weight_map.values()
+        ):
+            raise InputError(
+                f"{self.place}/{INDEX_FILE}: weight_map must give each tensor the name of a file "
+                "in the same folder."
+            )
+        names = sorted(set(weight_map.values()))
+        self.place.download(*names)
+        return [folder / name for name in names]

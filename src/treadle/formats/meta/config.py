@@ -1,0 +1,126 @@
+"""Meta's format: `params.json` beside one `consolidated` file for each model-parallel rank."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from treadle.errors import InputError
+from treadle.files import read_json
+from treadle.formats.description import (
+    Description,
+    Place,
+    checked_shape,
+    unsupported,
+    whole_number,
+)
+from treadle.recipe.model import Shape
+from treadle.text.tokenizer import load_tokenizer
+
+if TYPE_CHECKING:
+    from treadle.model.weights import Weights
+
+PARAMS = "params.json"
+_WEIGHT_FILE = re.compile(r"consolidated(\.\d+)?\.(pth|safetensors)")
+_READ_KEYS = {
+    *("dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "vocab_size", "norm_eps"),
+    *("hidden_dim", "multiple_of", "ffn_dim_multiplier", "weight_tying", "tied_embeddings"),
+    *("rope_theta", "use_scaled_rope", "rope_scale_factor", "sliding_window"),
+    *("max_seq_len", "max_seqlen", "max_position_embeddings"),
+}
+_TRAINING_KEYS = {"max_batch_size", "init_base_std", "init_std_factor", "seed"}
+# The file does not say how far its RoPE is stretched. Llama 3.2 1B and 3B, known here by their
+# width and depth, have a factor of 32 in their Hugging Face releases, and the others 8.
+_ROPE_FACTORS = {(2048, 16): 32.0, (3072, 28): 32.0}
+
+
+def describe(place: Place) -> Description:
+    origin = f"{place}/{PARAMS}"
+    params = read_json(place.folder / PARAMS)
+    if isinstance(params.get("model"), dict):  # lingua stores its whole training configuration.
+        params = params["model"]
+    for key, value in params.items():
+        if key not in _READ_KEYS | _TRAINING_KEYS and value not in (None, False, -1):
+            raise unsupported(origin, key, value, "the plain Llama and Mistral architectures")
+    width, layers, heads = (whole_number(params, k, origin) for k in ("dim", "n_layers", "n_heads"))
+    factor = params.get("rope_scale_factor", _ROPE_FACTORS.get((width, layers), 8.0))
+    values = {
+        "width": width,
+        "layers": layers,
+        "heads": heads,
+        "kv_heads": whole_number(params, "n_kv_heads", origin, heads),
+        "head_dim": whole_number(params, "head_dim", origin, width // heads),
+        "ffn": _ffn(params, width, origin),
+        "vocab_size": _vocab_size(params, place, origin),
+        "tie_embeddings": params.get("weight_tying", params.get("tied_embeddings", False)),
+        "norm_eps": params.get("norm_eps", 1e-5),
+        "rope_theta": params.get("rope_theta", 10_000.0),
+        "rope_scaling": {"factor": factor} if params.get("use_scaled_rope") else None,
+    }
+    shape = checked_shape(values, origin)
+    slides = params.get("sliding_window")
+    window = whole_number(params, "sliding_window", origin) if slides else None
+    context = window or _context(params, shape, origin)
+    return Description(shape=shape, context=context, sliding_window=window)
+
+
+def find_tokenizer(place: Place) -> Path | None:
+    """Meta's first two generations share one tokenizer, in the folder above each model."""
+    place.download("tokenizer.model", "tokenizer.json")
+    folder = place.folder
+    files = (folder / "tokenizer.json", folder / "tokenizer.model", folder / "../tokenizer.model")
+    return next((path.absolute() for path in files if path.is_file()), None)
+
+
+def _ffn(params: Mapping[str, Any], width: int, origin: str) -> int:
+    multiplier = params.get("ffn_dim_multiplier") or 1
+    if not isinstance(multiplier, int | float) or not 0 < multiplier < 1000:
+        raise InputError(f"{origin}: ffn_dim_multiplier must be a number between 0 and 1000.")
+    multiple = whole_number(params, "multiple_of", origin, 256)
+    unrounded = int(multiplier * (8 * width // 3))
+    return whole_number(params, "hidden_dim", origin, -(-unrounded // multiple) * multiple)
+
+
+def _vocab_size(params: Mapping[str, Any], place: Place, origin: str) -> int:
+    if params.get("vocab_size", -1) != -1:
+        return whole_number(params, "vocab_size", origin)
+    tokenizer = find_tokenizer(place)
+    if tokenizer is None:
+        raise InputError(
+            f"{origin} leaves vocab_size to the tokenizer. Put tokenizer.model beside it, or write "
+            "the size into the file."
+        )
+    return load_tokenizer(tokenizer).vocab_size
+
+
+def _context(params: Mapping[str, Any], shape: Shape, origin: str) -> int:
+    for key in ("max_seq_len", "max_seqlen", "max_position_embeddings"):
+        if params.get(key):
+            return whole_number(params, key, origin)
+    if shape.rope_scaling:
+        return 131_072
+    if shape.rope_theta > 10_000:
+        return 8192
+    return 4096 if shape.norm_eps == 1e-5 else 2048  # Llama 2 and Llama 1.
+
+
+@dataclass(frozen=True)
+class MetaFiles:
+    place: Place
+    shape: Shape
+
+    def fetch(self) -> list[Path]:
+        self.place.download("consolidated*")
+        files = sorted(p for p in self.place.folder.iterdir() if _WEIGHT_FILE.fullmatch(p.name))
+        if not files:
+            raise InputError(
+                f"{self.place} has {PARAMS} but no consolidated.00.pth or consolidated.safetensors."
+                " Put the weights beside it."
+            )
+        return [path for path in files if path.suffix == ".safetensors"] or files
+
+    def open(self) -> "Weights":
+        from treadle.formats.meta.reader import MetaWeights
+
+        return MetaWeights(self.fetch(), self.shape, self.place)

@@ -1,0 +1,1 @@
+"""What stands in for PyTorch's plain operations."""

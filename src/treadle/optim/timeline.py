@@ -1,0 +1,104 @@
+"""Everything that changes with the step. Nothing here imports torch."""
+
+import math
+from fractions import Fraction
+from functools import cached_property
+
+from treadle.errors import RecipeError
+from treadle.model.steps import StepSettings
+from treadle.recipe.schema import Recipe
+
+
+def _part(fraction: float, steps: int) -> Fraction:
+    """Exactly, so that 0.9 of 18680 is 16812 and not a hair less."""
+    return Fraction(str(fraction)) * steps
+
+
+class Timeline:
+    """The controls of each update of a resolved recipe. The first update is step 1."""
+
+    def __init__(self, recipe: Recipe, steps: int) -> None:
+        if recipe.optimizer.lr is None:
+            raise ValueError("the recipe is not resolved")
+        self.steps = steps
+        self._recipe = recipe
+        self._peak = recipe.optimizer.lr
+        self._schedule = schedule = recipe.schedule
+        self._length = schedule.steps or steps
+        self._warmup = float(_part(schedule.warmup_fraction or 0, self._length))
+        self._warmup = self._warmup or float(schedule.warmup_steps or 0)
+        plateau_end = self._length - _part(schedule.decay_fraction, self._length)
+        self._decay_start = max(self._warmup, float(plateau_end))
+        would_waste_a_step = schedule.counts_from == 1 and schedule.min_ratio == 0
+        self._decay_end = self._length + int(would_waste_a_step and not schedule.reaches_zero)
+        self._consensus = recipe.gossip.adaptive_consensus if recipe.gossip else None
+        # The last step of each phase.
+        self._undropped = self._last_step_within(schedule.drop_at)
+        self._decaying = self._last_step_within(recipe.optimizer.weight_decay_until)
+        self._in_float8 = self._last_step_within(recipe.float8.until if recipe.float8 else None)
+        full_mixing = self._consensus.start_fraction if self._consensus else 1
+        self._fully_mixed = math.ceil(_part(full_mixing, steps))
+
+    def _last_step_within(self, fraction: float | None) -> int:
+        return self.steps if fraction is None else math.floor(_part(fraction, self.steps))
+
+    def at(self, step: int) -> StepSettings:
+        lr = self._lr(step)
+        consensus = 1.0
+        if self._consensus and self._consensus.power and step > self._fully_mixed:
+            consensus = (lr / self._largest_late_lr) ** self._consensus.power
+        weight_decay = self._recipe.optimizer.weight_decay if step <= self._decaying else 0.0
+        float8 = self._recipe.float8 is not None and step <= self._in_float8
+        return StepSettings(step, lr, weight_decay, float8, consensus)
+
+    def last_step_independent_of_length(self) -> int:
+        """The last step up to which a longer run of the same recipe does exactly the same."""
+        schedule = self._schedule
+        if schedule.steps is not None:
+            last_t = math.inf
+        elif schedule.warmup_fraction:
+            return 0
+        else:
+            ends = {"wsd": self._decay_start, "cosine": self._warmup, "linear": self._warmup}
+            last_t = ends.get(schedule.name, math.inf)
+        phases = (self._undropped, self._decaying, self._in_float8, self._fully_mixed)
+        return math.floor(min(last_t + 1 - schedule.counts_from, *phases))
+
+    @cached_property
+    def _largest_late_lr(self) -> float:
+        largest = max(map(self._lr, range(self._fully_mixed + 1, self.steps + 1)))
+        if largest == 0:
+            raise RecipeError(
+                "gossip.adaptive_consensus: every rate after start_fraction is 0, so there is "
+                "nothing to scale by. Lower start_fraction."
+            )
+        return largest
+
+    def _lr(self, step: int) -> float:
+        drop = self._schedule.drop_to if step > self._undropped else 1.0
+        return self._peak * drop * self._multiplier(step - 1 + self._schedule.counts_from)
+
+    def _multiplier(self, t: int) -> float:
+        schedule, floor = self._schedule, self._schedule.min_ratio
+        if t < self._warmup:
+            return schedule.warmup_from + (1 - schedule.warmup_from) * t / self._warmup
+        if schedule.name == "constant":
+            return 1.0
+        if schedule.name == "inverse_sqrt":
+            return max(floor, math.pow(max(self._warmup, 1) / max(t, 1), schedule.exponent))
+        start = self._decay_start if schedule.name == "wsd" else self._warmup
+        if t <= start:
+            return 1.0
+        if t > self._decay_end:
+            return floor
+        progress = (t - start) / (self._decay_end - start)
+        shape = schedule.decay_shape if schedule.name == "wsd" else schedule.name
+        if shape == "inverse":
+            return 1 / (progress / floor + 1 - progress)
+        angle = math.pi * progress**schedule.cosine_power / schedule.cosine_cycle
+        remaining = {
+            "sqrt": 1 - math.sqrt(progress),
+            "linear": 1 - progress,
+            "cosine": (1 + math.cos(angle)) / 2,
+        }[shape]
+        return floor + (1 - floor) * remaining

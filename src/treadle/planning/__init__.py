@@ -1,0 +1,1 @@
+"""What a run will be and where it starts, decided without torch."""

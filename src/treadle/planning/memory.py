@@ -1,0 +1,133 @@
+"""An estimate of one device's peak memory in training. Nothing here imports torch."""
+
+import math
+from dataclasses import dataclass
+
+from treadle.kernels.limits import expects_arena, expects_fusing
+from treadle.model.chunks import MASK_QUERIES, WHOLE_MASK_QUERIES, chunk_rows
+from treadle.parallel.layout import DeviceLayout
+from treadle.recipe.schema import Recipe
+from treadle.transforms.groups import block_matrices, matching_layers
+
+GIB = 1 << 30
+_USABLE = 0.8  # Of a device's memory. The rest covers the runtime and this estimate's error.
+_HEAP_OVERHEAD, _ARENA_OVERHEAD = 1.25, 1.1  # Gaps between the blocks, which are never returned.
+# Beyond these a larger micro-batch is no faster.
+_TOKENS_AT_ONCE = {"cpu": 4096, "mps": 16_384, "cuda": 131_072}
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    """A resolved recipe on some hardware."""
+
+    recipe: Recipe
+    layout: DeviceLayout
+    device_type: str
+    precision: str
+
+    @property
+    def packed_workers(self) -> int:
+        return self.recipe.gossip.workers // self.layout.readers if self.recipe.gossip else 1
+
+    def memory(self, micro_batch_size: int) -> dict[str, int]:
+        """Bytes, by what they hold."""
+        return self._for_parameters() | self._for_activations(micro_batch_size)
+
+    def micro_batch_size(self, device_bytes: float) -> int:
+        """The recipe's, or the largest useful one that fits; failing that, the smallest."""
+        workers = self.packed_workers
+        rows = math.ceil(self.recipe.train.batch_size / self.layout.readers / workers)
+        if (stated := self.recipe.train.micro_batch_size) != "auto":
+            return workers * min(rows, max(1, stated // workers))
+        useful = _TOKENS_AT_ONCE[self.device_type] // self.recipe.data.seq_len // workers
+        each = max(1, min(rows, useful))
+        while each > 1 and not self.fits(each * workers, device_bytes):
+            each -= 1
+        return workers * math.ceil(rows / math.ceil(rows / each))  # Passes of even size.
+
+    def fits(self, micro_batch_size: int, device_bytes: float) -> bool:
+        return sum(self.memory(micro_batch_size).values()) <= _USABLE * device_bytes
+
+    def _for_parameters(self) -> dict[str, int]:
+        recipe, layout, shape = self.recipe, self.layout, self.recipe.model.shape()
+        weights, gradients, optimizer = stored_values(recipe)
+        share = 4 * self.packed_workers / (layout.shard * layout.tensor)
+        if recipe.parallel.cpu_offload and self.device_type != "cpu":
+            share = 0
+        gathered = 0.0
+        if not recipe.gossip and (layout.readers > 1 or recipe.parallel.cpu_offload):
+            frees = recipe.parallel.reshard_after_forward and layout.shard > 1
+            tables = shape.parameters - shape.layers * shape.block_parameters
+            blocks = min(shape.layers, 2) if frees else shape.layers
+            gathered = self._item_size * (tables + blocks * shape.block_parameters)
+            gathered += 4 * (
+                tables + 2 * shape.block_parameters
+            )  # Gradients before their reduction.
+        elif self.precision == "bf16":
+            gathered = 2 * shape.layers * shape.block_parameters * self.packed_workers
+        held = {
+            "weights": int(share * weights + gathered / layout.tensor),
+            "gradients": int(share * gradients),
+            "optimizer": int(share * optimizer),
+        }
+        if self.device_type == "cpu":  # The copy that is being written lies in host memory.
+            held["checkpoint"] = int(share * (weights + optimizer))
+        return held
+
+    def _for_activations(self, micro_batch_size: int) -> dict[str, int]:
+        shape, item = self.recipe.model.shape(), self._item_size
+        tokens = micro_batch_size * self.recipe.data.seq_len
+        heads = (shape.heads + shape.kv_heads) * shape.head_dim
+        # Per token, a block keeps each norm's input, normalised value and output; the queries,
+        # keys, values and attention output; and four vectors of the feed-forward layer.
+        block = 2 * (8 + item) * shape.width + item * (2 * heads + 4 * shape.ffn)
+        block += 8 * heads * shape.qk_norm
+        if self.device_type == "cpu" and expects_fusing(self.recipe, self.layout):
+            block = 8 * shape.width + item * (2 * heads + 2 * shape.ffn)  # It redoes the rest.
+        every = self.recipe.train.recompute_every
+        recomputed = math.ceil(shape.layers / every) if every else 0
+        kept = (shape.layers - recomputed) * block + (recomputed + 4) * 4 * shape.width
+        head = shape.vocab_size // self.layout.tensor
+        logits = min(tokens, chunk_rows(self.device_type, head, tokens)) * head * item
+        if self.device_type != "cpu":
+            logits += logits // item * 4  # Their exponentials in fp32.
+        loss = logits + head * shape.width * (4 + 2 * item - 4 * (item == 4))
+        in_backward = tokens * block * (1.5 if recomputed else 0.5) / self.layout.tensor
+        peak = tokens * kept / self.layout.tensor + max(loss, in_backward)
+        if self.device_type == "cpu":
+            peak *= _ARENA_OVERHEAD if expects_arena(self.recipe) else _HEAP_OVERHEAD
+        return {"activations": int(peak)} | self._for_masks(tokens)
+
+    def _for_masks(self, tokens: int) -> dict[str, int]:
+        """A dense one, which validation takes even where training has a kernel that needs none."""
+        data = self.recipe.data
+        if not (data.document_masking or any(s.kind == "examples" for s in data.sources.values())):
+            return {}
+        queries = data.seq_len if data.seq_len <= WHOLE_MASK_QUERIES else MASK_QUERIES
+        return {"masks": tokens * queries * (self._item_size + 1)}
+
+    @property
+    def _item_size(self) -> int:
+        return 2 if self.precision == "bf16" else 4
+
+
+def stored_values(recipe: Recipe) -> tuple[int, int, int]:
+    """How many weights, gradients and values of the optimizer one worker has."""
+    shape = recipe.model.shape()
+    weights = trained = shape.parameters
+    sizes = block_matrices(shape)
+    in_matrices = sum(map(math.prod, sizes.values()))
+    if recipe.lora:
+        layers = matching_layers(shape, recipe.lora.filter, "lora.filter")
+        trained = in_matrices = recipe.lora.rank * sum(sum(sizes[f"{n}.weight"]) for n in layers)
+        trained += len(recipe.lora.row_ids) * shape.width * (1 if shape.tie_embeddings else 2)
+        weights += trained
+    optimizer = 2 * trained
+    optimizer -= in_matrices if recipe.optimizer.name == "muon" else 0
+    optimizer += in_matrices if recipe.quantize else 0
+    return weights, trained, optimizer
+
+
+def checkpoint_bytes(recipe: Recipe) -> int:
+    weights, _, optimizer = stored_values(recipe)
+    return 4 * (weights + optimizer) * (recipe.gossip.workers if recipe.gossip else 1)

@@ -1,0 +1,174 @@
+"""What a recipe will cost. It needs neither the data nor the device, and never imports torch."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from treadle.data.corpus import open_corpus
+from treadle.errors import InputError
+from treadle.optim.timeline import Timeline
+from treadle.parallel.layout import choose_layout
+from treadle.planning.memory import GIB, MemoryEstimate, checkpoint_bytes
+from treadle.planning.resolve import count_steps, resolve, resolve_offline, with_warmup
+from treadle.planning.vocabulary import recipe_tokenizer
+from treadle.recipe.schema import Recipe
+from treadle.transforms.groups import check_transforms
+
+_DEVICES_PER_NODE = 8
+_H100_TFLOPS = 989.0
+ASSUMED_UTILISATION = 0.35
+
+
+@dataclass(frozen=True)
+class Plan:
+    parameters: int
+    steps: int | None
+    """None for a length in epochs when the data is not at hand."""
+    tokens: int | None
+    """For questions and chats, an upper bound."""
+    tokens_per_step: int
+    lr_at: dict[str, float]
+    layout: str
+    micro_batch_size: int
+    memory_per_device_gib: float
+    memory_gib: dict[str, float]
+    fits: bool
+    checkpoint_gib: float
+    disk_gib: float
+    """The checkpoints that are kept, one that is being written, and the final model."""
+    hours: float | None
+    """None without `tokens` or `device_tflops`."""
+    device_tflops: float | None
+    notes: list[str]
+
+
+def plan(
+    recipe: Recipe,
+    devices: int = 1,
+    lr_at: Sequence[int] = (),
+    *,
+    device_memory_gib: float = 80.0,
+    device_tflops: float | None = None,
+) -> Plan:
+    """The defaults describe an H100. A recipe for a CPU or MPS gets a time only with a rate."""
+    if device_tflops is None and recipe.train.device in ("auto", "cuda"):
+        device_tflops = _H100_TFLOPS
+    if devices < 1 or not device_memory_gib > 0 or not (device_tflops is None or device_tflops > 0):
+        raise InputError("The number of devices, their memory and their rate must be positive.")
+    notes: list[str] = []
+    recipe = resolve_offline(recipe, notes.append)
+    check_transforms(recipe)
+    shape = recipe.model.shape()
+    steps = count_steps(recipe) or _steps_from_data(recipe, notes)
+    tokens_per_step = recipe.train.batch_size * recipe.data.seq_len
+    tokens = steps and steps * tokens_per_step
+
+    memory = device_memory_gib * GIB
+    setting = _setting(recipe, devices, memory)
+    micro_batch_size = setting.micro_batch_size(memory)
+    held = setting.memory(micro_batch_size)
+    fits = setting.fits(micro_batch_size, memory)
+    if not fits:
+        remedies = ", or ".join(_remedies(setting, devices, memory)) or "use a smaller model"
+        notes.append(f"This leaves too little of {device_memory_gib:g} GiB. To fit: {remedies}.")
+    hours = None
+    if tokens and device_tflops:
+        flops_per_hour = 3600 * devices * device_tflops * 1e12 * ASSUMED_UTILISATION
+        hours = tokens * shape.flops_per_token(recipe.data.seq_len) / flops_per_hour
+    checkpoint = checkpoint_bytes(recipe)
+    return Plan(
+        parameters=shape.parameters,
+        steps=steps,
+        tokens=tokens,
+        tokens_per_step=tokens_per_step,
+        lr_at=_rates(recipe, steps, lr_at),
+        layout=str(setting.layout),
+        micro_batch_size=micro_batch_size,
+        memory_per_device_gib=sum(held.values()) / GIB,
+        memory_gib={name: size / GIB for name, size in held.items()},
+        fits=fits,
+        checkpoint_gib=checkpoint / GIB,
+        disk_gib=(_checkpoints_at_most(recipe, steps) * checkpoint + 4 * shape.parameters) / GIB,
+        hours=hours,
+        device_tflops=device_tflops,
+        notes=notes,
+    )
+
+
+def _steps_from_data(recipe: Recipe, notes: list[str]) -> int | None:
+    try:
+        recipe = resolve(recipe)
+        tokenizer = recipe_tokenizer(recipe)
+        corpus = open_corpus(recipe, tokenizer)
+    except InputError as error:
+        notes.append(f"A length in epochs depends on the data, which is not at hand: {error}")
+        return None
+    return count_steps(recipe, corpus)
+
+
+def _rates(recipe: Recipe, steps: int | None, asked: Sequence[int]) -> dict[str, float]:
+    if steps is None:
+        return {}
+    if any(step < 1 for step in asked):
+        raise InputError("--lr-at takes steps from 1 on: the first update is step 1.")
+    timeline = Timeline(with_warmup(recipe, steps), steps)
+    shown = asked or sorted({max(1, steps * tenths // 10) for tenths in (0, 1, 5, 9, 10)})
+    return {str(step): timeline.at(step).lr for step in shown}
+
+
+def _setting(recipe: Recipe, devices: int, memory: float) -> MemoryEstimate:
+    layout = choose_layout(recipe, devices, min(devices, _DEVICES_PER_NODE), memory)
+    device, precision = recipe.train.device, recipe.train.precision
+    return MemoryEstimate(
+        recipe, layout, device.replace("auto", "cuda"), precision.replace("auto", "bf16")
+    )
+
+
+def _remedies(setting: MemoryEstimate, devices: int, memory: float) -> Iterator[str]:
+    """The least that would make the recipe fit, each tried on top of the milder ones."""
+    sharded = [f"parallel.shard={setting.layout.readers}", "parallel.replicate=1"]
+    ladder = [
+        ["train.micro_batch_size=auto"] if setting.recipe.train.micro_batch_size != "auto" else [],
+        sharded if setting.layout.replicate > 1 and not setting.recipe.gossip else [],
+        []
+        if setting.recipe.parallel.reshard_after_forward
+        else ["parallel.reshard_after_forward=true"],
+        ["train.recompute_every=1"] if setting.recipe.train.recompute_every != 1 else [],
+    ]
+    mild: list[str] = []
+    for overrides in filter(None, ladder):
+        mild += overrides
+        if _fits(setting.recipe, mild, devices, memory):
+            yield f"set {' '.join(mild)}"
+            return
+    for last_resort in ("lora.rank=16", "parallel.cpu_offload=true"):
+        if _fits(setting.recipe, [*mild, last_resort], devices, memory):
+            yield f"set {' '.join([*mild, last_resort])}"
+    more = [key for key in mild if key not in sharded]
+    for count in (devices << doublings for doublings in range(1, 11)):
+        if _fits(
+            setting.recipe, [*more, "parallel.shard=auto", "parallel.replicate=auto"], count, memory
+        ):
+            yield " with ".join(filter(None, (f"use {count} devices", " ".join(more))))
+            return
+
+
+def _fits(recipe: Recipe, overrides: list[str], devices: int, memory: float) -> bool:
+    try:
+        setting = _setting(recipe.with_overrides(overrides), devices, memory)
+    except InputError:
+        return False
+    return setting.fits(setting.micro_batch_size(memory), memory)
+
+
+def _checkpoints_at_most(recipe: Recipe, steps: int | None) -> int:
+    settings = recipe.checkpoint
+    pinned = len(settings.keep_at) + (recipe.schedule.name == "wsd")
+    pinned += (steps or 0) // settings.keep_every if settings.keep_every else 0
+    periodic = math.ceil(steps / settings.every) if steps else settings.keep + 1
+    kept = min(periodic, settings.keep + 1) + pinned
+    # Each older one also keeps the step that was the best there.
+    their_best = (
+        min(periodic, settings.keep) - 1 + pinned if recipe.train.final_model == "best" else 0
+    )
+    return kept + their_best + recipe.best_checkpoints

@@ -1,0 +1,263 @@
+"""Everything that can be checked, downloaded or tokenized before a device is needed."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from treadle.checkpoint.reader import StoredCheckpoint, is_checkpoint, open_checkpoint
+from treadle.console import warn
+from treadle.data.corpus import Corpus, open_corpus
+from treadle.errors import CheckpointError, InputError, RecipeError
+from treadle.extras import require
+from treadle.files import json_sha256
+from treadle.formats.find import StoredModel
+from treadle.hub import is_hub_id
+from treadle.optim.timeline import Timeline
+from treadle.planning.base_model import BASE, find_base, is_gone
+from treadle.planning.resolve import count_steps, resolve, with_warmup
+from treadle.planning.task_scores import check_tasks
+from treadle.planning.vocabulary import as_identified, recipe_tokenizer, rows_to_train
+from treadle.recipe.migration import stored_identity
+from treadle.recipe.model import Carry, Init, Shape
+from treadle.recipe.overrides import flatten
+from treadle.recipe.schema import Recipe, with_edition
+from treadle.run_folder import RunFolder
+from treadle.sections.marks import EDITION
+from treadle.text.chat import reply_stop_ids
+from treadle.text.tokenizer import Tokenizer, load_tokenizer
+from treadle.transforms.groups import check_transforms
+
+
+@dataclass(frozen=True)
+class ResolvedRun:
+    recipe: Recipe
+    """With every default resolved."""
+    shape: Shape
+    steps: int
+    tokenizer: Tokenizer
+    corpus: Corpus
+    base: StoredModel | None
+    """What `model.from` names."""
+    base_fingerprint: str | None = None
+    """That of a local model. A hub model is known by its commit."""
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        return Timeline(self.recipe, self.steps)
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """What the data and the base model are, wherever they lie."""
+        return self._of_data | ({BASE: self.base_fingerprint} if self.base_fingerprint else {})
+
+    @cached_property
+    def _of_data(self) -> dict[str, str]:
+        corpus = self.corpus
+        splits = {"source": corpus.sources, "validation": corpus.validation, "test": corpus.test}
+        return {"the tokenizer": as_identified(self.tokenizer, self.recipe).fingerprint} | {
+            f"the {split} data '{name}'": source.fingerprint
+            for split, sources in splits.items()
+            for name, source in sources.items()
+        }
+
+    @cached_property
+    def identity(self) -> dict[str, str]:
+        settings = json_sha256(stored_identity(self.recipe))
+        return {"recipe": settings, "data": json_sha256(self._of_data | self.hashed_base)}
+
+    @property
+    def hashed_base(self) -> dict[str, str]:
+        """The base model's part in a hash. The first edition hashed its path instead."""
+        is_hashed = self.recipe.defaults > 1
+        return {BASE: self.base_fingerprint} if self.base_fingerprint and is_hashed else {}
+
+    @property
+    def traits(self) -> dict[str, Any]:
+        """What the final model says about itself beyond its shape."""
+        base = self.base
+        reply_ends = reply_stop_ids(self.tokenizer) if self.corpus.has_examples else ()
+        document_ends = () if self.recipe.data.eos_id is None else (self.recipe.data.eos_id,)
+        return {
+            "context": max(self.recipe.data.seq_len, base.context if base else 0),
+            "sliding_window": base.sliding_window if base else None,
+            "stop_ids": sorted({*reply_ends, *document_ends, *(base.stop_ids if base else ())}),
+            "sampling": dict(base.sampling) if base else {},
+            "settings": dict(base.settings) if base else {},
+            "base_type": base.float_type() if base else None,
+        }
+
+
+def preflight(
+    recipe: Recipe, out: Path | None = None, continue_from: Path | None = None
+) -> ResolvedRun:
+    """A run that has begun in `out` keeps its defaults and hub commits, and outlives its base."""
+    recipe = with_edition(recipe, edition_at(out, continue_from))
+    saved = _newest_readable(RunFolder(out)) if out else None
+    if saved:
+        recipe = _pin(recipe, saved.recipe)
+    elif recipe.model.from_ and recipe.model.init != Init():
+        raise RecipeError("model.init has no effect beside model.from. Leave one of them out.")
+    recipe, base, base_fingerprint = find_base(recipe, saved)
+    recipe = resolve(recipe, base)
+    shape = recipe.model.shape()
+    check_transforms(recipe)
+    _check_extras(recipe)
+    if base:
+        base.check_length(recipe.data.seq_len, "data.seq_len")
+        _check_carry(recipe, base)
+    tokenizer = _load_tokenizer(recipe, saved)
+    revision = tokenizer.revision
+    if recipe.defaults == 1:
+        tokenizer = tokenizer.within(shape.vocab_size)
+        _tell_of_misreading(tokenizer, saved)
+    _check_vocabulary(recipe, shape, tokenizer)
+    check_tasks(recipe, tokenizer)
+    if base:
+        base.fetch()
+
+    corpus = open_corpus(recipe, tokenizer)
+    tokenizer = corpus.for_prompts(tokenizer, from_scratch=base is None)
+    if recipe.best_checkpoints and not corpus.validation:
+        raise RecipeError(
+            "train.final_model: best and checkpoint.keep_best need validation data, and there is "
+            "none. Give data.validation, or raise data.validation_fraction."
+        )
+    steps = count_steps(recipe, corpus)
+    assert steps is not None
+    if base and not saved:
+        _check_steps_left(recipe, base, steps)
+    pins: dict[str, Any] = {**corpus.pins, "tokenizer_revision": revision}
+    if base and recipe.lora and recipe.lora.rows == "auto":
+        pins["lora.rows"] = _lora_rows(recipe, tokenizer, corpus, base, saved)
+    recipe = with_warmup(recipe.with_overrides(pins), steps)
+    prepared = ResolvedRun(recipe, shape, steps, tokenizer, corpus, base, base_fingerprint)
+    prepared.timeline.at(steps)  # Refuses now what it would refuse late in the run.
+    return prepared
+
+
+def edition_at(out: Path | None, continue_from: Path | None = None) -> int:
+    """The edition of the defaults that the first of these runs or checkpoints started with."""
+    if out:  # This is the first look into it, and what it holds may be anything.
+        RunFolder(out).require_usable()
+    for path in filter(None, (out, continue_from)):
+        folder = RunFolder(path)
+        if is_checkpoint(path):
+            return open_checkpoint(path).recipe.defaults
+        if checkpoint := _newest_readable(folder):
+            return checkpoint.recipe.defaults
+        if folder.has_saved_recipe() and folder.result.exists():
+            return Recipe.load(folder.recipe).defaults
+    return EDITION
+
+
+def _newest_readable(folder: RunFolder) -> StoredCheckpoint | None:
+    for step in reversed(folder.checkpoint_steps()):
+        with suppress(CheckpointError):
+            return open_checkpoint(folder.checkpoint(step))
+    return None
+
+
+def _pin(recipe: Recipe, saved: Recipe) -> Recipe:
+    """Take over the commits that were recorded for the same hub model and datasets."""
+    old, new = flatten(saved.to_dict()), flatten(recipe.to_dict())
+    places = {"model.revision": "model.from", "tokenizer_revision": "tokenizer"}
+    places |= {f"{key.removesuffix('hub')}revision": key for key in new if key.endswith(".hub")}
+    pins = {
+        key: old.get(key)
+        for key, place in places.items()
+        if new[key] is None and new[place] is not None and old.get(place) == new[place]
+    }
+    if recipe.model.vocab_size is None and saved.tokenizer and is_gone(saved.tokenizer):
+        pins["model.vocab_size"] = saved.model.vocab_size
+    return recipe.with_overrides(pins)
+
+
+def _load_tokenizer(recipe: Recipe, saved: StoredCheckpoint | None) -> Tokenizer:
+    name = recipe.tokenizer or "bytes"
+    if saved and saved.recipe.tokenizer == name and is_gone(name):
+        return load_tokenizer(str(saved.path.parents[1] / "tokenizer"))
+    if recipe.tokenizer_revision and not is_hub_id(name):
+        raise RecipeError(f"tokenizer_revision applies only to a hub id, and not to {name}.")
+    return recipe_tokenizer(recipe)
+
+
+def _tell_of_misreading(tokenizer: Tokenizer, saved: StoredCheckpoint | None) -> None:
+    with suppress(InputError):  # Damage is for the checksums to find.
+        if saved and load_tokenizer(saved.path / "tokenizer").cache_key != tokenizer.cache_key:
+            warn(
+                "This run began with a tokenizer that lacked some of the added tokens or settings "
+                "in its files. It can go on only if that changed none of its data's tokens. "
+                "Otherwise it was trained on wrong tokens, and should be started again."
+            )
+
+
+def _lora_rows(
+    recipe: Recipe,
+    tokenizer: Tokenizer,
+    corpus: Corpus,
+    base: StoredModel,
+    saved: StoredCheckpoint | None,
+) -> list[int]:
+    """A run keeps the rows that it began with, or whose optimizer state it takes over."""
+    if not saved and recipe.model.carry.optimizer and base.checkpoint:
+        saved = open_checkpoint(base.checkpoint)
+    if saved and saved.recipe.lora:
+        return saved.recipe.lora.row_ids
+    return rows_to_train(recipe, tokenizer, corpus, base)
+
+
+def _check_extras(recipe: Recipe) -> None:
+    if recipe.float8:
+        require("torchao", extra="float8", purpose="float8")
+    for tracker in ("tensorboard", "wandb"):
+        if getattr(recipe.logging, tracker):
+            require(tracker, extra=tracker, purpose=f"logging.{tracker}")
+
+
+def _check_vocabulary(recipe: Recipe, shape: Shape, tokenizer: Tokenizer) -> None:
+    needed = max(tokenizer.vocab_size, (recipe.data.eos_id or 0) + 1)
+    if needed > shape.vocab_size:
+        raise RecipeError(
+            f"model.vocab_size is {shape.vocab_size}, but the tokenizer {recipe.tokenizer} and its "
+            f"end-of-document id need {needed}. Use the model's own tokenizer, or a larger size."
+        )
+    if recipe.lora and max(recipe.lora.row_ids, default=0) >= shape.vocab_size:
+        raise RecipeError(f"lora.rows must be ids below model.vocab_size, {shape.vocab_size}.")
+
+
+def _check_steps_left(recipe: Recipe, base: StoredModel, steps: int) -> None:
+    if recipe.model.carry.step and base.checkpoint:
+        earlier = open_checkpoint(base.checkpoint)
+        if earlier.step >= steps:
+            raise RecipeError(
+                f"model.carry.step: {earlier.path} is at step {earlier.step}, so a run of "
+                f"{steps} steps has nothing left. Give a greater length."
+            )
+
+
+def _check_carry(recipe: Recipe, base: StoredModel) -> None:
+    carry = recipe.model.carry
+    if carry == Carry():
+        return
+    if base.checkpoint is None:
+        raise RecipeError(
+            f"model.carry needs a treadle run or checkpoint, and {base.name} has only weights."
+        )
+    earlier = open_checkpoint(base.checkpoint).recipe.identity()
+    needs = {
+        "optimizer": (
+            *("optimizer.name", "gossip.workers", "model.vocab_size", "special_tokens"),
+            *("lora.rank", "lora.alpha", "lora.filter"),
+            *["lora.rows"] * bool(recipe.lora and recipe.lora.rows != "auto"),
+        ),
+        "data": ("data.seq_len",),
+    }
+    for carried, keys in needs.items():
+        for key in keys if getattr(carry, carried) else ():
+            if earlier.get(key) != (now := recipe.identity().get(key)):
+                raise RecipeError(
+                    f"model.carry.{carried} needs the same {key} as {base.name}, which has "
+                    f"{earlier.get(key)}; this recipe has {now}."
+                )

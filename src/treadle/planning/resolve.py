@@ -1,0 +1,124 @@
+"""Filling in the defaults that depend on the model, the tokenizer and the data."""
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any
+
+from treadle.checkpoint.reader import open_checkpoint
+from treadle.console import note
+from treadle.data.corpus import Corpus, prepared_tokenizer
+from treadle.errors import InputError, RecipeError
+from treadle.formats.find import StoredModel, find_model
+from treadle.planning.vocabulary import default_vocab_size
+from treadle.recipe.model import Shape
+from treadle.recipe.schema import Recipe
+from treadle.recipe.training import LENGTH_KEYS
+from treadle.recipe.unused import refuse_unused
+
+_FREE_OF_WEIGHTS = ("rope_theta", "rope_scaling", "norm_eps")
+_LONGEST_DEFAULT_WARMUP = 100
+
+
+def resolve(recipe: Recipe, stored: StoredModel | None = None) -> Recipe:
+    """Settle the shape, the tokenizer and the optimizer. It reads neither weights nor data."""
+    model = recipe.model
+    if stored is None and model.from_:
+        stored = find_model(model.from_, model.revision)
+    tokenizer = recipe.tokenizer or (stored.tokenizer if stored else prepared_tokenizer(recipe))
+    if tokenizer is None and stored:
+        raise RecipeError(f"model.from: {model.from_} has no tokenizer. Name one with `tokenizer`.")
+    tokenizer = tokenizer or "bytes"
+    revision = recipe.tokenizer_revision
+    if stored and tokenizer == model.from_:
+        revision = revision or stored.revision
+    if stored:
+        recipe = _with_carried_optimizer(recipe, stored)
+    changes = {
+        "tokenizer": tokenizer,
+        "tokenizer_revision": revision,
+        "model.revision": stored and stored.revision,
+    }
+    recipe = recipe.with_overrides(changes)
+    rows = model.vocab_size or default_vocab_size(recipe, stored)
+    return with_shape(recipe, _shape_from(recipe, stored, rows) if stored else model.shape(rows))
+
+
+def resolve_offline(recipe: Recipe, tell: Callable[[str], None] = note) -> Recipe:
+    """For plans: a shape that is stated in full needs neither the tokenizer nor the base model."""
+    model = recipe.model
+    if not (model.width and model.layers and model.vocab_size):
+        return resolve(recipe)
+    if model.from_:
+        try:
+            base = find_model(model.from_, model.revision)
+        except InputError:
+            tell(f"{model.from_} is not at hand, so the plan uses the recipe's own shape.")
+        else:
+            return resolve(recipe, base)
+    return with_shape(recipe, model.shape())
+
+
+def with_shape(recipe: Recipe, shape: Shape) -> Recipe:
+    """Write out the shape, and the defaults that follow from it."""
+    refuse_unused(recipe)
+    from_model = recipe.model.from_ is not None
+    changes: dict[str, Any] = {f"model.{key}": v for key, v in shape.model_dump().items()}
+    changes["model.rope_scaling"] = changes["model.rope_scaling"] or "none"
+    changes["optimizer.name"] = name = recipe.optimizer.name_for(from_model=from_model)
+    if name == "muon" and recipe.optimizer.momentum is None:
+        changes["optimizer.momentum"] = 0.9
+    if recipe.optimizer.lr is None:
+        from_scratch = float(f"{0.1 / math.sqrt(shape.width):.2g}")
+        changes["optimizer.lr"] = 3e-4 if recipe.lora else 5e-5 if from_model else from_scratch
+    if all(getattr(recipe.train, key) is None for key in LENGTH_KEYS):
+        changes |= {"train.epochs": 1} if from_model else {"train.tokens_per_parameter": 20}
+    return recipe.with_overrides(changes)
+
+
+def _with_carried_optimizer(recipe: Recipe, stored: StoredModel) -> Recipe:
+    """The moments were gathered under their run's settings, which are therefore the defaults."""
+    if not (recipe.model.carry.optimizer and stored.checkpoint and recipe.defaults > 1):
+        return recipe
+    own, carried = recipe.optimizer, open_checkpoint(stored.checkpoint).recipe.optimizer
+    if own.name not in ("auto", carried.name):
+        return recipe  # `preflight` refuses it.
+    left_open = {key for key in ("name", "lr", "momentum") if getattr(own, key) in ("auto", None)}
+    stated = own.model_dump(include=own.model_fields_set - left_open)
+    return recipe.with_overrides({"optimizer": carried.model_dump() | stated})
+
+
+def _shape_from(recipe: Recipe, stored: StoredModel, rows: int) -> Shape:
+    actual = {key: getattr(stored.shape, key) for key in Shape.model_fields}
+    actual["vocab_size"] = max(actual["vocab_size"], rows)
+    for key, stated in recipe.model.stated().items():
+        if key not in _FREE_OF_WEIGHTS and stated != actual[key]:
+            raise RecipeError(
+                f"model.{key} is {stated}, but {recipe.model.from_} has {actual[key]}. "
+                "Leave the key out to take the model's."
+            )
+    return Shape(**actual | recipe.model.stated())
+
+
+def count_steps(recipe: Recipe, corpus: Corpus | None = None) -> int | None:
+    """A resolved recipe's length in updates. A length in epochs needs the corpus."""
+    train = recipe.train
+    if train.steps is not None:
+        return train.steps
+    if train.epochs is not None:
+        if corpus is None:
+            return None
+        rows = sum(len(source) for name, source in corpus.sources.items() if corpus.weights[name])
+        return math.ceil(Fraction(str(train.epochs)) * rows / train.batch_size)
+    per_parameter = Fraction(str(train.tokens_per_parameter or 0))
+    tokens = train.tokens or per_parameter * recipe.model.shape().parameters
+    steps = Fraction(tokens) / (train.batch_size * recipe.data.seq_len)
+    return max(1, math.floor(steps + Fraction(1, 2)))
+
+
+def with_warmup(recipe: Recipe, steps: int) -> Recipe:
+    """Write out the default warm-up of a run of `steps`."""
+    if recipe.schedule.warmup_steps is not None or recipe.schedule.warmup_fraction is not None:
+        return recipe
+    warmup = min(_LONGEST_DEFAULT_WARMUP, steps // 10)
+    return recipe.with_overrides({"schedule.warmup_steps": warmup})

@@ -1,1 +1,0 @@
-"""Low-precision and low-rank transforms of a model."""

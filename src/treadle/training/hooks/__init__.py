@@ -1,0 +1,1 @@
+"""What happens around the steps: health, validation, logs and checkpoints."""

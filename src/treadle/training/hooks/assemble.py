@@ -1,0 +1,35 @@
+"""From the recipe's `logging` section to sinks and hooks."""
+
+from torch import nn
+
+from treadle.training.hooks.base import Hook, RunInfo, Sink
+from treadle.training.hooks.pace import GarbageHook, SlownessHook
+from treadle.training.hooks.probe import ProbeHook, Rerun
+from treadle.training.hooks.profiler import ProfilerHook
+from treadle.training.hooks.progress import Progress
+from treadle.training.hooks.trackers import ForgivingSink, TensorBoardSink, WandbSink
+
+
+def open_sinks(run: RunInfo) -> list[Sink]:
+    """The readers of the metrics. None of them raises."""
+    if run.rank != 0:
+        return []
+    logging = run.recipe.logging
+    sinks: list[Sink] = [ForgivingSink("The progress display", lambda: Progress(run))]
+    if logging.tensorboard:
+        sinks.append(ForgivingSink("TensorBoard", lambda: TensorBoardSink(run)))
+    if (wandb := logging.wandb) is not None:
+        sinks.append(ForgivingSink("Weights & Biases", lambda: WandbSink(run, wandb)))
+    return sinks
+
+
+def watch_hooks(run: RunInfo, model: nn.Module, rerun: Rerun) -> list[Hook]:
+    logging = run.recipe.logging
+    hooks: list[Hook] = [SlownessHook(run)]
+    if logging.gc_every is not None:
+        hooks.append(GarbageHook(logging.gc_every))
+    if logging.profile is not None:
+        hooks.append(ProfilerHook(run, logging.profile))
+    if logging.probe_every is not None:
+        hooks.append(ProbeHook(run, logging.probe_every, model, rerun))
+    return hooks

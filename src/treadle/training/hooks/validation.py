@@ -1,0 +1,124 @@
+"""Held-out loss during a run. It depends on neither the ranks nor the batch size."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+import numpy as np
+import torch
+
+from treadle.data.corpus import validation_rows
+from treadle.data.rows import Source
+from treadle.model.decoder import Decoder
+from treadle.parallel.gossip import Exchange
+from treadle.parallel.sharding import release_gathered
+from treadle.planning.cadence import Cadence
+from treadle.planning.preflight import ResolvedRun
+from treadle.training.choices import HardwarePlan
+from treadle.training.feed import Packing
+from treadle.training.hooks.base import Hook, StepReport
+from treadle.training.state import RunState
+from treadle.training.worker import Worker, eagerly
+
+_ROWS_AT_ONCE = 1024
+
+
+@dataclass(frozen=True)
+class HeldOutLoss:
+    loss: float
+    bits_per_byte: float
+    by_source: dict[str, float]
+    of_model: dict[str, float]
+    """What was learned about the model on the way."""
+
+    def metrics(self) -> dict[str, float]:
+        named = self.by_source if len(self.by_source) > 1 else {}
+        return {
+            "val_loss": self.loss,
+            "val_bits_per_byte": self.bits_per_byte,
+            **{f"val_loss/{name}": loss for name, loss in named.items()},
+            **self.of_model,
+        }
+
+
+class Validator(Hook):
+    def __init__(
+        self,
+        worker: Worker,
+        prepared: ResolvedRun,
+        choices: HardwarePlan,
+        packing: Packing,
+        cadence: Cadence,
+        state: RunState,
+    ) -> None:
+        self._worker, self._prepared, self._choices = worker, prepared, choices
+        self._packing = replace(packing, sequences=choices.micro_batch_size, fixed_size=False)
+        self._cadence, self._state = cadence, state
+        self._newest: dict[int, HeldOutLoss] = {}
+        self._token_bytes = np.zeros(prepared.shape.vocab_size, np.int64)
+        self._token_bytes[: prepared.tokenizer.vocab_size] = prepared.tokenizer.token_bytes()
+
+    def on_step(self, report: StepReport) -> None:
+        if self._cadence.validates(report.step):
+            self._newest = {report.step: self.sample()}
+            report.metrics |= self._newest[report.step].metrics()
+            if self._state.val_set > 1:
+                report.metrics["val_set"] = self._state.val_set
+
+    def in_full(self, step: int) -> HeldOutLoss:
+        """The loss of the worker's weights, which are those of `step`, on all the rows."""
+        sources = self._prepared.corpus.validation
+        sample_is_all = sum(map(len, sources.values())) <= self._prepared.recipe.eval.max_rows
+        if sample_is_all and step in self._newest:
+            return self._newest[step]
+        return self.measure(sources)
+
+    def sample(self) -> HeldOutLoss:
+        return self.measure(self._prepared.corpus.validation, self._prepared.recipe.eval.max_rows)
+
+    def measure(self, sources: Mapping[str, Source], max_rows: int | None = None) -> HeldOutLoss:
+        model, of_model = self._model()
+        totals = {}
+        with torch.no_grad(), eagerly(model):
+            for name, rows in groupby(
+                sorted(validation_rows(sources, max_rows)), lambda row: row[0]
+            ):
+                totals[name] = self._sum(model, sources[name], [index for _, index in rows])
+        release_gathered(model)
+        by_reader = self._worker.world.gather(totals)[:: self._choices.layout.tensor]
+        totals = {name: np.sum([each[name] for each in by_reader], axis=0) for name in totals}
+        nats, tokens, size = np.sum(list(totals.values()), axis=0).tolist()
+        by_source = {name: float(total[0] / max(1, total[1])) for name, total in totals.items()}
+        bits_per_byte = nats / math.log(2) / max(1, size)
+        return HeldOutLoss(nats / max(1, tokens), bits_per_byte, by_source, of_model)
+
+    def _model(self) -> tuple[Decoder, dict[str, float]]:
+        """Gossiping workers are judged by their mean, in a model of its own."""
+        exchange = next((a for a in self._worker.actions if isinstance(a, Exchange)), None)
+        if exchange is None:
+            return self._worker.model, {}
+        with torch.device("meta"):
+            mean = Decoder(self._prepared.shape, self._choices.dtype)
+        self._choices.kernels.install(mean)
+        mean.to_empty(device=self._worker.world.device)
+        return mean, {"worker_distance": exchange.average_into(mean)}
+
+    def _sum(self, model: Decoder, source: Source, indices: list[int]) -> np.ndarray:
+        """This rank's nats, target tokens and their bytes."""
+        world, layout = self._worker.world, self._choices.layout
+        total = np.zeros(3)
+        for start in range(0, len(indices), _ROWS_AT_ONCE * layout.readers):
+            shared = indices[start : start + _ROWS_AT_ONCE * layout.readers]
+            rows = [source.row(i) for i in shared[world.rank // layout.tensor :: layout.readers]]
+            passes = self._packing.passes([rows])
+            most = max(count for (count,) in world.gather_counts([len(passes)]))
+            losses = []
+            for inputs in passes + [self._packing.idle_pass()] * (most - len(passes)):
+                ids = inputs.targets.ids.numpy()
+                total[1:] += len(ids), self._token_bytes[ids].sum()
+                inputs = inputs.to(world.device, (1.0,))
+                losses.append(model(inputs.tokens, inputs.documents, inputs.targets))
+                world.ticks += 1
+            total[0] += torch.cat(losses).cpu().double().sum().item()
+        return total

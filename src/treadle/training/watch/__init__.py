@@ -1,1 +1,0 @@
-"""Watching a run: progress, trackers, warnings, the profiler and the probe."""

@@ -1,0 +1,56 @@
+"""LoRA: frozen weights plus a trained product of two thin matrices."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from treadle.model.decoder import Decoder
+from treadle.model.layers import Embedding, Layer, Linear
+from treadle.recipe.features import ROW_SCALE, Lora
+from treadle.transforms.groups import matching_layers
+
+
+class _LoraLinear(Linear):
+    def __init__(self, base: Linear, settings: Lora) -> None:
+        outputs, inputs = base.weight.shape
+        super().__init__(inputs, outputs)
+        self.weight, self.bias = base.weight, base.bias
+        self.lora_a = nn.Parameter(torch.empty(settings.rank, inputs))
+        self.lora_b = nn.Parameter(torch.empty(outputs, settings.rank))
+        self.scale = settings.scale
+
+    def forward(self, x: Tensor) -> Tensor:
+        thin = F.linear(x, self.lora_a.to(x.dtype)) * self.scale
+        return super().forward(x) + F.linear(thin, self.lora_b.to(x.dtype))
+
+
+class _LoraTable(Embedding):
+    """A frozen embedding or head, with a trained addition to a few of its rows."""
+
+    def __init__(self, base: Layer, ids: list[int]) -> None:
+        super().__init__(0)
+        self.weight = base.weight
+        self.lora_rows = nn.Parameter(torch.empty(len(ids), base.weight.shape[1]))
+        self._ids = torch.tensor(ids, device="cpu")
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        self._ids = ids = self._ids.to(tokens.device)
+        slots = torch.bucketize(tokens.contiguous(), ids).clamp(max=len(ids) - 1)
+        added = F.embedding(slots, self.lora_rows) * (ids[slots] == tokens)[..., None]
+        return super().forward(tokens) + ROW_SCALE * added
+
+    def table(self) -> Tensor:
+        self._ids = self._ids.to(self.weight.device)
+        return self.weight.index_add(0, self._ids, self.lora_rows, alpha=ROW_SCALE)
+
+
+def add_lora(model: Decoder, settings: Lora) -> None:
+    """Freeze a model on the meta device, and give its matching layers their factors."""
+    model.requires_grad_(False)
+    for name in matching_layers(model.shape, settings.filter, "lora.filter"):
+        base = model.get_submodule(name)
+        assert isinstance(base, Linear)
+        model.set_submodule(name, _LoraLinear(base, settings))
+    if ids := settings.row_ids:
+        model.model.embed_tokens = _LoraTable(model.model.embed_tokens, ids)
+        model.lm_head = model.lm_head and _LoraTable(model.lm_head, ids)
