@@ -11,10 +11,10 @@ from support.questions import chat_tokenizer, write_jsonl
 from support.runs import assert_identical, tensors, train_on_ranks
 from support.tiny import write_corpus
 from support.tokenizer_folders import CHATML, declared, pieces, write_tokenizer
+from treadle.architecture.parameters import EMBEDDING, HEAD
 from treadle.data.preparing.prepare import prepare
 from treadle.errors import InputError
 from treadle.formats.find import find_model
-from treadle.formats.hugging_face.reader import EMBEDDING, HEAD
 from treadle.planning.preflight import preflight
 from treadle.text.chat import prompt_ids
 

@@ -27,7 +27,7 @@ def test_only_the_chosen_parameters_decay(name, kind, marks):
     for parameter in model.parameters():
         parameter.data.fill_(1)
         parameter.grad = torch.zeros_like(parameter)
-    parts = locate_parts(model, shape.tensors(), DeviceLayout(), 0)
+    parts = locate_parts(model, DeviceLayout(), 0)
     optimizer = Optimizer(parts, training.Optimizer(name=name, decayed=[kind], momentum=0.9))
     optimizer.update(
         StepSettings(1, lr=0.5, weight_decay=0.5, float8=False, consensus=1), torch.tensor(1.0)

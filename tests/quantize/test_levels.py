@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,15 +11,20 @@ from support.runs import metrics, tensors
 from support.tiny import tiny_recipe
 from treadle.parallel.slices import ParameterSlice
 from treadle.recipe.features import Quantize
+from treadle.recipe.model import Model
 from treadle.transforms.levels import FewLevels, default_step_factor
 
 
 def quantized(matrices, **settings):
+    matrices_of_block = Model(width=8, layers=1).shape(8).matrices()
+    specs = {spec.module.rpartition(".")[2]: spec for spec in matrices_of_block}
     parts = [
         ParameterSlice(
-            f"model.layers.0.{name}.weight", torch.nn.Parameter(m.clone()), tuple(m.shape), (0, 0)
+            replace(specs[name.rpartition(".")[2]], size=tuple(matrix.shape)),
+            torch.nn.Parameter(matrix.clone()),
+            (0, 0),
         )
-        for name, m in matrices.items()
+        for name, matrix in matrices.items()
     ]
     levels = FewLevels(parts, Quantize(**settings))
     for part, matrix in zip(parts, matrices.values(), strict=True):

@@ -8,11 +8,11 @@ import subprocess
 import pytest
 import torch
 
+from treadle.architecture.shape import Shape
 from treadle.formats.export import export
 from treadle.formats.hugging_face.writer import write_model
 from treadle.formats.verification import SAMPLE_TEXT
 from treadle.inference.loading import load
-from treadle.recipe.model import Shape
 from treadle.text.bpe import learn_bpe
 from treadle.text.tokenizer import load_tokenizer
 

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
+from treadle.architecture.shape import Shape
 from treadle.console import warn
 from treadle.errors import CheckpointError, InputError
 from treadle.files import NewerFormatError, file_sha256, json_sha256, read_manifest, remove_folder
 from treadle.model.weights import WEIGHTS
 from treadle.recipe.features import ROW_SCALE
-from treadle.recipe.model import Shape
 from treadle.recipe.schema import Recipe
 
 if TYPE_CHECKING:
@@ -87,7 +87,7 @@ class StoredCheckpoint:
     def recipe(self) -> Recipe:
         return Recipe.from_dict(self.manifest["recipe"], origin=str(self.path / MANIFEST))
 
-    @property
+    @cached_property
     def shape(self) -> Shape:
         return self.recipe.model.shape()
 
@@ -171,15 +171,17 @@ class _ModelWeights:
         total = stored.read(tensor_key(0, WEIGHTS, name), region)
         for worker in range(1, stored.workers):
             total += stored.read(tensor_key(worker, WEIGHTS, name), region)
-        layer = tensor_key(0, WEIGHTS, name.removesuffix("weight"))
-        if stored.recipe.lora and stored.has(f"{layer}lora_a"):
-            up = stored.read(f"{layer}lora_b", region[:1])
-            down = stored.read(f"{layer}lora_a")[:, *region[1:]]
-            total.addmm_(up, down, alpha=stored.recipe.lora.scale)
-        if stored.recipe.lora and stored.has(f"{layer}lora_rows"):
-            added = stored.read(f"{layer}lora_rows")[:, *region[1:]]
+        spec, lora = stored.shape.table()[name], stored.recipe.lora
+        if lora and spec.kind == "matrices":
+            inner, outer = (tensor_key(0, WEIGHTS, f.name) for f in spec.lora_factors(lora.rank))
+            if stored.has(inner):
+                up, down = stored.read(outer, region[:1]), stored.read(inner)[:, *region[1:]]
+                total.addmm_(up, down, alpha=lora.scale)
+        if lora and lora.row_ids and spec.kind in ("embedding", "head"):
+            rows = spec.lora_rows(len(lora.row_ids))
+            added = stored.read(tensor_key(0, WEIGHTS, rows.name))[:, *region[1:]]
             first = region[0].start if region else 0
-            for id_, row in zip(stored.recipe.lora.row_ids, added, strict=True):
+            for id_, row in zip(lora.row_ids, added, strict=True):
                 if first <= id_ < first + len(total):
                     total[id_ - first].add_(row, alpha=ROW_SCALE)
         return total.div_(stored.workers)

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from pydantic import TypeAdapter, ValidationError
 
+from treadle.architecture.shape import Shape
 from treadle.errors import InputError
 from treadle.hub import snapshot
-from treadle.recipe.model import MOST_LAYERS, Shape
+from treadle.recipe.model import MOST_LAYERS
 from treadle.recipe.validation import validate
 from treadle.sections.fields import Count
 

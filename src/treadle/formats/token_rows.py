@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from treadle.formats.hugging_face.reader import EMBEDDING, HEAD
+from treadle.architecture.parameters import EMBEDDING, HEAD
+from treadle.architecture.shape import Shape
 from treadle.model.weights import Region, Weights
-from treadle.recipe.model import Shape
 
 _ROWS_AT_ONCE = 8192
 _UNTRAINED_DISTANCE = 0.1

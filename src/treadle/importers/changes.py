@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+from treadle.architecture.shape import Shape
 from treadle.errors import RecipeError
 from treadle.importers.rules import each, text
-from treadle.recipe.model import Shape
 from treadle.recipe.overrides import Overrides, apply_overrides, parse_overrides
 
 WAIVE, RELOCATE = "waive", "relocate"

@@ -12,9 +12,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
+from treadle.architecture.shape import Shape
 from treadle.model.chunks import MASK_QUERIES
 from treadle.model.masks import LongMask, Mask, dense_mask
-from treadle.recipe.model import Shape
 
 Rotation = tuple[Tensor, Tensor]
 Attend = Callable[[Tensor, Tensor, Tensor, Mask], Tensor]

@@ -2,9 +2,9 @@
 
 import torch
 
+from treadle.architecture.shape import Shape
 from treadle.model.decoder import Decoder
 from treadle.model.weights import Weights
-from treadle.recipe.model import Shape
 
 
 def build_model(

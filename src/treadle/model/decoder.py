@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from treadle.architecture.shape import Shape
 from treadle.model.attention import (
     Attend,
     Cache,
@@ -21,7 +22,6 @@ from treadle.model.attention import (
 from treadle.model.layers import Embedding, Layer, Linear, RMSNorm
 from treadle.model.loss import FusedLoss, Targets
 from treadle.model.masks import Mask, dense_mask, positions_in_documents
-from treadle.recipe.model import Shape
 
 
 class Attention(nn.Module):
@@ -101,6 +101,8 @@ class Decoder(nn.Module):
     def __init__(self, shape: Shape, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.shape = shape
+        self.table = dict(shape.table())
+        """Its parameters by name. A transform that adds one enters it here."""
         self.dtype = dtype
         self.model = Trunk(shape, dtype)
         self.lm_head = None if shape.tie_embeddings else Layer(shape.vocab_size, shape.width)

@@ -7,8 +7,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from treadle.architecture.parameters import ParameterSpec
+from treadle.architecture.shape import Shape
 from treadle.model.weights import Region
-from treadle.recipe.model import Init, Shape
+from treadle.recipe.model import Init
 
 _BAND_ROWS = 64  # Each band has a generator of its own, so a rank draws little more than its part.
 
@@ -19,23 +21,24 @@ class RandomWeights:
         shape: Shape,
         init: Init,
         seed: int,
-        sizes: Mapping[str, tuple[int, ...]] | None = None,
+        table: Mapping[str, ParameterSpec] | None = None,
     ) -> None:
-        """`sizes` adds the tensors that a transform brings."""
+        """`table` stands in for the shape's, where a transform has added to it."""
         self._shape, self._init, self._seed = shape, init, seed
-        self._sizes = shape.tensors() | dict(sizes or {})
+        self._table = table or shape.table()
 
     def read(self, name: str, region: Region = ()) -> Tensor:
-        size = self._sizes[name]
-        if name.endswith(("bias", "lora_b", "lora_rows")):
+        spec = self._table[name]
+        size = spec.size
+        if spec.start == "zeros":
             return torch.zeros(size)[region]
-        if len(size) == 1:
+        if spec.start == "ones":
             return torch.ones(size)[region]
         start, stop = (region[0].start, region[0].stop) if region else (0, size[0])
         first = start // _BAND_ROWS
         count = max(1, math.ceil(stop / _BAND_ROWS) - first)
         bands = torch.empty(count, _BAND_ROWS, size[1])
-        std, bound = self._spread(name, fan_in=size[1])
+        std, bound = self._spread(spec)
         for number, band in enumerate(bands, first):
             digest = hashlib.sha256(f"{self._seed} {name} {number}".encode()).digest()
             generator = torch.Generator().manual_seed(int.from_bytes(digest[:8], "little"))
@@ -43,26 +46,26 @@ class RandomWeights:
         skipped = first * _BAND_ROWS
         return bands.flatten(0, 1)[slice(start - skipped, stop - skipped), *region[1:]]
 
-    def _spread(self, name: str, fan_in: int) -> tuple[float, float | None]:
+    def _spread(self, spec: ParameterSpec) -> tuple[float, float | None]:
         """The deviation, and the bound at which the normal is cut."""
-        init, shape = self._init, self._shape
-        if name.endswith("lora_a"):
+        init, shape, fan_in = self._init, self._shape, spec.size[1]
+        if spec.start == "adapter":
             return (3 * fan_in) ** -0.5, None  # The variance of LoRA's usual uniform start.
-        is_output = name.endswith(("o_proj.weight", "down_proj.weight"))
+        is_output = spec.writes_residual is not None
         if init.name == "gpt2":
             return (init.std or 0.02) / (math.sqrt(2 * shape.layers) if is_output else 1), None
-        if init.name == "lingua" and ".layers." not in name:
+        if init.name == "lingua" and spec.layer is None:
             return shape.width**-0.5, 3 * shape.width**-0.5
         std = init.std or fan_in**-0.5
         if not is_output:
             return std, 3 * std
         shrink = {
-            "current": math.sqrt(2 * (int(name.split(".")[2]) + 1)),
+            "current": math.sqrt(2 * ((spec.layer or 0) + 1)),
             "global": math.sqrt(2 * (shape.layers + 1)),
             "width": shape.width / 4096,
             "none": 1.0,
         }[init.depth]
-        keeps_bound = init.name == "lingua" and name.endswith("o_proj.weight")
+        keeps_bound = init.name == "lingua" and spec.writes_residual == "attention"
         return std / shrink, 3 * (std if keeps_bound else std / shrink)
 
 

@@ -21,14 +21,6 @@ class UpdateRule(Protocol):
         """Use the gradients over `divisor`. If `is_bad`, change nothing."""
 
 
-def kind_of(part: ParameterSlice) -> training.ParameterKind:
-    if part.is_block_matrix:
-        return "matrices"
-    if len(part.size) == 2:
-        return "head" if part.name == "lm_head.weight" else "embedding"
-    return "biases" if part.name.endswith("bias") else "norms"
-
-
 def total_norm(tensors: Sequence[Tensor]) -> Tensor:
     # A CPU takes a whole tensor's norm in one thread, and in sums so long that they lose terms.
     by_row = [torch.linalg.vector_norm(x, dim=-1) if x.is_cpu else x for x in tensors]
@@ -48,12 +40,12 @@ class Optimizer:
         self._counted = [part for part in parts if part.is_first_copy and part.weight.numel()]
         self._device = parts[0].weight.device
         self._clip, self._group = settings.clip, group
-        decayed = {part.name for part in parts if kind_of(part) in settings.decayed}
+        decayed = {part.name for part in parts if part.spec.kind in settings.decayed}
         self._rules: list[UpdateRule] = []
         if settings.name == "muon":
             assert settings.momentum is not None, "the recipe is not resolved"
-            matrices = [part for part in parts if part.is_block_matrix]
-            parts = [part for part in parts if not part.is_block_matrix]
+            matrices = [part for part in parts if part.spec.kind == "matrices"]
+            parts = [part for part in parts if part.spec.kind != "matrices"]
             self._rules.append(Muon(matrices, settings.momentum, decayed, dtype, group))
         self._rules.append(AdamW(parts, settings, decayed))
 

@@ -37,7 +37,7 @@ def pack_workers(model: Decoder, count: int) -> None:
 
 def locate_packed_parts(model: Decoder, workers: range) -> list[ParameterSlice]:
     return [
-        ParameterSlice(name, p, tuple(p.shape[1:]), (0,) * (p.dim() - 1), worker=worker, slot=slot)
+        ParameterSlice(model.table[name], p, (0,) * (p.dim() - 1), worker=worker, slot=slot)
         for slot, worker in enumerate(workers)
         for name, p in model.named_parameters()
     ]
@@ -46,7 +46,9 @@ def locate_packed_parts(model: Decoder, workers: range) -> list[ParameterSlice]:
 class Exchange(StepAction):
     def __init__(self, model: Decoder, settings: Gossip, workers: range, world: World) -> None:
         self._model, self._settings, self._workers, self._world = model, settings, workers, world
-        outside_blocks = [p for name, p in model.named_parameters() if ".layers." not in name]
+        outside_blocks = [
+            p for name, p in model.named_parameters() if model.table[name].layer is None
+        ]
         self._buckets: dict[nn.Module, list[Tensor]] = {model: [p.data for p in outside_blocks]}
         for block in model.blocks:
             self._buckets[block] = [parameter.data for parameter in block.parameters()]

@@ -8,7 +8,6 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from treadle.model.decoder import Decoder
 from treadle.parallel.layout import DeviceLayout
 from treadle.parallel.slices import ParameterSlice
-from treadle.parallel.tensor import split_dimension
 from treadle.parallel.world import World, ensure_process_group
 from treadle.recipe.features import Parallel
 
@@ -42,10 +41,8 @@ def shard(model: Decoder, mesh: DeviceMesh, settings: Parallel) -> None:
         )
 
 
-def locate_parts(
-    model: Decoder, sizes: dict[str, tuple[int, ...]], layout: DeviceLayout, rank: int
-) -> list[ParameterSlice]:
-    """Where this rank's parameters lie within the whole tensors of `sizes`."""
+def locate_parts(model: Decoder, layout: DeviceLayout, rank: int) -> list[ParameterSlice]:
+    """Where this rank's parameters lie within the whole tensors."""
     reader, tensor_rank = divmod(rank, layout.tensor)
     replica, shard_rank = divmod(reader, layout.shard)
     parts = []
@@ -53,13 +50,13 @@ def locate_parts(
         starts = [0] * parameter.dim()
         rows = parameter.shape[0]
         starts[0] = min(rows, shard_rank * math.ceil(rows / layout.shard))
-        dimension = split_dimension(name)
+        dimension = model.table[name].split_dim
         if dimension is not None:
             starts[dimension] += tensor_rank * parameter.shape[dimension]
             copies, copy = layout.replicate, replica
         else:
             copies, copy = layout.replicate * layout.tensor, replica * layout.tensor + tensor_rank
-        parts.append(ParameterSlice(name, parameter, sizes[name], tuple(starts), copies, copy))
+        parts.append(ParameterSlice(model.table[name], parameter, tuple(starts), copies, copy))
     return parts
 
 

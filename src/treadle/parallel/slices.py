@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
+from treadle.architecture.parameters import ParameterSpec
 from treadle.model.weights import WEIGHTS, Region
 
 LATENT = "latent"
@@ -15,10 +16,8 @@ LATENT = "latent"
 
 @dataclass(eq=False)
 class ParameterSlice:
-    name: str
+    spec: ParameterSpec
     parameter: nn.Parameter
-    size: tuple[int, ...]
-    """Of the whole tensor."""
     starts: tuple[int, ...]
     copies: int = 1
     """How many ranks hold these same values."""
@@ -29,6 +28,15 @@ class ParameterSlice:
     """The worker's place in the parameter's leading dimension, where workers are packed."""
     state: dict[str, Tensor] = field(default_factory=dict)
     """What a checkpoint holds besides the weights, by role: scalars, or tensors like `weight`."""
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    @property
+    def size(self) -> tuple[int, ...]:
+        """Of the whole tensor."""
+        return self.spec.size
 
     @property
     def is_first_copy(self) -> bool:
@@ -54,10 +62,6 @@ class ParameterSlice:
     def region(self) -> Region:
         extents = zip(self.starts, self.weight.shape, strict=True)
         return tuple(slice(start, start + length) for start, length in extents)
-
-    @property
-    def is_block_matrix(self) -> bool:
-        return len(self.size) == 2 and ".layers." in self.name
 
     def tensors(self) -> dict[str, Tensor]:
         return {WEIGHTS: self.weight, **self.state}

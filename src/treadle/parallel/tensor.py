@@ -20,18 +20,11 @@ from treadle.parallel.slices import ParameterSlice
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
-def split_dimension(name: str) -> int | None:
-    """The dimension along which a parameter is split, or None if every rank has all of it."""
-    if "norm" in name:
-        return None
-    return 1 if name.endswith(("o_proj.weight", "down_proj.weight")) else 0
-
-
 def split_tensors(model: Decoder, group: dist.ProcessGroup) -> None:
     """Shrink the parameters of a model on the meta device, and add the collectives."""
     model.model.embed_tokens = _SplitEmbedding(model.shape.vocab_size, model.shape.width, group)
     for name, parameter in list(model.named_parameters()):
-        if (dimension := split_dimension(name)) is not None:
+        if (dimension := model.table[name].split_dim) is not None:
             owner, _, attribute = name.rpartition(".")
             piece = parameter.chunk(group.size(), dimension)[0]
             setattr(model.get_submodule(owner), attribute, nn.Parameter(torch.empty(piece.shape)))
@@ -54,7 +47,7 @@ class SumNormGradients(StepAction):
     """A norm sees only this rank's tokens or heads, so its gradient here is a partial sum."""
 
     def __init__(self, parts: list[ParameterSlice], group: dist.ProcessGroup) -> None:
-        self._parts = [part for part in parts if split_dimension(part.name) is None]
+        self._parts = [part for part in parts if part.spec.split_dim is None]
         self._group = group
 
     def before_update(self, controls: StepSettings) -> None:

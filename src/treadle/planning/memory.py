@@ -7,7 +7,7 @@ from treadle.kernels.limits import expects_arena, expects_fusing
 from treadle.model.chunks import MASK_QUERIES, WHOLE_MASK_QUERIES, chunk_rows
 from treadle.parallel.layout import DeviceLayout
 from treadle.recipe.schema import Recipe
-from treadle.transforms.groups import block_matrices, matching_layers
+from treadle.transforms.groups import matching_layers
 
 GIB = 1 << 30
 _USABLE = 0.8  # Of a device's memory. The rest covers the runtime and this estimate's error.
@@ -115,12 +115,11 @@ def stored_values(recipe: Recipe) -> tuple[int, int, int]:
     """How many weights, gradients and values of the optimizer one worker has."""
     shape = recipe.model.shape()
     weights = trained = shape.parameters
-    sizes = block_matrices(shape)
-    in_matrices = sum(map(math.prod, sizes.values()))
+    in_matrices = sum(spec.values for spec in shape.matrices())
     if recipe.lora:
         layers = matching_layers(shape, recipe.lora.filter, "lora.filter")
-        trained = in_matrices = recipe.lora.rank * sum(sum(sizes[f"{n}.weight"]) for n in layers)
-        trained += len(recipe.lora.row_ids) * shape.width * (1 if shape.tie_embeddings else 2)
+        factors = (factor for spec in layers for factor in spec.lora_factors(recipe.lora.rank))
+        trained = in_matrices = sum(factor.values for factor in factors)
         weights += trained
     optimizer = 2 * trained
     optimizer -= in_matrices if recipe.optimizer.name == "muon" else 0

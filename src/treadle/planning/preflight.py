@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from treadle.architecture.shape import Shape
 from treadle.checkpoint.reader import StoredCheckpoint, is_checkpoint, open_checkpoint
 from treadle.console import warn
 from treadle.data.corpus import Corpus, open_corpus
@@ -20,7 +21,7 @@ from treadle.planning.resolve import count_steps, resolve, with_warmup
 from treadle.planning.task_scores import check_tasks
 from treadle.planning.vocabulary import as_identified, recipe_tokenizer, rows_to_train
 from treadle.recipe.migration import stored_identity
-from treadle.recipe.model import Carry, Init, Shape
+from treadle.recipe.model import Carry, Init
 from treadle.recipe.overrides import flatten
 from treadle.recipe.schema import Recipe, with_edition
 from treadle.run_folder import RunFolder

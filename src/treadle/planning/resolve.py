@@ -5,13 +5,13 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
+from treadle.architecture.shape import Shape
 from treadle.checkpoint.reader import open_checkpoint
 from treadle.console import note
 from treadle.data.corpus import Corpus, prepared_tokenizer
 from treadle.errors import InputError, RecipeError
 from treadle.formats.find import StoredModel, find_model
 from treadle.planning.vocabulary import default_vocab_size
-from treadle.recipe.model import Shape
 from treadle.recipe.schema import Recipe
 from treadle.recipe.training import LENGTH_KEYS
 from treadle.recipe.unused import refuse_unused

@@ -6,28 +6,10 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from treadle.architecture.shape import RopeScaling, Shape
 from treadle.sections.fields import Count, PathOrHubId, Positive, Section
 
 MOST_LAYERS = 4096
-
-
-class RopeScaling(Section):
-    """Llama 3's stretching of the slow rotary frequencies."""
-
-    factor: Positive = 8.0
-    """How much slower the slowest frequencies turn."""
-    low_freq_factor: Positive = 1.0
-    """Wavelengths above `original_context` / this are stretched in full."""
-    high_freq_factor: Positive = 4.0
-    """Wavelengths below `original_context` / this are left alone."""
-    original_context: Count = 8192
-    """The context length before stretching."""
-
-    @model_validator(mode="after")
-    def _ordered(self) -> Self:
-        if self.high_freq_factor <= self.low_freq_factor:
-            raise ValueError("high_freq_factor must exceed low_freq_factor")
-        return self
 
 
 class Init(Section):
@@ -58,73 +40,6 @@ class Carry(Section):
     """The position in each source, and the order of the rows, whatever `seed` is."""
     step: bool = False
     """The step, and with it the place in this recipe's schedule."""
-
-
-class Shape(Section):
-    """Everything that decides what a model computes from its weights."""
-
-    width: Count
-    layers: Count
-    heads: Count
-    kv_heads: Count
-    head_dim: Count
-    ffn: Count
-    vocab_size: Count
-    tie_embeddings: bool = True
-    qkv_bias: bool = False
-    qk_norm: bool = False
-    norm_eps: Positive = 1e-5
-    rope_theta: Positive = 10_000.0
-    rope_scaling: RopeScaling | None = None
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if self.heads % self.kv_heads:
-            raise ValueError(f"kv_heads ({self.kv_heads}) must divide heads ({self.heads})")
-        if self.head_dim % 2:
-            raise ValueError(f"head_dim ({self.head_dim}) must be even, for rotary positions")
-        return self
-
-    def block_tensors(self) -> dict[str, tuple[int, ...]]:
-        """The sizes of one block's parameters."""
-        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        sizes: dict[str, tuple[int, ...]] = {}
-        for name, rows in (("q", queries), ("k", keys), ("v", keys)):
-            sizes[f"self_attn.{name}_proj.weight"] = (rows, self.width)
-            if self.qkv_bias:
-                sizes[f"self_attn.{name}_proj.bias"] = (rows,)
-        sizes["self_attn.o_proj.weight"] = (self.width, queries)
-        if self.qk_norm:
-            sizes["self_attn.q_norm.weight"] = sizes["self_attn.k_norm.weight"] = (self.head_dim,)
-        sizes["mlp.gate_proj.weight"] = sizes["mlp.up_proj.weight"] = (self.ffn, self.width)
-        sizes["mlp.down_proj.weight"] = (self.width, self.ffn)
-        sizes["input_layernorm.weight"] = sizes["post_attention_layernorm.weight"] = (self.width,)
-        return sizes
-
-    def tensors(self) -> dict[str, tuple[int, ...]]:
-        """Every parameter's size, under Hugging Face's names. A tied head has no entry."""
-        table = (self.vocab_size, self.width)
-        sizes: dict[str, tuple[int, ...]] = {"model.embed_tokens.weight": table}
-        for layer in range(self.layers):
-            sizes |= {f"model.layers.{layer}.{n}": size for n, size in self.block_tensors().items()}
-        sizes["model.norm.weight"] = (self.width,)
-        if not self.tie_embeddings:
-            sizes["lm_head.weight"] = table
-        return sizes
-
-    @property
-    def block_parameters(self) -> int:
-        return sum(math.prod(size) for size in self.block_tensors().values())
-
-    @property
-    def parameters(self) -> int:
-        tables = (1 if self.tie_embeddings else 2) * self.vocab_size * self.width
-        return tables + self.layers * self.block_parameters + self.width
-
-    def flops_per_token(self, seq_len: int) -> int:
-        """Forward and backward, with attention counted over the whole square as PaLM does."""
-        multiplied = self.layers * self.block_parameters + self.vocab_size * self.width
-        return 6 * multiplied + 12 * self.layers * self.heads * self.head_dim * seq_len
 
 
 class Model(Section):

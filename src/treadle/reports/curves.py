@@ -5,6 +5,7 @@ from itertools import groupby
 from typing import Literal
 
 from treadle.files import read_manifest
+from treadle.recipe.schema import Recipe
 from treadle.reports.page import Html, grid
 from treadle.reports.plots import Series, line_plot
 from treadle.reports.run_data import RunData
@@ -135,13 +136,13 @@ def probe_plots(run: RunData) -> Html:
     if newest is None:
         return Html()
     probe = read_manifest(newest, PROBE_FORMAT)
-    plots = []
+    matrices, plots = Recipe.load(run.folder.recipe).model.shape().matrices(), []
     for tensor in ("weight", "gradient", "output", "output_gradient"):
         spreads: dict[str, dict[int, float]] = {}
-        for name, tensors in probe["modules"].items():
-            parts = name.split(".")
-            if name.startswith("model.layers.") and name.endswith("_proj") and tensor in tensors:
-                spreads.setdefault(parts[-1], {})[int(parts[2])] = tensors[tensor]["std"]
+        for spec in matrices:
+            if found := probe["modules"].get(spec.path, {}).get(tensor):
+                label = spec.module.rpartition(".")[2]
+                spreads.setdefault(label, {})[spec.layer or 0] = found["std"]
         series = [Series(k, list(v), list(v.values()), "joined") for k, v in spreads.items()]
         title = f"Std of each {tensor.replace('_', ' ')} at step {probe['step']}"
         plots.append(line_plot(title, series, x_label="block", log_y=True))

@@ -52,7 +52,6 @@ def _place_together(
 ) -> tuple[list[ParameterSlice], DataParallelRanks]:
     """One model, on one device or split and copied over many."""
     layout, offloads = choices.layout, recipe.parallel.cpu_offload
-    sizes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
     mesh = sharding.build_mesh(layout, world) if world.size > 1 or offloads else None
     tensor_group = mesh.get_group("tensor") if mesh and layout.tensor > 1 else None
     if tensor_group:
@@ -62,7 +61,7 @@ def _place_together(
     if mesh and (layout.readers > 1 or offloads):
         sharding.shard(model, mesh, recipe.parallel)
     model.to_empty(device="cpu" if offloads else world.device)
-    parts = sharding.locate_parts(model, sizes, layout, world.rank)
+    parts = sharding.locate_parts(model, layout, world.rank)
     if tensor_group:
         actions.append(tensor.SumNormGradients(parts, tensor_group))
     reader = world.rank // layout.tensor

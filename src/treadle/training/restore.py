@@ -35,8 +35,8 @@ def set_first_tensors(worker: Worker, prepared: ResolvedRun) -> None:
         earlier.verify(world.rank, world.size)
         load_tensors(worker, earlier)
         return
-    sizes = {part.name: part.size for part in worker.parts}
-    random = RandomWeights(prepared.shape, recipe.model.init, recipe.seed, sizes)
+    table = {part.name: part.spec for part in worker.parts}
+    random = RandomWeights(prepared.shape, recipe.model.init, recipe.seed, table)
     trained, in_base = (
         (_base_weights(prepared, base, world), prepared.shape.tensors()) if base else (random, {})
     )

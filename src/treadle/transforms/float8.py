@@ -31,8 +31,8 @@ class Float8Products(StepAction):
         if not native:
             note("This device has no float8 hardware, so float8 is emulated, which is slower.")
         self._float8 = float8_multiply(settings, emulate=not native)
-        names = matching_layers(model.shape, settings.filter, "float8.filter")
-        layers = (model.get_submodule(name) for name in names)
+        specs = matching_layers(model.shape, settings.filter, "float8.filter")
+        layers = (model.get_submodule(spec.path) for spec in specs)
         self._plain = {layer: layer.multiply for layer in layers if isinstance(layer, Linear)}
 
     def before_forward(self, controls: StepSettings) -> None:

@@ -49,8 +49,8 @@ class FewLevels(StepAction):
         self._settings, self._group = settings, group
         self._factor = settings.step_factor or default_step_factor(settings.levels)
         self._top = settings.levels // 2
-        by_name = {part.name: part for part in parts if part.is_block_matrix}
-        groups = scale_groups({name: part.size for name, part in by_name.items()}, settings)
+        by_name = {part.name: part for part in parts if part.spec.kind == "matrices"}
+        groups = scale_groups([part.spec for part in by_name.values()], settings)
         # The rows of all the matrices, laid end to end, are cut into bands that share a scale.
         self._rows: dict[ParameterSlice, slice] = {}
         self._bands: list[tuple[slice, int, int]] = []

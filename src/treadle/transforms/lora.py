@@ -47,10 +47,13 @@ class _LoraTable(Embedding):
 def add_lora(model: Decoder, settings: Lora) -> None:
     """Freeze a model on the meta device, and give its matching layers their factors."""
     model.requires_grad_(False)
-    for name in matching_layers(model.shape, settings.filter, "lora.filter"):
-        base = model.get_submodule(name)
+    for spec in matching_layers(model.shape, settings.filter, "lora.filter"):
+        base = model.get_submodule(spec.path)
         assert isinstance(base, Linear)
-        model.set_submodule(name, _LoraLinear(base, settings))
+        model.set_submodule(spec.path, _LoraLinear(base, settings))
+        model.table |= {factor.name: factor for factor in spec.lora_factors(settings.rank)}
     if ids := settings.row_ids:
         model.model.embed_tokens = _LoraTable(model.model.embed_tokens, ids)
         model.lm_head = model.lm_head and _LoraTable(model.lm_head, ids)
+        tables = [spec for spec in model.table.values() if spec.kind in ("embedding", "head")]
+        model.table |= {rows.name: rows for rows in (spec.lora_rows(len(ids)) for spec in tables)}

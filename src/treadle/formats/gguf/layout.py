@@ -6,24 +6,13 @@ from dataclasses import dataclass
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
+from treadle.architecture.families import FAMILIES
+from treadle.architecture.shape import Shape
 from treadle.console import note
 from treadle.errors import InputError
 from treadle.formats.gguf.blocks import MOST_LEVELS, block_size, stored_bytes
-from treadle.recipe.model import Shape
 
 FLOAT_MODEL_TYPES = (Type.F16, Type.BF16, Type.F32, Type.Q8_0, Type.Q5_0, Type.Q4_0)
-_RENAMED = {
-    "model.embed_tokens": "token_embd",
-    "model.norm": "output_norm",
-    "lm_head": "output",
-    "model.layers": "blk",
-    "self_attn.o_proj": "attn_output",
-    "self_attn.": "attn_",
-    "mlp.": "ffn_",
-    "_proj": "",
-    "input_layernorm": "attn_norm",
-    "post_attention_layernorm": "ffn_norm",
-}
 
 
 def architecture(shape: Shape) -> str:
@@ -39,23 +28,19 @@ def architecture(shape: Shape) -> str:
     return "qwen2" if shape.qkv_bias and plain else "llama"
 
 
-def gguf_name(name: str) -> str:
-    for ours, theirs in _RENAMED.items():
-        name = name.replace(ours, theirs)
-    return name
+def gguf_name(shape: Shape, name: str) -> str:
+    spec = shape.table()[name]
+    block = "" if spec.layer is None else f"blk.{spec.layer}."
+    return f"{block}{FAMILIES[architecture(shape)].gguf_modules[spec.module]}.{spec.attribute}"
 
 
 def reorder(shape: Shape, name: str, tensor: Tensor, *, back: bool = False) -> Tensor:
     """The `llama` architecture rotates neighbouring rows together, and we pair a head's halves."""
-    if architecture(shape) != "llama" or not (".q_proj." in name or ".k_proj." in name):
+    if architecture(shape) != "llama" or not shape.table()[name].is_rotated:
         return tensor
     half = shape.head_dim // 2
     heads = tensor.reshape(-1, *((half, 2) if back else (2, half)), *tensor.shape[1:])
     return heads.transpose(1, 2).reshape(tensor.shape)
-
-
-def is_block_matrix(name: str) -> bool:
-    return name.endswith("_proj.weight")
 
 
 @dataclass(frozen=True)
@@ -89,10 +74,11 @@ def choose_layout(shape: Shape, levels: int | None, type_name: str) -> GgufTypes
         # The embedding and head suffer most from rounding, so they keep eight bits at least.
         tables = (Type.Q8_0 if main in (Type.Q4_0, Type.Q5_0) else main, Type.F16)
     types = {}
-    for name, size in shape.tensors().items():
-        choices = (Type.F32,) if len(size) == 1 else matrices if is_block_matrix(name) else tables
-        types[name] = next(kind for kind in choices if size[-1] % block_size(kind) == 0)
-    sizes = {name: size for name, size in shape.tensors().items() if is_block_matrix(name)}
+    for name, spec in shape.table().items():
+        choices = {"matrices": matrices, "embedding": tables, "head": tables}.get(spec.kind)
+        fitting = (kind for kind in choices or (Type.F32,) if spec.size[-1] % block_size(kind) == 0)
+        types[name] = next(fitting)
+    sizes = {spec.name: spec.size for spec in shape.matrices()}
     if misfits := {size[1]: types[name] for name, size in sizes.items() if types[name] != main}:
         others = " and ".join(f"rows of {length} as {k.name}" for length, k in misfits.items())
         note(f"{main.name} needs rows in multiples of {block_size(main)}; storing {others}.")

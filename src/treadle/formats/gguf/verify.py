@@ -11,7 +11,6 @@ from torch import Tensor
 
 from treadle.formats.find import StoredModel
 from treadle.formats.gguf import llama_cpp
-from treadle.formats.gguf.layout import is_block_matrix
 from treadle.formats.gguf.start import TextStart, left_to_the_user, text_start
 from treadle.formats.gguf.writer import GgufWeights
 from treadle.formats.verification import Verification, sample_chats
@@ -96,7 +95,7 @@ def _compare_chats(
 def _compare_matrices(
     outcome: Verification, model: StoredModel, source: Weights, exported: Weights
 ) -> None:
-    names = filter(is_block_matrix, model.shape.tensors())
+    names = (spec.name for spec in model.shape.matrices())
     largest = max(float((exported.read(name) - source.read(name)).abs().max()) for name in names)
     outcome.figures["max_weight_difference"] = largest
     detail = f"to within {largest:.1e}" if largest else "exactly"

@@ -11,13 +11,13 @@ from gguf import GGMLQuantizationType as Type
 from gguf.quants import dequantize, quantize
 from torch import Tensor
 
+from treadle.architecture.shape import Shape
 from treadle.formats.find import StoredModel
 from treadle.formats.gguf.blocks import Bytes, block_size, pack_few_level, stored_bytes
 from treadle.formats.gguf.layout import (
     GgufTypes,
     architecture,
     gguf_name,
-    is_block_matrix,
     reorder,
 )
 from treadle.formats.gguf.tokenizer import add_tokenizer
@@ -26,7 +26,6 @@ from treadle.formats.ownership import BLANK_STAMP
 from treadle.model.attention import rope_frequencies
 from treadle.model.weights import Region
 from treadle.ownership import EXPORT_KEY
-from treadle.recipe.model import Shape
 from treadle.text.tokenizer import Tokenizer
 
 _ROPE_DIVISORS = "rope_freqs.weight"
@@ -47,7 +46,7 @@ def write_gguf(path: Path, model: StoredModel, tokenizer: Tokenizer, layout: Ggu
         add_tokenizer(writer, tokenizer, shape.vocab_size, model.stop_ids)
         weights = model.weights()
         for name, size in shape.tensors().items():
-            _announce(writer, gguf_name(name), size, layout.types[name])
+            _announce(writer, gguf_name(shape, name), size, layout.types[name])
         if shape.rope_scaling:
             _announce(writer, _ROPE_DIVISORS, (shape.head_dim // 2,), Type.F32)
         writer.write_header_to_file()
@@ -55,7 +54,8 @@ def write_gguf(path: Path, model: StoredModel, tokenizer: Tokenizer, layout: Ggu
         writer.write_ti_data_to_file()
         for name, kind in layout.types.items():
             tensor = reorder(shape, name, weights.read(name))
-            writer.write_tensor_data(_encode(name, tensor, kind, model.levels))
+            levels = model.levels if shape.table()[name].kind == "matrices" else None
+            writer.write_tensor_data(_encode(name, tensor, kind, levels))
         if shape.rope_scaling:
             unscaled = rope_frequencies(shape.model_copy(update={"rope_scaling": None}))
             writer.write_tensor_data((unscaled / rope_frequencies(shape)).numpy())
@@ -96,7 +96,7 @@ def _encode(name: str, tensor: Tensor, kind: Type, levels: int | None) -> Bytes:
     if kind == Type.F16:
         return narrowed(name, tensor, torch.float16).view(torch.uint8).numpy()
     values = narrowed(name, tensor, torch.float32).numpy()
-    if levels and is_block_matrix(name):
+    if levels:
         return pack_few_level(name, values, levels, kind)
     return quantize(values, kind).view(np.uint8)
 
@@ -110,6 +110,6 @@ class GgufWeights:
         self.quantized = any(block_size(t.tensor_type) > 1 for t in self._tensors.values())
 
     def read(self, name: str, region: Region = ()) -> Tensor:
-        stored = self._tensors[gguf_name(name)]
+        stored = self._tensors[gguf_name(self._shape, name)]
         tensor = torch.tensor(dequantize(stored.data, stored.tensor_type))
         return reorder(self._shape, name, tensor, back=True)[region]

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from treadle.architecture.families import FAMILIES
+from treadle.architecture.shape import Shape
 from treadle.errors import InputError
 from treadle.files import NewerFormatError, read_json
 from treadle.formats.description import (
@@ -12,34 +14,10 @@ from treadle.formats.description import (
     unsupported,
     whole_number,
 )
-from treadle.recipe.model import Shape
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 _FORMAT = 1
-_ARCHITECTURES = {
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-}
-# What transformers assumes where a file leaves a key out.
-_QWEN = {
-    "max_position_embeddings": 32768,
-    "num_key_value_heads": 32,
-    "sliding_window": 4096,
-    "max_window_layers": 28,
-}
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "llama": {"max_position_embeddings": 2048},
-    "mistral": {
-        "max_position_embeddings": 131072,
-        "num_key_value_heads": 8,
-        "sliding_window": 4096,
-    },
-    "qwen2": _QWEN,
-    "qwen3": _QWEN | {"head_dim": 128},
-}
 _SIZES = {
     "width": "hidden_size",
     "layers": "num_hidden_layers",
@@ -88,8 +66,8 @@ def family(model: Description, *, has_qwens_tokenizer: bool) -> str:
 
 def zero_tensors(shape: Shape) -> dict[str, tuple[int, ...]]:
     """Zeros that Llama and Qwen3 expect: they have one switch for the QKV and the output bias."""
-    layers = range(shape.layers if shape.qkv_bias else 0)
-    return {f"model.layers.{layer}.self_attn.o_proj.bias": (shape.width,) for layer in layers}
+    outputs = (spec for spec in shape.matrices() if spec.writes_residual == "attention")
+    return {spec.bias().name: (shape.width,) for spec in outputs if shape.qkv_bias}
 
 
 def to_config(model: Description, kind: str, dtype: str) -> dict[str, Any]:
@@ -109,7 +87,7 @@ def to_config(model: Description, kind: str, dtype: str) -> dict[str, Any]:
     return {
         **attention[kind],
         **kept,
-        "architectures": [_ARCHITECTURES[kind]],
+        "architectures": [FAMILIES[kind].class_name],
         "model_type": kind,
         **{theirs: getattr(shape, ours) for ours, theirs in _SIZES.items()},
         "num_key_value_heads": shape.kv_heads,
@@ -131,9 +109,9 @@ def describe(place: Place) -> Description:
     origin = f"{place}/{CONFIG}"
     config = read_json(place.folder / CONFIG)
     kind = config.get("model_type")
-    if not isinstance(kind, str) or kind not in _ARCHITECTURES:
-        raise unsupported(origin, "model_type", kind or "missing", ", ".join(_ARCHITECTURES))
-    stated, config = config, _DEFAULTS[kind] | config
+    if not isinstance(kind, str) or kind not in FAMILIES:
+        raise unsupported(origin, "model_type", kind or "missing", ", ".join(FAMILIES))
+    stated, config = config, {**FAMILIES[kind].config_defaults, **config}
     own = _own_section(config, origin)
     _refuse_other_settings(config, origin)
     shape = _shape(config, origin)
@@ -180,7 +158,7 @@ def _own_section(config: Mapping[str, Any], origin: str) -> dict[str, Any]:
 
 
 def _refuse_other_settings(config: Mapping[str, Any], origin: str) -> None:
-    expected = _ARCHITECTURES[config["model_type"]]
+    expected = FAMILIES[config["model_type"]].class_name
     # The first Llama conversions spelled it LLaMAForCausalLM.
     if str(config.get("architectures") or [expected]).lower() != str([expected]).lower():
         raise unsupported(origin, "architectures", config["architectures"], expected)
@@ -211,8 +189,8 @@ def _shape(config: Mapping[str, Any], origin: str) -> Shape:
         "kv_heads": whole_number(config, "num_key_value_heads", origin, sizes["heads"]),
         "head_dim": whole_number(config, "head_dim", origin, sizes["width"] // sizes["heads"]),
         "tie_embeddings": config.get("tie_word_embeddings", False),
-        "qkv_bias": kind == "qwen2" or bool(config.get("attention_bias")),
-        "qk_norm": kind == "qwen3",
+        "qkv_bias": FAMILIES[kind].qkv_bias or bool(config.get("attention_bias")),
+        "qk_norm": FAMILIES[kind].qk_norm,
         "norm_eps": config.get("rms_norm_eps", 1e-6),
         "rope_theta": rope.get("rope_theta", config.get("rope_theta", 10_000.0)),
         "rope_scaling": scaling if rope_type == "llama3" else None,

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError, safe_open
 
+from treadle.architecture.parameters import EMBEDDING, HEAD
+from treadle.architecture.shape import Shape
 from treadle.errors import InputError
 from treadle.files import read_json
 from treadle.formats.description import Place, check_tensors
 from treadle.formats.hugging_face.config import zero_tensors
-from treadle.recipe.model import Shape
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-EMBEDDING = "model.embed_tokens.weight"
-HEAD = "lm_head.weight"
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 
 

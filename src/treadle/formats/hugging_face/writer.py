@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from treadle.architecture.shape import Shape
 from treadle.errors import InputError
 from treadle.files import write_json
 from treadle.formats.description import Description
@@ -22,7 +23,6 @@ from treadle.formats.hugging_face.config import (
 )
 from treadle.formats.hugging_face.reader import INDEX_FILE, SINGLE_FILE
 from treadle.model.weights import Weights
-from treadle.recipe.model import Shape
 from treadle.text.tokenizer import Tokenizer
 from treadle.text.tokenizer_classes import has_qwens_rules
 from treadle.text.tokenizer_settings import NO_CODE

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from treadle.architecture.shape import Shape
 from treadle.errors import InputError
 from treadle.files import read_json
 from treadle.formats.description import (
@@ -15,7 +16,6 @@ from treadle.formats.description import (
     unsupported,
     whole_number,
 )
-from treadle.recipe.model import Shape
 from treadle.text.tokenizer import load_tokenizer
 
 if TYPE_CHECKING:

@@ -8,26 +8,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from treadle.architecture.families.llama import META_MODULES
+from treadle.architecture.parameters import HEAD, ParameterSpec
+from treadle.architecture.shape import Shape
 from treadle.errors import InputError
 from treadle.formats.description import Place, check_tensors
-from treadle.formats.hugging_face.reader import HEAD, StoredTensor, list_tensors
+from treadle.formats.hugging_face.reader import StoredTensor, list_tensors
 from treadle.model.weights import Region
-from treadle.recipe.model import Shape
 
-_RENAMED = {
-    "model.": "",
-    "embed_tokens": "tok_embeddings",
-    "lm_head": "output",
-    "self_attn.q_proj": "attention.wq",
-    "self_attn.k_proj": "attention.wk",
-    "self_attn.v_proj": "attention.wv",
-    "self_attn.o_proj": "attention.wo",
-    "mlp.gate_proj": "feed_forward.w1",
-    "mlp.down_proj": "feed_forward.w2",
-    "mlp.up_proj": "feed_forward.w3",
-    "input_layernorm": "attention_norm",
-    "post_attention_layernorm": "ffn_norm",
-}
 _ROTARY_TABLES = ("rope.freqs", "freqs_cis")
 _Part = Tensor | StoredTensor
 
@@ -35,7 +23,7 @@ _Part = Tensor | StoredTensor
 class MetaWeights:
     def __init__(self, files: Sequence[Path], shape: Shape, place: Place) -> None:
         self._shape = shape
-        self._sizes = {_meta_name(name): size for name, size in shape.tensors().items()}
+        self._sizes = {_meta_name(spec): spec.size for spec in shape.table().values()}
         self._ranks = [_open(path) for path in files]
         sizes = [{key: _size(part) for key, part in rank.items()} for rank in self._ranks]
         for path, other in zip(files, sizes, strict=True):
@@ -49,16 +37,18 @@ class MetaWeights:
             split = self._split_dimension(key, size)
             joined[key] = tuple(n * len(files) if d == split else n for d, n in enumerate(size))
         if shape.tie_embeddings:
-            joined.pop(_meta_name(HEAD), None)
+            untied = shape.model_copy(update={"tie_embeddings": False})
+            joined.pop(_meta_name(untied.table()[HEAD]), None)
         check_tensors(joined, self._sizes, place)
 
     def read(self, name: str, region: Region = ()) -> Tensor:
-        key = _meta_name(name)
+        spec = self._shape.table()[name]
+        key = _meta_name(spec)
         stored = (rank[key] for rank in self._ranks)
         parts = [part if isinstance(part, Tensor) else part.read() for part in stored]
         split = self._split_dimension(key, _size(parts[0]))
         tensor = parts[0] if split is None else torch.cat(parts, split)
-        if name.endswith(("q_proj.weight", "k_proj.weight")):
+        if spec.is_rotated:
             # Meta rotates neighbouring rows together; we pair each row with one half a head on.
             pairs = tensor.unflatten(0, (-1, self._shape.head_dim // 2, 2))
             tensor = pairs.transpose(1, 2).flatten(0, 2)
@@ -70,10 +60,9 @@ class MetaWeights:
         return next((d for d, (length, whole) in enumerate(pairs) if length != whole), None)
 
 
-def _meta_name(name: str) -> str:
-    for ours, theirs in _RENAMED.items():
-        name = name.replace(ours, theirs)
-    return name
+def _meta_name(spec: ParameterSpec) -> str:
+    block = "" if spec.layer is None else f"layers.{spec.layer}."
+    return f"{block}{META_MODULES[spec.module]}.{spec.attribute}"
 
 
 def _size(part: _Part) -> tuple[int, ...]:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from treadle.architecture.shape import Shape
 from treadle.cache import cache_root
 from treadle.errors import InputError
 from treadle.files import json_sha256, read_json, write_json
@@ -23,7 +24,6 @@ from treadle.kernels.selection import Kernels
 from treadle.model.attention import attend
 from treadle.model.layers import linear
 from treadle.recipe.data import Data
-from treadle.recipe.model import Shape
 
 _CLEAR_WIN = 1.1  # Below this, noise would decide.
 # A trial's operands stay in the cache. A whole step's do not, which favours matmul.cpp by 6 to 15%.

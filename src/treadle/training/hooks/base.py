@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from treadle.recipe.model import Shape
+from treadle.architecture.shape import Shape
 from treadle.recipe.schema import Recipe
 from treadle.run_folder import Result, RunFolder
 
