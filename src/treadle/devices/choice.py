@@ -1,4 +1,4 @@
-"""Choosing a device and a precision."""
+"""Choosing a device and a precision, and telling when its memory has run out."""
 
 from functools import cache
 
@@ -48,3 +48,10 @@ def _has_bf16(device: torch.device) -> bool:
     if device.type == "cpu":
         return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
     return False
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    # On CPU and MPS, torch raises a plain RuntimeError.
+    signs = ("out of memory", "can't allocate memory", "not enough memory")
+    is_typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return is_typed or any(sign in str(error) for sign in signs)

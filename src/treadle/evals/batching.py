@@ -4,9 +4,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-import torch
-
 from treadle.console import note, warn
+from treadle.devices.choice import is_out_of_memory
 from treadle.errors import TreadleError
 
 Item = TypeVar("Item")
@@ -56,10 +55,3 @@ class Batcher:
             )
         self.tokens = size // 2 * longest
         warn(f"memory ran out, so batches shrink to {self.tokens} tokens.")
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    # On CPU and MPS, torch raises a plain RuntimeError.
-    signs = ("out of memory", "can't allocate memory", "not enough memory")
-    is_typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
-    return is_typed or any(sign in str(error) for sign in signs)

@@ -12,9 +12,8 @@ from treadle.data.corpus import Corpus
 from treadle.data.examples.example import Example
 from treadle.data.examples.source import ExampleSource
 from treadle.data.rows import Source
-from treadle.devices.choice import pick_device, pick_dtype
+from treadle.devices.choice import is_out_of_memory, pick_device, pick_dtype
 from treadle.errors import InputError
-from treadle.evals.batching import is_out_of_memory
 from treadle.files import to_json
 from treadle.formats.find import StoredModel, find_model
 from treadle.inference.loading import LoadedModel, text_pieces

@@ -9,9 +9,9 @@ import torch
 
 from treadle.checkpoint.reader import open_checkpoint
 from treadle.console import note
+from treadle.devices.choice import is_out_of_memory
 from treadle.devices.torch_settings import default_settings, override
 from treadle.errors import CheckpointError, InputError, TreadleError
-from treadle.evals.batching import is_out_of_memory
 from treadle.kernels.cpu.heap import keeping_freed_memory
 from treadle.locks import folder_lock
 from treadle.parallel.watchdog import Watchdog
