@@ -147,3 +147,15 @@ def test_initialisations_have_their_published_spread(init, name, std, bound):
         if bound is None
         else 0.99 * bound < values.abs().max() <= bound * 1.00001
     )
+
+
+@pytest.mark.parametrize("factor", [0.0, -3.0])
+def test_the_loss_honours_its_incoming_gradient(factor):
+    torch.manual_seed(0)
+    model, tokens = Decoder(SHAPE), torch.randint(SHAPE.vocab_size, (2, 9))
+    parameters = [torch.nn.init.normal_(each, std=0.2) for each in model.parameters()]
+    fused = model(tokens, None, Targets.of(tokens.numpy())).sum()
+    logits = model.logits(model.hidden(tokens)).flatten(0, 1)
+    plain = torch.nn.functional.cross_entropy(logits, tokens.flatten(), reduction="sum")
+    found, expected = (torch.autograd.grad(factor * loss, parameters) for loss in (fused, plain))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)

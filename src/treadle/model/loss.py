@@ -89,7 +89,7 @@ class FusedLoss:
     """Gives each worker's summed cross-entropy.
 
     With gradients on, the backward pass of each chunk runs at once, while its logits exist.
-    `backward()` on the result's sum then yields the gradients of the scaled loss and z-loss.
+    `backward()` then hands on the gradients of the scaled loss and z-loss, times its own.
     """
 
     def __init__(self) -> None:
@@ -188,9 +188,16 @@ class _Fused(torch.autograd.Function):
             sums.append(loss.of_worker(states[rows], heads[worker], targets.ids[rows], gradients))
         # No views, so that autograd adds to them in place.
         ctx.gradients = (of_states, None if in_place else of_heads)
+        ctx.counts, ctx.is_added = targets.counts, in_place
         return torch.stack(sums)
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, ctx.gradients = ctx.gradients, None
-        return (*gradients, None, None, None)
+    def backward(ctx: Any, of_sums: Tensor) -> tuple[Tensor | None, ...]:
+        (of_states, of_heads), ctx.gradients = ctx.gradients, None
+        if ctx.is_added and (of_sums != 1).any():  # Only on a CPU, where looking costs nothing.
+            raise RuntimeError("fused kernels cannot scale the loss: set train.kernels=plain")
+        for of_worker, factor in zip(of_states.split(ctx.counts), of_sums, strict=True):
+            of_worker.mul_(factor)
+        if of_heads is not None:
+            of_heads.view(len(of_sums), -1).mul_(of_sums[:, None])
+        return of_states, of_heads, None, None, None
