@@ -15,6 +15,7 @@ from treadle.console import note
 from treadle.devices.choice import pick_dtype
 from treadle.errors import RecipeError
 from treadle.host_memory import host_memory_bytes
+from treadle.kernels.cpu.comparison import as_far_as_they_agree
 from treadle.kernels.cpu.trials import fastest_kernels, fp32_is_faster, processor_name
 from treadle.kernels.limits import has_plain_layers
 from treadle.kernels.selection import Kernels
@@ -84,7 +85,7 @@ def choose(prepared: ResolvedRun, world: World, recorded: dict[str, Any] | None)
             and earlier.kernels.flex_attention == _takes_flex(prepared, world.device)
             and earlier.kernels.are_available(earlier.dtype, prepared.shape.head_dim)
         ):
-            return earlier
+            return replace(earlier, kernels=_checked(earlier.kernels, prepared))
         note("The hardware or its settings have changed, so rounding will differ from here on.")
     recipe, device = prepared.recipe, world.device
     memory = _memory_bytes(world)
@@ -104,8 +105,12 @@ def choose(prepared: ResolvedRun, world: World, recorded: dict[str, Any] | None)
         kernels = fastest_kernels(prepared.shape, recipe.data, micro_batch_size, dtype)
     can_fuse = _can_fuse(prepared, layout, kernels, dtype)
     compiles = _compiles(prepared, world, can_fuse=can_fuse)
-    kernels = replace(kernels, fused=can_fuse and not compiles)
+    kernels = _checked(replace(kernels, fused=can_fuse and not compiles), prepared)
     return HardwarePlan(layout, precision, micro_batch_size, compiles, kernels)
+
+
+def _checked(kernels: Kernels, prepared: ResolvedRun) -> Kernels:
+    return as_far_as_they_agree(kernels, prepared.shape, prepared.recipe.data.seq_len)
 
 
 def _takes_flex(prepared: ResolvedRun, device: torch.device) -> bool:
