@@ -28,3 +28,8 @@ def _temporary_root() -> Path:
             "Set TREADLE_CACHE to a folder of your own."
         )
     return root
+
+
+def token_cache(cache_dir: str | None) -> Path:
+    """For tokenized text and downloaded rows."""
+    return cache_root(cache_dir) / "tokens"

@@ -62,6 +62,7 @@ def test_a_folder_with_other_files_is_left_alone(cli, tmp_path):
 
 
 def test_overrides_reach_the_campaign_the_grid_and_the_recipe(tmp_path):
+    """Seen in other trainers: 1e-4 is read as text, or a mistyped key is ignored."""
     overrides = ("horizons.tokens=[2560]", "grid.optimizer.lr=[2e-4]", "train.batch_size=2")
     space = layout_of(tiny_campaign(tmp_path), *overrides).space
     assert space.settings == [{"optimizer.lr": 0.0002}]

@@ -100,6 +100,7 @@ def test_no_place_in_a_batch_belongs_to_one_source():
 
 
 def test_resuming_in_the_third_epoch_gives_the_same_rows():
+    """Seen in other trainers: after a restart, a later epoch is shuffled in another way."""
     whole = Stream(SOURCES, {"a": 1, "b": 1}, seed=3)
     resumed = Stream(dict(reversed(SOURCES.items())), {"b": 2, "a": 2}, 3, stored(whole), 250)
     assert 100 < whole.delivered(250)["a"] < 150
@@ -108,6 +109,7 @@ def test_resuming_in_the_third_epoch_gives_the_same_rows():
 
 @given(first=st.integers(1, 300), second=st.integers(1, 300))
 def test_each_source_goes_on_from_its_own_count_when_weights_change(first, second):
+    """Seen in other trainers: new source weights make a run skip or repeat rows."""
     before = Stream({name: SOURCES[name] for name in "ab"}, {"a": 1, "b": 1}, seed=1)
     paused = Stream(
         {name: SOURCES[name] for name in "ac"}, {"a": 1, "c": 1}, 1, stored(before), first
@@ -129,6 +131,7 @@ def test_a_newer_order_is_refused():
 
 
 def test_two_ranks_see_every_token_of_seven_files_once_per_epoch(tmp_path):
+    """Seen in other trainers: with more files than ranks, some are never read."""
     for number, ids in enumerate(np.array_split(np.arange(1000), 7)):
         np.save(tmp_path / f"{number}.npy", ids)
     corpus = corpus_of(tmp_path, vocab_size=1000, validation_fraction=0)

@@ -61,6 +61,7 @@ def test_we_read_what_megatron_writes(dtype, megatron, tmp_path):
 
 
 def test_a_large_vocabulary_gets_32_bits_without_being_asked(tmp_path):
+    """Seen in other trainers: ids wrap at 16 bits, and offsets at 32."""
     vocab = {f"w{number}_": number for number in range(65_537)}
     wide = Tokenizer(tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab, "w0_")), eos_id=0)
     assert Encoder.of(wide).dtype.itemsize == 4
@@ -68,6 +69,7 @@ def test_a_large_vocabulary_gets_32_bits_without_being_asked(tmp_path):
 
 
 def test_the_tail_of_a_5_gb_file_is_read(tmp_path):
+    """Seen in other trainers: ids wrap at 16 bits, and offsets at 32."""
     lengths = [2**30, 2**30, 2**29, 33]
     with (tmp_path / "a.bin").open("wb") as file:
         file.seek(2 * sum(lengths[:-1]))

@@ -74,6 +74,7 @@ def test_right_and_partly_right_answers_are_counted(loaded, tmp_path, monkeypatc
 
 
 def test_a_chat_model_is_asked_as_it_was_trained(cli, tmp_path):
+    """Seen in other trainers: a prompt starts with two BOS tokens."""
     tokenizer = ensure_chat_template(load_tokenizer("bytes"))
     model = write_random_model(tmp_path / "model", context=128, tokenizer=tokenizer)
     task, out = f"mine={write_rows(tmp_path / 'q.jsonl', QUESTIONS)}", tmp_path / "out.jsonl"

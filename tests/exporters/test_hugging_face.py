@@ -35,6 +35,7 @@ CHATML = (
 
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 def test_every_shape_has_our_logits_in_transformers_and_reads_back(tmp_path, shape):
+    """Seen in other trainers: transformers 4 ignores the rotary settings that version 5 reads."""
     folder = write_tiny_model(tmp_path / "m", shape=shape, context=4096, shard_bytes=100_000)
     assert len(list(folder.glob("model-*.safetensors"))) > 2
     assert gap_to_transformers(folder) < 1e-4
@@ -45,6 +46,7 @@ def test_every_shape_has_our_logits_in_transformers_and_reads_back(tmp_path, sha
 
 
 def test_rope_settings_are_written_under_the_keys_of_transformers_4(tmp_path):
+    """Seen in other trainers: transformers 4 ignores the rotary settings that version 5 reads."""
     folder = write_tiny_model(tmp_path / "m", shape=STRETCHED)
     config = json.loads((folder / "config.json").read_text())
     assert config["rope_theta"] == 5e5
@@ -74,6 +76,7 @@ for folder in sys.argv[1:]:
 
 @pytest.mark.acceptance
 def test_transformers_4_has_our_logits_at_long_positions(tmp_path):
+    """Seen in other trainers: transformers 4 ignores the rotary settings that version 5 reads."""
     side = tmp_path / "side"
     packages = ["transformers>=4.57,<5", "huggingface-hub>=0.34,<1", "tokenizers>=0.22,<0.23"]
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", side]

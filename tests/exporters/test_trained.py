@@ -36,6 +36,7 @@ def read(model, name):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_has_our_logits_after_training_and_export(tmp_path, family):
+    """Seen in other trainers: an export pairs the wrong rotary dimensions."""
     base, run = write_published_model(tmp_path / "base", family), tmp_path / "run"
     values = tiny_recipe(tmp_path, ["train.steps=3"]).model_dump(by_alias=True, exclude_unset=True)
     train(Recipe.from_dict(values | {"model": {"from": str(base)}}), run)
@@ -49,6 +50,7 @@ def test_each_family_has_our_logits_after_training_and_export(tmp_path, family):
 
 
 def test_a_tie_survives_training_resuming_and_export(tmp_path):
+    """Seen in other trainers: an export of tied embeddings holds an untrained head."""
     import transformers
 
     recipe, run = tiny_recipe(tmp_path, ["model.tie_embeddings=true"]), tmp_path / "run"
@@ -131,6 +133,7 @@ def train_on_a_novel(folder, levels, *, steps, layers, vocab_size):
     ids=["miniature", "full"],
 )
 def test_a_trained_few_level_model_has_our_perplexity(tmp_path, levels, bits, size, characters):
+    """Seen in other trainers: an export pairs the wrong rotary dimensions."""
     need_llama_cpp()
     run, text = train_on_a_novel(tmp_path, levels, **size)
     assert export(run, tmp_path / "m.gguf", format="gguf").bits_per_weight == bits
@@ -155,6 +158,7 @@ def test_smollm2_has_our_perplexity(tmp_path, kind):
 
 @pytest.mark.external
 def test_a_fine_tuned_base_model_answers_and_stops_in_llama_cpp(cli, tmp_path):
+    """Seen in other trainers: the end of an answer is not trained on, so replies go on."""
     need_llama_cpp()
     base = write_tiny_model(tmp_path / "base", small_bpe())
     rows = "".join(f"Who is {number}?,The weaver.\n" for number in range(40))

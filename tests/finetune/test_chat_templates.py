@@ -97,6 +97,7 @@ def test_the_loss_falls_on_each_answer_and_its_end(name, expected):
 
 @pytest.mark.parametrize("name", ["llama", "default"])
 def test_there_is_one_bos_and_the_prompt_is_what_training_saw(name):
+    """Seen in other trainers: a prompt starts with two BOS tokens."""
     tokenizer = TOKENIZERS[name]
     (encoded,) = chat_format(tokenizer).encode(TURNS[:2])
     assert tokenizer.adds_bos

@@ -69,6 +69,7 @@ def true_gradients(base):
 def test_gradients_depend_on_neither_micro_batches_nor_packing(
     base, true_gradients, layout, tmp_path, cli
 ):
+    """Seen in other trainers: micro-batches give short examples too much weight."""
     path = write_csv(tmp_path / "qa.csv", sums(8))
     outcome = cli(
         "finetune", base, path, *UNSPLIT, *ONE_PLAIN_STEP, *layout, "--out", tmp_path / "r"
@@ -90,7 +91,10 @@ def test_gradients_depend_on_neither_micro_batches_nor_packing(
 )
 @pytest.mark.parametrize("gradients", [False, True], ids=["scoring", "training"])
 def test_packed_examples_do_not_see_each_other(base, tmp_path, device, backend, gradients):
-    """On CUDA, training takes FlexAttention instead of the given backend."""
+    """On CUDA, training takes FlexAttention instead of the given backend.
+
+    Seen in other trainers: packed examples see each other.
+    """
     loaded = load(base, device, "fp32")
 
     def last_logits(*pairs):
@@ -121,6 +125,9 @@ def overfitted(request, tmp_path_factory):
 
 
 def test_replies_end_in_transformers_although_padding_is_eos(overfitted):
+    """Seen in other trainers: a prompt starts with two BOS tokens; the end of an answer is not
+    trained on, so replies go on.
+    """
     model, tokenizer = in_transformers(overfitted / "model")
     assert tokenizer.pad_token_id == tokenizer.eos_token_id
     for question, answer in FACTS:

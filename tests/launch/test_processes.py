@@ -89,6 +89,7 @@ def failure(launcher, run):
     ],
 )
 def test_a_signal_saves_and_stops(launch, traps, finish, target, number, place, stops_after):
+    """Seen in other trainers: a signal to the launcher ends the job unsaved."""
     caught = traps.hold(1, place, 5)
     with launch() as launcher:
         pids = {"rank": caught(), "launcher": launcher.pid, "group": -launcher.pid}
@@ -135,6 +136,7 @@ def test_a_time_limit_counts_from_the_commands_start(cli, reference, run, monkey
 
 @pytest.mark.external
 def test_a_rank_killed_during_a_save_is_named(launch, traps, run, finish):
+    """Seen in other trainers: a kill during a save leaves no sound checkpoint."""
     caught = traps.hold(1, "save", 8)
     with launch(SHARDED) as launcher:
         os.kill(caught(), signal.SIGKILL)
@@ -144,6 +146,7 @@ def test_a_rank_killed_during_a_save_is_named(launch, traps, run, finish):
 
 @pytest.mark.external
 def test_one_failing_writer_ends_the_job_and_is_named(launch, traps, run, finish):
+    """Seen in other trainers: one rank fails to save, and the others wait for ever."""
     traps.fill_disk(1, 8)
     with launch(SHARDED) as launcher:
         reason = failure(launcher, run)

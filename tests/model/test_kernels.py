@@ -93,6 +93,7 @@ def assert_fused_is_plain(kernels, dtype, **case):
 @settings(max_examples=25)
 @given(st.integers(1, 300), st.sampled_from([1, 2, 4]), st.sampled_from([None, 0.01, 0.3]))
 def test_blocked_attention_is_attention(gcc, dtype, length, kv_heads, ends):
+    """Seen in other trainers: packed examples see each other."""
     torch.manual_seed(length)
     documents = ends and (torch.rand(2, length) < ends).cumsum(1)
     assert_is_attention(operands(length, kv_heads), dtype, documents)

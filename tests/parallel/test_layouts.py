@@ -118,12 +118,20 @@ def assert_same_losses(run, other, tolerance=1e-4):
 
 @pytest.mark.parametrize(("job", "layout"), CASES)
 def test_a_layout_matches_one_process(runs, job, layout):
+    """Seen in other trainers: ranks with unequal shares of the validation data hang; the
+    validation loss is that of one rank; validation rows that do not divide among the ranks are
+    counted twice; float8 crashes on sizes that are no multiple of 16.
+    """
     assert_same_losses(runs / job, runs / f"{job}, {layout}", 1e-4 if job in EXACT else 0.02)
 
 
 @pytest.mark.parametrize(("job", "layout"), [case for case in CASES if case[0] != "levels"])
 def test_every_gradient_matches_one_process(runs, job, layout):
-    """Adam's first moment is a running mean of the gradients, those of the norms included."""
+    """Adam's first moment is a running mean of the gradients, those of the norms included.
+
+    Seen in other trainers: tensor-parallel ranks disagree on the norms' gradients; float8 with
+    tensor parallelism scales the norms' gradients wrongly.
+    """
     alone, spread = tensors(runs / job), tensors(runs / f"{job}, {layout}")
     assert alone.keys() == spread.keys()
     for key in (key for key in alone if "/exp_avg/" in key and "k_proj.bias" not in key):
@@ -133,6 +141,9 @@ def test_every_gradient_matches_one_process(runs, job, layout):
 
 @pytest.mark.parametrize("job", ["adamw", "muon"])
 def test_a_run_moves_from_four_ranks_to_two_to_three_to_one(runs, job):
+    """Seen in other trainers: resuming on more ranks crashes, and on fewer loses the place in
+    the data.
+    """
     assert_same_losses(runs / job, runs / f"{job} moved")
 
 
@@ -145,6 +156,7 @@ def test_lora_and_offloading_match_one_process(runs, alone, spread):
 
 @pytest.mark.parametrize("job", ["levels", "float8"])
 def test_sharded_low_bit_runs_resume_exactly(runs, job):
+    """Seen in other trainers: damaged tensors are loaded without a word."""
     assert_identical(runs / f"{job}, shards", runs / f"{job} resumed")
 
 
@@ -159,6 +171,7 @@ def test_spread_workers_match_packed_ones(runs, name, count):
 
 
 def test_workers_resume_under_another_placement(runs):
+    """Seen in other trainers: a worker that joins during the decay has an old rate."""
     whole, moved = runs / "atc one_peer_exponential", runs / "moved workers"
     assert_same_losses(whole, moved)
     assert metrics(moved, "lr") == metrics(whole, "lr")

@@ -130,6 +130,9 @@ def test_no_feature_is_ignored_beside_the_others(root, tmp_path, run):
 @pytest.mark.external
 @pytest.mark.parametrize("run", RUNS)
 def test_four_processes_match_one(root, run):
+    """Seen in other trainers: float8 with tensor parallelism scales the norms' gradients
+    wrongly.
+    """
     alone, spread = root / run / "alone", root / run / "whole"
     layout = RunFolder(spread).read_result().hardware["layout"]
     assert "gossip" in run or all((layout[kind] == 2) == (kind in run) for kind in layout)
@@ -173,6 +176,7 @@ def held_out_loss(model, recipe):
 @pytest.mark.external
 @pytest.mark.parametrize("run", RUNS)
 def test_both_exports_are_the_model_that_was_validated(root, tmp_path, run):
+    """Seen in other trainers: the validation loss is that of one rank."""
     from transformers import AutoModelForCausalLM
 
     trained, recipe = root / run / "extended", recipe_with(root, on_one_process(run))

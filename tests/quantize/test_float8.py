@@ -63,6 +63,7 @@ def test_operand_settings_give_the_scales_that_they_name(power_of_two):
 
 @pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "rowwise_with_gw_hp"])
 def test_awkward_sizes_are_padded(recipe):
+    """Seen in other trainers: float8 crashes on sizes that are no multiple of 16."""
     assert max(errors({"recipe": recipe}, rows=37, inputs=50, outputs=21)) < 0.07
 
 

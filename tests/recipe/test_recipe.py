@@ -29,6 +29,7 @@ def load(tmp_path):
 
 
 def test_overrides_beat_the_file_and_exponents_are_numbers(load):
+    """Seen in other trainers: 1e-4 is read as text, or a mistyped key is ignored."""
     recipe = load("optimizer: {lr: 1e-4, eps: 1e-6}\ntrain: {tokens: 1.5B}", "optimizer.eps=3e-4")
     assert (recipe.optimizer.lr, recipe.optimizer.eps, recipe.train.tokens) == (
         1e-4,
@@ -113,6 +114,7 @@ def test_a_saved_recipe_reads_back_the_same(load, tmp_path):
     ids=lambda text: text[:30],
 )
 def test_a_bad_recipe_is_refused_with_the_key_and_the_reason(load, extra, message):
+    """Seen in other trainers: 1e-4 is read as text, or a mistyped key is ignored."""
     with pytest.raises(RecipeError) as caught:
         load(extra)
     assert message in str(caught.value)

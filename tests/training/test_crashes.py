@@ -30,6 +30,9 @@ class At(treadle.Hook):
 @pytest.mark.parametrize("trials", [12, pytest.param(10_000, marks=pytest.mark.acceptance)])
 @pytest.mark.parametrize("fault", ["kill", "full"])
 def test_a_fault_at_any_write_loses_nothing(tmp_path, fault, trials):
+    """Seen in other trainers: a kill during a save leaves no sound checkpoint; a full disk
+    leaves a run that cannot start again.
+    """
     recipe = tiny_recipe(tmp_path, {"train.steps": 6, "checkpoint": {"every": 2, "keep": 1}})
     (tmp_path / "recipe.yaml").write_text(recipe.to_yaml())
     command = [sys.executable, "-P", faults.__file__, tmp_path, fault, str(trials)]
@@ -55,6 +58,7 @@ def test_a_fault_at_any_write_loses_nothing(tmp_path, fault, trials):
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2"])
 def test_a_signal_saves_and_stops(tmp_path, name):
+    """Seen in other trainers: a signal to the launcher ends the job unsaved."""
     number, recipe = signal.Signals[name], tiny_recipe(tmp_path)
     handler = signal.getsignal(number)
     result = treadle.train(
@@ -77,6 +81,7 @@ def test_a_time_limit_saves_and_exits_75(tmp_path, cli):
 
 @pytest.mark.parametrize("victim", ["rank-00000.safetensors", "manifest.json", "recipe.yaml"])
 def test_a_damaged_checkpoint_is_named_and_the_one_before_used(tmp_path, victim, capsys):
+    """Seen in other trainers: damaged tensors are loaded without a word."""
     recipe = tiny_recipe(tmp_path, {"checkpoint.every": 3})
     treadle.train(recipe, tmp_path / "whole")
     treadle.train(recipe, tmp_path / "run", stop_at=6)
@@ -93,6 +98,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_used(tmp_path, victim,
 
 
 def test_a_run_never_falls_back_to_random_weights(tmp_path, cli):
+    """Seen in other trainers: a checkpoint that is not there is replaced by random weights."""
     recipe = tiny_recipe(tmp_path)
     treadle.train(recipe, tmp_path / "run", stop_at=2)
     with pytest.raises(InputError, match="step-5"):
@@ -119,6 +125,7 @@ def test_a_newer_format_is_refused_by_name(tmp_path):
 
 @pytest.mark.skipif(not hasattr(os, "posix_fallocate"), reason="needs posix_fallocate")
 def test_a_run_that_cannot_save_takes_no_step(tmp_path):
+    """Seen in other trainers: a full disk leaves a run that cannot start again."""
     recipe, steps = tiny_recipe(tmp_path), []
     treadle.train(recipe, tmp_path / "to fill the cache", stop_at=1)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)

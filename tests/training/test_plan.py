@@ -81,6 +81,7 @@ def test_the_default_layout_shards_no_further_than_memory_demands():
     ],
 )
 def test_a_layout_that_does_not_fit_the_devices_is_refused(override, message):
+    """Seen in other trainers: float8 crashes on sizes that are no multiple of 16."""
     with pytest.raises(RecipeError, match=message):
         plan(llama(override), devices=6)
 

@@ -22,6 +22,9 @@ FEATURES = {
 
 @pytest.mark.parametrize("feature", FEATURES)
 def test_resuming_in_warmup_plateau_and_decay_is_exact(tmp_path, feature):
+    """Seen in other trainers: after a restart, a later epoch is shuffled in another way; a
+    resumed run takes its decayed rate for the peak.
+    """
     recipe = tiny_recipe(tmp_path, FEATURES[feature])
     whole = treadle.train(recipe, tmp_path / "whole")
     for step in (1, 5, 11):
@@ -117,6 +120,7 @@ def test_what_auto_chose_is_reused(tmp_path, monkeypatch):
 
 
 def test_weights_may_change_on_resume(tmp_path, capsys):
+    """Seen in other trainers: new source weights make a run skip or repeat rows."""
     other = {"path": str(write_corpus(tmp_path / "other.jsonl", seed=1)), "weight": 1}
     recipe = tiny_recipe(tmp_path, {"data.sources.text.weight": 1, "data.sources.other": other})
     treadle.train(recipe, tmp_path / "run", stop_at=6)
@@ -144,6 +148,7 @@ def test_a_finished_run_takes_a_new_mixture_from_before_its_decay(tmp_path, sche
 
 
 def test_a_cooldown_follows_its_new_curve(tmp_path):
+    """Seen in other trainers: a checkpoint's rate wins over the one that was asked for."""
     recipe = tiny_recipe(tmp_path, {"train.steps": 100})
     cooldown = recipe.with_overrides(
         ["train.steps=10", "schedule.decay_fraction=0.4", "schedule.decay_shape=linear"]

@@ -6,8 +6,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
+from treadle.cache import token_cache
 from treadle.console import warn
-from treadle.data.cache import cache_folder
 from treadle.data.examples.source import (
     has_chats,
     open_all_examples,
@@ -253,7 +253,7 @@ def _refuse_held_out_splits(spec: SourceSpec, data: Data, holds: str) -> None:
         others = filter(None, (data.validation, data.test, *data.withhold.values()))
         named = (path for other in others for path in source_files(other, data.cache_dir))
         held_out = [p.with_suffix(".bin") if p.suffix == ".idx" else p for p in named]
-        refuse_held_out_splits(spec.paths, files, cache_folder(data.cache_dir), held_out)
+        refuse_held_out_splits(spec.paths, files, token_cache(data.cache_dir), held_out)
 
 
 def _less_held_out_files(spec: SourceSpec, data: Data) -> SourceSpec:

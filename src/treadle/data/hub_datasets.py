@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.data.cache import cache_folder
+from treadle.cache import token_cache
 from treadle.data.memos import remembered
 from treadle.data.preparing.documents import name_other_fields, record_text
 from treadle.data.tokens.kept_rows import Rows, kept_rows
@@ -91,7 +91,7 @@ class _Dataset:
         self.spec, self.cache_dir = spec, cache_dir
         self.key = json_sha256([spec.hub, spec.revision, spec.config, spec.split or "train"])
         # A local folder has no commit, so nothing would say that a copy is still right.
-        self.folder = cache_folder(cache_dir) / "hub" / self.key if spec.revision else None
+        self.folder = token_cache(cache_dir) / "hub" / self.key if spec.revision else None
         self._builders: dict[str | None, tuple[Any, dict[str, list[str]]]] = {}
 
     def records(self) -> Generator[dict[str, Any]]:

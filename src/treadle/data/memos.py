@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from treadle.data.cache import cache_folder
+from treadle.cache import token_cache
 from treadle.errors import InputError
 from treadle.files import file_sha256, json_sha256, read_json, write_json
 
@@ -16,7 +16,7 @@ _MOST_HASHED_IN_VAIN = 1 << 30
 
 def remembered(key: Any, find: Callable[[], T], cache_dir: str | None) -> T:
     """What `find` gave for this key before, else what it gives now. Both are JSON values."""
-    path = cache_folder(cache_dir) / "memos" / f"{json_sha256(key)}.json"
+    path = token_cache(cache_dir) / "memos" / f"{json_sha256(key)}.json"
     with suppress(InputError, KeyError):
         return cast("T", read_json(path)["value"])
     value = find()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing, suppress
 
-from treadle.data.cache import cache_folder
+from treadle.cache import token_cache
 from treadle.data.hub_datasets import hub_columns, read_hub_records
 from treadle.data.survey import Survey, survey
 from treadle.errors import InputError
@@ -15,7 +15,7 @@ from treadle.tables.records import Record, first_records, iter_records
 
 def survey_source(spec: SourceSpec, cache_dir: str | None = None) -> Survey:
     """The files of a source that has a `path`."""
-    outside = cache_folder(cache_dir)
+    outside = token_cache(cache_dir)
     return survey(spec.paths, ReadOptions.of(spec), outside=outside, cache_dir=cache_dir)
 
 

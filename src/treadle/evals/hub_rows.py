@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from treadle.data.cache import cache_folder
+from treadle.cache import token_cache
 from treadle.data.hub_datasets import pin, read_hub_records
 from treadle.errors import InputError
 from treadle.files import json_sha256, read_manifest, write_json
@@ -40,7 +40,7 @@ def cached_hub_rows(source: SourceSpec) -> list[dict[str, Any]]:
 
 def _cached(source: SourceSpec, kind: str) -> Path:
     key = json_sha256([source.hub, source.config, source.split, source.revision])
-    return cache_folder(None) / "benchmarks" / f"{key[:32]}-{kind}.json"
+    return token_cache(None) / "benchmarks" / f"{key[:32]}-{kind}.json"
 
 
 def _store(path: Path, **content: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from treadle.data.cache import cache_folder
+from treadle.cache import token_cache
 from treadle.data.examples.drills import Drills
 from treadle.data.examples.example import Example
 from treadle.data.examples.losses import (
@@ -95,7 +95,7 @@ def _tokenize(
     spec: SourceSpec, data: Data, tokenizer: Tokenizer
 ) -> tuple[Reading, list[TokenizedExample]]:
     reading = read_examples(spec, data.cache_dir)
-    return tokenize(reading, tokenizer, data.seq_len, cache_folder(data.cache_dir))
+    return tokenize(reading, tokenizer, data.seq_len, token_cache(data.cache_dir))
 
 
 def open_all_examples(

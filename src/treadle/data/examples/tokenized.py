@@ -33,12 +33,12 @@ class TokenizedExample:
 
 
 def tokenize(
-    reading: Reading, tokenizer: Tokenizer, seq_len: int, cache_folder: Path | None = None
+    reading: Reading, tokenizer: Tokenizer, seq_len: int, token_cache: Path | None = None
 ) -> tuple[Reading, list[TokenizedExample]]:
     """The rows, and the reading with what the template refuses or does not know."""
     examples, unusable = [], list(reading.unusable)
     items: list[TokenizedExample] = []
-    encoded = encode_examples(reading.examples, tokenizer, cache_folder)
+    encoded = encode_examples(reading.examples, tokenizer, token_cache)
     for example, chats in zip(reading.examples, encoded, strict=True):
         if isinstance(chats, str):
             unusable.append((example.place, chats[0].lower() + chats[1:].removesuffix(".")))

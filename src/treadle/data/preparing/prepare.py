@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from treadle.console import note, short_count
-from treadle.data.cache import cache_folder as cache_folder
 from treadle.data.inputs import Inputs
 from treadle.data.preparing.documents import text_files
 from treadle.data.preparing.input_groups import InputGroup, file_parts

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle.data.cache import cache_folder
+from treadle.cache import token_cache
 from treadle.data.examples.reading import holds_examples
 from treadle.data.hub_datasets import discard_download
 from treadle.data.inputs import expand_paths, total_bytes
@@ -29,7 +29,7 @@ from treadle.text.tokenizer import Tokenizer, load_tokenizer
 
 def source_files(spec: SourceSpec, cache_dir: str | None = None) -> list[Path]:
     """Every file that a source names, be it data or not."""
-    return expand_paths(spec.paths, outside=cache_folder(cache_dir))
+    return expand_paths(spec.paths, outside=token_cache(cache_dir))
 
 
 def kind_of(spec: SourceSpec, cache_dir: str | None = None) -> str:
@@ -78,7 +78,7 @@ def open_text(
     parts = text_parts(spec, data.cache_dir)
     encoder = Encoder.of(tokenizer, bos=bool(data.bos), eos=data.eos, eos_id=data.eos_id)
     name = json_sha256([signature(parts, encoder), tokenizer.cache_key])[:24]
-    folder = cache_folder(data.cache_dir) / name
+    folder = token_cache(data.cache_dir) / name
     is_new = find_manifest(folder) is None
     prepare_once(parts, encoder, folder, data.cache_dir)
     if is_new and spec.hub:
