@@ -108,7 +108,9 @@ class Scorer:
 
         def continuations(those: list[Ids], most: int) -> list[list[int]]:
             work = partial(loaded.generate, max_tokens=most, stop_ids=stop_ids, is_done=is_done)
-            return self.batcher.map(work, those, lambda prompt: len(prompt) + most)
+            # A reply needs only cache, and a CPU reads all the weights at each step.
+            room = most // 16 if loaded.model.device.type == "cpu" else most
+            return self.batcher.map(work, those, lambda prompt: len(prompt) + room)
 
         def reply(number: int) -> Reply:
             text = "".join(text_pieces(loaded.tokenizer, kept[number], written[number]))
