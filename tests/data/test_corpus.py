@@ -80,7 +80,7 @@ def test_held_out_files_inside_a_source_are_not_trained_on(role, prepared, tmp_p
     path = write_jsonl(tmp_path / "raw" / "val.jsonl", held_out)
     source = tmp_path / "raw" / "*.jsonl"
     if prepared:
-        prepare([source], BYTES, source := tmp_path / "tokens")
+        prepare([path.with_name("train.jsonl"), path], BYTES, source := tmp_path / "tokens")
     corpus = corpus_of(source, **{role: path})
     assert documents_of(getattr(corpus, role)[role]) == held_out
     assert "held" not in text_of(corpus.sources["a"])

@@ -182,4 +182,4 @@ def test_workers_resume_under_another_placement(runs):
 def test_checkpoints_hold_nothing_pickled(runs):
     files = [path for path in (runs / "adamw, hybrid/checkpoints").rglob("*") if path.is_file()]
     assert {path.suffix for path in files} <= {".safetensors", ".json", ".yaml"}
-    assert sum(path.suffix == ".safetensors" for path in files) == 2 * 2  # Replicas write nothing.
+    assert sum(path.suffix == ".safetensors" for path in files) == 2 * 4  # Each rank has a share.
