@@ -82,7 +82,7 @@ def test_kernels_are_measured_once_and_then_remembered(tmp_path, monkeypatch):
     ("asked", "winner", "chosen"), [("auto", 0, "bf16"), ("auto", 1, "fp32"), ("bf16", 1, "bf16")]
 )
 def test_auto_precision_takes_the_faster_type(tmp_path, monkeypatch, asked, winner, chosen):
-    monkeypatch.setattr("treadle.model.build._has_bf16", lambda _: True)
+    monkeypatch.setattr("treadle.devices.choice._has_bf16", lambda _: True)
     monkeypatch.setattr(
         "treadle.kernels.cpu.trials._winner", lambda first, others, *_: [first, *others][winner]
     )
