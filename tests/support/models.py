@@ -167,7 +167,7 @@ def llama_cpp(program, *arguments):
 def llama_cpp_reply(file, question):
     """The greedy answer under the file's own chat template, which must end by itself."""
     options = ("--jinja", "--single-turn", "--no-display-prompt", "--temp", 0, "-n", 60, "-t", 1)
-    for _ in range(3):  # On a busy host it sometimes exits without having written its output.
+    for _ in range(8):  # On a busy host it sometimes exits without having written its output.
         reply = llama_cpp("llama-completion", "-m", file, "-p", question, *options).strip()
         if reply.endswith("[end of text]"):
             break

@@ -4,8 +4,10 @@ import json
 import re
 import shutil
 import subprocess
+import threading
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +15,7 @@ from numpy.typing import NDArray
 from treadle.errors import TreadleError
 
 PROGRAMS = ("llama-tokenize", "llama-perplexity", "llama-completion")
+_MOST_SECONDS = 1800
 _ATTEMPTS = 8
 """llama.cpp logs from a thread, and with a small model it can exit before its last lines."""
 
@@ -37,10 +40,26 @@ class LlamaCpp:
 
     def question_tokens(self, context: int) -> list[int]:
         """The prompt that llama.cpp makes of the text as a user's turn, by the file's template."""
-        chat = ("--jinja", "--conversation", "--single-turn", "--verbose-prompt", "--no-warmup")
+        chat = ("--jinja", "--conversation", "--verbose-prompt", "--no-warmup")
         sizes = ("-n", "1", "-c", str(context), "-t", str(self.threads))
-        pattern = r"(?s)number of tokens in prompt = \d+$(.*?)\bsampler"
-        listed = self._run("llama-completion", pattern, *chat, *sizes)[1]
+        command, log = self._command("llama-completion", *chat, *sizes), b""
+        # It waits for a second turn while its input is open, and so cannot exit before its log.
+        with subprocess.Popen(command, stdin=PIPE, stdout=DEVNULL, stderr=PIPE) as process:
+            patience = threading.Timer(_MOST_SECONDS, process.kill)
+            patience.start()
+            try:
+                for line in process.stderr or ():
+                    log += line
+                    if b"sampler seed" in line:
+                        break
+            finally:
+                patience.cancel()
+                process.kill()
+        output = log.decode(errors="replace")
+        found = re.search(r"(?s)number of tokens in prompt = \d+\n(.*)sampler seed", output)
+        if found is None:
+            raise _failure("llama-completion", output)
+        listed = found[1]
         return [int(id_) for id_ in re.findall(r"(\d+) -> '", listed)]
 
     def perplexity(self, chunks: int) -> float:
@@ -63,17 +82,22 @@ class LlamaCpp:
         batches = ["-c", length, "-b", length, "-ub", "16" if self.quantized else length]
         return [*batches, "--chunks", str(chunks), "-t", str(self.threads)]
 
+    def _command(self, program: str, *options: str) -> list[str]:
+        return [program, "-m", str(self.model), "-f", str(self.text), "--no-escape", *options]
+
     def _run(self, program: str, answer: str, *options: str) -> re.Match[str]:
         """Where the pattern `answer` matches the program's output."""
-        command = [program, "-m", str(self.model), "-f", str(self.text), "--no-escape", *options]
+        command = self._command(program, *options)
         for _ in range(_ATTEMPTS):
-            done = subprocess.run(
-                command, stdin=subprocess.DEVNULL, capture_output=True, check=False
-            )
+            done = subprocess.run(command, stdin=DEVNULL, capture_output=True, check=False)
             output = (done.stderr + b"\n" + done.stdout).decode(errors="replace")
             if done.returncode:
                 break
             if found := re.search(answer, output, re.MULTILINE):
                 return found
-        last_lines = "\n".join(output.strip().splitlines()[-5:])
-        raise TreadleError(f"The file is written, but {program} failed on it:\n{last_lines}")
+        raise _failure(program, output)
+
+
+def _failure(program: str, output: str) -> TreadleError:
+    last_lines = "\n".join(output.strip().splitlines()[-5:])
+    return TreadleError(f"The file is written, but {program} failed on it:\n{last_lines}")
