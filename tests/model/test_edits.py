@@ -25,10 +25,10 @@ def within_a_window(queries, keys, values, mask):
     return F.scaled_dot_product_attention(queries, keys, values, sees, enable_gqa=True)
 
 
-@pytest.mark.parametrize("layers", [1, 40])
-def test_the_model_as_it_is_keeps_its_kernels(layers):
-    shape = SHAPE.model_copy(update={"layers": layers})
-    assert as_far_as_they_agree(FUSED, shape, 200) == FUSED
+@pytest.mark.parametrize(("layers", "head_dim"), [(1, 64), (36, 128), (80, 128)])
+def test_the_model_as_it_is_keeps_its_kernels(layers, head_dim):
+    shape = SHAPE.model_copy(update={"layers": layers, "head_dim": head_dim, "rope_theta": 1e6})
+    assert as_far_as_they_agree(FUSED, shape, 4096) == FUSED
 
 
 def test_an_edit_to_one_late_block_ends_the_fusing(monkeypatch):

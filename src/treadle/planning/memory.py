@@ -120,6 +120,7 @@ def stored_values(recipe: Recipe) -> tuple[int, int, int]:
         layers = matching_layers(shape, recipe.lora.filter, "lora.filter")
         factors = (factor for spec in layers for factor in spec.lora_factors(recipe.lora.rank))
         trained = in_matrices = sum(factor.values for factor in factors)
+        trained += len(recipe.lora.row_ids) * shape.width * (1 if shape.tie_embeddings else 2)
         weights += trained
     optimizer = 2 * trained
     optimizer -= in_matrices if recipe.optimizer.name == "muon" else 0

@@ -133,7 +133,7 @@ def probe_plots(run: RunData) -> Html:
     """The newest probe: for each kind of module, its spread from the first block to the last."""
     files = (run.folder.path / PROBE_FOLDER).glob("step-*.json")
     newest = max(files, key=lambda path: (len(path.name), path.name), default=None)
-    if newest is None:
+    if newest is None or not run.folder.has_saved_recipe():
         return Html()
     probe = read_manifest(newest, PROBE_FORMAT)
     matrices, plots = Recipe.load(run.folder.recipe).model.shape().matrices(), []

@@ -84,8 +84,9 @@ def choose(prepared: ResolvedRun, world: World, recorded: dict[str, Any] | None)
             and (not earlier.compile or has_compiler(world.device))
             and earlier.kernels.flex_attention == _takes_flex(prepared, world.device)
             and earlier.kernels.are_available(earlier.dtype, prepared.shape.head_dim)
+            and _checked(earlier.kernels, prepared) == earlier.kernels
         ):
-            return replace(earlier, kernels=_checked(earlier.kernels, prepared))
+            return earlier
         note("The hardware or its settings have changed, so rounding will differ from here on.")
     recipe, device = prepared.recipe, world.device
     memory = _memory_bytes(world)

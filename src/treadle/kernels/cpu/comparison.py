@@ -18,7 +18,7 @@ from treadle.model.loss import Targets
 # All else is as in the run, since an edit may depend on the layer or on the distance.
 _NARROW = {"width": 32, "heads": 2, "kv_heads": 1, "ffn": 48, "vocab_size": 64}
 _MOST_TOKENS = 640
-_TOLERANCE = 3e-4  # Of a gradient's norm. Rounding gives about a hundredth of this.
+_TOLERANCE = 3e-4  # Of a gradient's norm. Rounding stays under a tenth of this.
 
 
 def as_far_as_they_agree(kernels: Kernels, shape: Shape, seq_len: int) -> Kernels:
@@ -43,8 +43,9 @@ def as_far_as_they_agree(kernels: Kernels, shape: Shape, seq_len: int) -> Kernel
 def _gradients(kernels: Kernels, shape: Shape, length: int) -> list[Tensor]:
     """In fp32, where rounding cannot hide an edit."""
     model, generator = Decoder(shape), torch.Generator().manual_seed(0)
-    for parameter in model.parameters():
-        parameter.data.normal_(float(parameter.dim() == 1), 0.1, generator=generator)
+    for name, parameter in model.named_parameters():
+        mean = float(model.table[name].start == "ones")
+        parameter.data.normal_(mean, 0.1, generator=generator)
     kernels.install(model)
     tokens = torch.randint(shape.vocab_size, (1, length), generator=generator)
     model(tokens, None, Targets.of(tokens.roll(-1, 1).numpy())).sum().backward()
