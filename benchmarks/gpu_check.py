@@ -39,7 +39,9 @@ def stages():
 
 
 def run_stage(arguments, seconds):
-    paths = [str(ROOT / "src"), os.environ.get("PYTHONPATH"), str(ROOT / ".tools/gpu")]
+    paths = [str(ROOT / "src"), os.environ.get("PYTHONPATH")]
+    if sys.version_info[:2] == (3, 12):  # The Python for which `make gpu-packages` fetches.
+        paths.append(str(ROOT / ".tools/gpu"))
     environment = {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
     environment |= {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
     started = time.monotonic()

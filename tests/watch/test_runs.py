@@ -176,3 +176,11 @@ def test_the_probe_and_the_benchmarks_work_on_several_ranks(tmp_path):
         for module, tensors in expected.items():
             spread = pytest.approx(tensors["weight"]["std"], rel=tolerance, abs=1e-5)
             assert found[module]["weight"]["std"] == spread
+
+
+def test_the_report_draws_the_newest_probe(tmp_path):
+    recipe = tiny_recipe(tmp_path, {"logging.probe_every": 4, "logging.report": True})
+    train(recipe, tmp_path / "run")
+    page = (tmp_path / "run/report.html").read_text()
+    assert "Std of each gradient at step 12" in page
+    assert "down_proj" in page
