@@ -205,3 +205,11 @@ def test_help_plan_and_a_recipe_error_do_without_torch(load, tmp_path):
 
 def test_a_path_that_reads_as_a_number_is_relative_to_its_file(load, tmp_path):
     assert load("  cache_dir: 2024.1\n").data.cache_dir == str(tmp_path / "2024.1")
+
+
+@pytest.mark.parametrize("key", ["checkpoint.interval", "logging.gc_every", "optimizer.clip"])
+def test_a_saved_recipe_keeps_a_null_that_switches_a_default_off(tmp_path, key):
+    values = {"model": {"width": 32, "layers": 1}, "data": {"sources": {"a": "/a"}}}
+    recipe = Recipe.from_dict(values, {key: None})
+    (tmp_path / "recipe.yaml").write_text(recipe.to_yaml())
+    assert Recipe.load(tmp_path / "recipe.yaml").to_dict() == recipe.to_dict()

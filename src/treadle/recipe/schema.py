@@ -129,11 +129,12 @@ class Recipe(Section):
     def to_yaml(self) -> str:
         """The recipe in full, less the keys that are null by default and null here."""
         values = self.model_dump(mode="json", by_alias=True, exclude_none=True)
-        null_matters = {
-            "optimizer.clip": self.optimizer.clip,
-            "logging.gc_every": self.logging.gc_every,
-        }
-        return dump_yaml(apply_overrides(values, null_matters))
+        for name, section in self:
+            fields = type(section).model_fields if isinstance(section, Section) else {}
+            for key, field in fields.items():
+                if getattr(section, key) is None and field.default is not None:
+                    values[name][field.alias or key] = None
+        return dump_yaml(values)
 
     def identity(self) -> dict[str, Any]:
         """The dotted keys and values that decide the result.
