@@ -75,6 +75,11 @@ class ResolvedRun:
         return {BASE: self.base_fingerprint} if self.base_fingerprint and is_hashed else {}
 
     @property
+    def is_masked(self) -> bool:
+        """Whether its passes may have a document mask."""
+        return self.recipe.data.document_masking or self.corpus.has_examples
+
+    @property
     def traits(self) -> dict[str, Any]:
         """What the final model says about itself beyond its shape."""
         base = self.base

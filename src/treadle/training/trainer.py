@@ -51,12 +51,11 @@ class Trainer:
         self._choices, self._state, self._stream, self._results = choices, state, stream, results
         recipe = prepared.recipe
         self._worker = build_worker(recipe, choices, world)
-        is_masked = recipe.data.document_masking or prepared.corpus.has_examples
         self._packing = Packing(
             recipe.data.seq_len,
             sequences=choices.micro_batch_size // len(self._worker.optimizers),
             length_multiple=choices.layout.tensor,
-            fixed_size=choices.compile and is_masked,
+            fixed_size=choices.compile and prepared.is_masked,
         )
         self._cadence = Cadence(prepared)
         self._validator = Validator(
