@@ -1,4 +1,4 @@
-"""An edit to the model in Python always counts, whatever kernels a CPU has."""
+"""The CPU's kernels give way to a block or an attention that was edited in Python."""
 
 import pytest
 import torch
