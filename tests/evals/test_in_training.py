@@ -10,7 +10,7 @@ from treadle.errors import InputError
 from treadle.evals import evaluate
 from treadle.run_folder import RunFolder
 from treadle.training.hooks.base import Hook
-from treadle.training.run import train
+from treadle.training.run import launch_run, train
 
 
 @pytest.fixture
@@ -89,7 +89,9 @@ def test_separate_jobs_write_only_scores_which_join_during_and_after_the_run(rec
                 assert cli(*jobs.pop()).code == 0
 
     recipe = recipe.with_overrides(["eval.separate=true", "logging.report=true"])
-    train(recipe, run.path, hooks=[JobEndsAtStepSeven()], spawn=lambda job, _: jobs.append(job))
+    launch_run(
+        recipe, run.path, hooks=[JobEndsAtStepSeven()], spawn=lambda job, _: jobs.append(job)
+    )
     assert list(scored(run)) == [5]
     assert {10, 12} <= set(run.checkpoint_steps())
     before, report = files(run), run.report.read_text()
@@ -117,8 +119,8 @@ def test_a_finished_run_says_that_it_scores_no_new_task(recipe, run, capsys):
 
 def test_a_resumed_run_asks_again_for_what_was_never_scored(recipe, run):
     recipe, names = recipe.with_overrides(["eval.separate=true"]), []
-    train(recipe, run.path, stop_at=6, spawn=lambda _, name: names.append(name))
-    train(recipe, run.path, spawn=lambda _, name: names.append(name))
+    launch_run(recipe, run.path, stop_at=6, spawn=lambda _, name: names.append(name))
+    launch_run(recipe, run.path, spawn=lambda _, name: names.append(name))
     assert names == [f"eval-step-{step}" for step in (5, 5, 10, 12)]
 
 

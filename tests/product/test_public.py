@@ -1,4 +1,4 @@
-"""public.txt lists what users may rely on. Lines are added to it, and never taken out."""
+"""public.txt lists what the manual and `--help` show. A line that was released stays."""
 
 from pathlib import Path
 
@@ -27,7 +27,7 @@ def test_nothing_public_has_gone():
 
 def test_everything_public_is_listed():
     new = public_names() - LISTED
-    assert not new, "Add these lines to public.txt:\n" + "\n".join(sorted(new))
+    assert not new, "Document these, and add them to public.txt:\n" + "\n".join(sorted(new))
 
 
 def keys_in(value, prefix=""):

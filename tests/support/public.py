@@ -2,16 +2,30 @@
 
 import dataclasses
 import inspect
+import re
 from typing import Literal, get_args, get_origin
 
 import treadle
 from treadle.campaign.grid.definition import Campaign
 from treadle.cli.main import build_app
+from treadle.importers.detect import read_recipe
 from treadle.inference.loading import LoadedModel
 from treadle.mixture.definition import Search
+from treadle.model.generate import Sampling
 from treadle.recipe.validation import inner_section
 from treadle.run_folder import Result
 from treadle.training.hooks.base import RunInfo, StepReport
+
+# What can be reached, but is in neither the manual nor `--help`.
+_NOT_PUBLIC = re.compile(
+    r"""command:\ campaign\ work.*
+    | python:\ (LoadedModel\.stored | RunInfo\.shape | Recipe\.identity.*)
+    | python:\ .*\((is_done|stop_ids|origin)\)
+    | recipe:\ data\.(validation|test|withhold)\..*loop_drills  # These keys are always refused.
+    | search:\ targets\.NAME\.task\.(half|label).*
+    """,
+    re.VERBOSE,
+)
 
 
 def commands(app=None, words=()):
@@ -69,6 +83,8 @@ def _python():
         yield from [name, *_members(value)] if inspect.isclass(value) else _call(name, value)
     for kind in (Result, RunInfo, StepReport, LoadedModel):  # What those calls hand out.
         yield from _members(kind)
+    yield from _call("treadle.model.generate.Sampling", Sampling)
+    yield from _call("treadle.importers.detect.read_recipe", read_recipe)
 
 
 def public_names():
@@ -78,4 +94,4 @@ def public_names():
         names |= {f"command: {command} {flag}" for flag in flags(arguments)}
     for kind, section in {"recipe": treadle.Recipe, "campaign": Campaign, "search": Search}.items():
         names |= {f"{kind}: {key}" for key in _keys(section)}
-    return names
+    return {name for name in names if not _NOT_PUBLIC.fullmatch(name)}

@@ -41,10 +41,12 @@ def train_here(
 
     with handling(interrupt):  # Until the run is under way there is nothing to save.
         if nproc in (None, 1):
-            from treadle.training.run import train
+            from treadle.training.run import launch_run
 
             spawn = side_job_spawner(recipe)
-            return train(recipe, out, stop_at=stop_at, continue_from=continue_from, spawn=spawn)
+            return launch_run(
+                recipe, out, stop_at=stop_at, continue_from=continue_from, spawn=spawn
+            )
         if not RunFolder(out).result.exists():
             require_device(recipe.train.device)
         resolved, result = check_run(recipe, out, nproc, continue_from)

@@ -44,11 +44,11 @@ def train_as_rank(
     early = _EarlySignal()
     handle(early.receive)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-    from treadle.training.run import train
+    from treadle.training.run import launch_run
 
     try:
         spawn = side_job_spawner(recipe)
-        return train(
+        return launch_run(
             recipe,
             out,
             stop_at=stop_at,

@@ -22,8 +22,25 @@ from treadle.training.hooks.benchmarks import Spawn
 from treadle.training.stopping import Stopper
 
 
-@outliving("stdout", "stderr")
 def train(
+    recipe: Recipe | str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    stop_at: int | None = None,
+    hooks: Sequence[Hook] = (),
+    continue_from: str | os.PathLike[str] | None = None,
+) -> Result:
+    """Train in this process, or as one rank of the job that torchrun's variables describe.
+
+    A run that `out` already holds is resumed, or its result returned if it has ended.
+    `stopped` and `diverged` are results; a failure is raised. `continue_from` starts `out` as the
+    exact continuation of another run or checkpoint.
+    """
+    return launch_run(recipe, out, stop_at=stop_at, hooks=hooks, continue_from=continue_from)
+
+
+@outliving("stdout", "stderr")
+def launch_run(
     recipe: Recipe | str | os.PathLike[str],
     out: str | os.PathLike[str],
     *,
@@ -33,12 +50,10 @@ def train(
     spawn: Spawn | None = None,
     started: float | None = None,
 ) -> Result:
-    """Train in this process, or as one rank of the job that torchrun's variables describe.
+    """`train` for treadle's own launchers. It is not public.
 
-    A run that `out` already holds is resumed, or its result returned if it has ended.
-    `stopped` and `diverged` are results; a failure is raised. `continue_from` starts `out` as the
-    exact continuation of another run or checkpoint. `spawn` starts separate evaluations elsewhere.
-    `started` is the `time.monotonic()` from which `train.time_limit` counts, by default now.
+    `spawn` starts separate evaluations elsewhere. `started` is the `time.monotonic()` from which
+    `train.time_limit` counts, by default now.
     """
     started = time.monotonic() if started is None else started
     if stop_at is not None and stop_at < 1:
