@@ -6,7 +6,7 @@ import math
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -153,3 +153,9 @@ def file_sha256(path: Path) -> str:
 def json_sha256(value: Any) -> str:
     """A hash of a JSON value that ignores the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def seal(record: Mapping[str, Any]) -> dict[str, Any]:
+    """The record with a checksum of itself. One that is intact stays as it is."""
+    content = {key: value for key, value in record.items() if key != "sha256"}
+    return content | {"sha256": json_sha256(content)}

@@ -20,7 +20,7 @@ def tensors(run, step=None):
     """Everything in a checkpoint, by default the newest."""
     folder = RunFolder(run)
     checkpoint = open_checkpoint(folder.checkpoint(step or folder.checkpoint_steps()[-1]))
-    return {key: checkpoint.read(key) for key in checkpoint.manifest["tensors"]}
+    return {key: checkpoint.read(key) for key in checkpoint.manifest.tensors}
 
 
 def assert_identical(run, other):

@@ -19,7 +19,7 @@ from support.questions import sums, write_csv
 from support.runs import metrics, train_on_ranks
 from support.tiny import write_corpus
 from treadle.campaign.trials import folder as campaign_folder
-from treadle.checkpoint.reader import CHECKPOINT_FORMAT
+from treadle.checkpoint.manifest import CHECKPOINT_FORMAT
 from treadle.cli.main import main
 from treadle.data.order import stream
 from treadle.data.tokens import manifest

@@ -10,6 +10,7 @@ from support.runs import assert_identical
 from support.tiny import tiny_recipe
 from treadle.checkpoint import reader as checkpoint_files
 from treadle.errors import InputError
+from treadle.files import seal
 from treadle.formats.find import find_model
 from treadle.run_folder import RunFolder
 
@@ -32,7 +33,7 @@ def forget_fingerprint(run):
     for path in run.glob("checkpoints/*/manifest.json"):
         manifest = json.loads(path.read_text())
         del manifest["fingerprints"]["the base model"]
-        path.write_text(json.dumps(checkpoint_files.seal(manifest)))
+        path.write_text(json.dumps(seal(manifest)))
 
 
 @pytest.mark.parametrize("edition", [1, 2])
@@ -83,7 +84,7 @@ def test_ranks_share_the_checksums_of_a_base_checkpoint(project, monkeypatch):
     monkeypatch.setattr(checkpoint_files, "file_sha256", lambda f: hashed.append(f) or sha256(f))
     for rank in range(3):
         find_model(path).weights(rank, 3)
-    files = checkpoint_files.open_checkpoint(path).manifest["files"]
+    files = checkpoint_files.open_checkpoint(path).manifest.files
     assert sorted(hashed) == sorted(path / name for name in files)
 
 

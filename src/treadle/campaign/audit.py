@@ -10,9 +10,8 @@ from treadle.campaign.grid.progress import Progress
 from treadle.campaign.grid.stored_grid import StoredGrid
 from treadle.campaign.report.summary import ranking_record
 from treadle.campaign.trials.folder import CampaignFolder, Receipt, read_record
-from treadle.checkpoint.reader import seal
 from treadle.errors import InputError
-from treadle.files import file_sha256, json_sha256
+from treadle.files import file_sha256, json_sha256, seal
 
 _READERS = 8
 

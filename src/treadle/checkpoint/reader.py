@@ -4,7 +4,7 @@ A tensor's key is `WORKER/ROLE/NAME`. The role `weights` is what the model compu
 the others belong to the optimizer. Nothing here imports torch until a tensor is read.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 from safetensors import SafetensorError, safe_open
 
 from treadle.architecture.shape import Shape
+from treadle.checkpoint.manifest import MANIFEST, Manifest
 from treadle.console import warn
-from treadle.errors import CheckpointError, InputError
-from treadle.files import NewerFormatError, file_sha256, json_sha256, read_manifest, remove_folder
+from treadle.errors import CheckpointError
+from treadle.files import file_sha256, remove_folder
 from treadle.model.weights import WEIGHTS
 from treadle.recipe.features import ROW_SCALE
 from treadle.recipe.schema import Recipe
@@ -25,18 +26,9 @@ if TYPE_CHECKING:
 
     from treadle.model.weights import Region, Weights
 
-CHECKPOINT_FORMAT = 1
-MANIFEST = "manifest.json"
-
 
 def tensor_key(worker: int, role: str, name: str) -> str:
     return f"{worker}/{role}/{name}"
-
-
-def seal(manifest: Mapping[str, Any]) -> dict[str, Any]:
-    """Add the checksum that guards the manifest itself."""
-    content = {key: value for key, value in manifest.items() if key != "sha256"}
-    return content | {"sha256": json_sha256(content)}
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -44,15 +36,7 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def open_checkpoint(path: Path) -> "StoredCheckpoint":
-    try:
-        manifest = read_manifest(path / MANIFEST, CHECKPOINT_FORMAT)
-    except NewerFormatError:
-        raise
-    except InputError as error:
-        raise CheckpointError(f"The checkpoint {path} is damaged: {error}") from error
-    if seal(manifest) != manifest:
-        raise CheckpointError(f"The checkpoint {path} is damaged: {MANIFEST} fails its checksum.")
-    return StoredCheckpoint(path, manifest)
+    return StoredCheckpoint(path, Manifest.read(path))
 
 
 def delete_checkpoint(path: Path, announce: Callable[[], None] = lambda: None) -> None:
@@ -63,7 +47,7 @@ def delete_checkpoint(path: Path, announce: Callable[[], None] = lambda: None) -
     if path.is_symlink() or not path.exists():
         return
     try:
-        written = {MANIFEST, *open_checkpoint(path).manifest["files"]}
+        written = {MANIFEST, *open_checkpoint(path).manifest.files}
         names = (
             file.relative_to(path).as_posix() for file in path.rglob("[!.]*") if file.is_file()
         )
@@ -77,15 +61,15 @@ def delete_checkpoint(path: Path, announce: Callable[[], None] = lambda: None) -
 @dataclass(frozen=True)
 class StoredCheckpoint:
     path: Path
-    manifest: dict[str, Any]
+    manifest: Manifest
 
     @property
     def step(self) -> int:
-        return int(self.manifest["step"])
+        return self.manifest.state.step
 
     @cached_property
     def recipe(self) -> Recipe:
-        return Recipe.from_dict(self.manifest["recipe"], origin=str(self.path / MANIFEST))
+        return Recipe.from_dict(self.manifest.recipe, origin=str(self.path / MANIFEST))
 
     @cached_property
     def shape(self) -> Shape:
@@ -104,31 +88,31 @@ class StoredCheckpoint:
     @property
     def traits(self) -> dict[str, Any]:
         """What `model/` says beyond the shape: its context, stop ids, levels and so on."""
-        traits = self.manifest["traits"]
+        traits = self.manifest.traits
         return {**traits, "stop_ids": tuple(traits["stop_ids"]), "levels": self.levels}
 
     def verify(self, part: int = 0, parts: int = 1) -> None:
         """Check every file's checksum, or one rank's part of the files."""
-        for name, expected in sorted(self.manifest["files"].items())[part::parts]:
+        for name, expected in sorted(self.manifest.files.items())[part::parts]:
             file = self.path / name
             if not file.is_file():
                 raise CheckpointError(f"The checkpoint {self.path} is damaged: {name} is missing.")
-            if file.stat().st_size != expected["bytes"] or file_sha256(file) != expected["sha256"]:
+            if file.stat().st_size != expected.bytes or file_sha256(file) != expected.sha256:
                 raise CheckpointError(
                     f"The checkpoint {self.path} is damaged: {name} fails its checksum."
                 )
 
     def has(self, key: str) -> bool:
-        return key in self.manifest["tensors"]
+        return key in self.manifest.tensors
 
     def read(self, key: str, region: "Region" = ()) -> "Tensor":
         """A box of a tensor, put together from whichever stored slices overlap it."""
         import torch
 
-        entry = self.manifest["tensors"][key]
-        wanted = [*region, *(slice(0, size) for size in entry["size"][len(region) :])]
+        entry = self.manifest.tensors[key]
+        wanted = [*region, *(slice(0, size) for size in entry.size[len(region) :])]
         result = torch.empty([side.stop - side.start for side in wanted])
-        for file_number, starts, sizes in entry["slices"]:
+        for file_number, starts, sizes in entry.slices:
             overlap = [
                 (max(side.start, start), min(side.stop, start + size))
                 for side, start, size in zip(wanted, starts, sizes, strict=True)
@@ -158,7 +142,7 @@ def tensor_file(rank: int) -> str:
     return f"rank-{rank:05}.safetensors"
 
 
-def _relative(box: list[tuple[int, int]], origin: list[int]) -> "Region":
+def _relative(box: list[tuple[int, int]], origin: Sequence[int]) -> "Region":
     return tuple(slice(a - at, b - at) for (a, b), at in zip(box, origin, strict=True))
 
 

@@ -4,21 +4,21 @@ Each rank writes one safetensors file into a scratch folder. Once all have succe
 adds the manifest and renames the folder, so a checkpoint exists whole or not at all.
 """
 
-import json
 import math
 import shutil
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import Tensor
 
-from treadle.checkpoint.reader import MANIFEST, seal, tensor_file, tensor_key
+from treadle.checkpoint.manifest import Manifest, StoredFile, StoredSlice, StoredTensor
+from treadle.checkpoint.reader import tensor_file, tensor_key
 from treadle.errors import CheckpointError
-from treadle.files import file_sha256, partial_folder, publish_folder, sync, to_json
+from treadle.files import file_sha256, partial_folder, publish_folder, sync
 from treadle.parallel.slices import ParameterSlice
 from treadle.parallel.world import World
 
@@ -37,7 +37,7 @@ class Piece:
 class _Written:
     """What the manifest needs to know of one rank's file."""
 
-    files: dict[str, dict[str, Any]]
+    files: dict[str, StoredFile]
     slices: list[tuple[str, tuple[int, ...], tuple[int, ...], tuple[int, ...]]]
 
 
@@ -68,7 +68,7 @@ def pieces_of(parts: Sequence[ParameterSlice]) -> list[Piece]:
 def write_checkpoint(
     path: Path,
     pieces: list[Piece],
-    manifest: dict[str, Any],
+    manifest: Manifest,
     add_files: Callable[[Path], None],
     world: World,
 ) -> None:
@@ -127,23 +127,22 @@ def _write(file: Path, pieces: list[Piece]) -> _Written:
     return _Written({file.name: _describe(file)}, slices)
 
 
-def _describe(file: Path) -> dict[str, Any]:
-    return {"bytes": file.stat().st_size, "sha256": file_sha256(file)}
+def _describe(file: Path) -> StoredFile:
+    return StoredFile(file.stat().st_size, file_sha256(file))
 
 
-def _write_manifest(scratch: Path, facts: dict[str, Any], by_rank: list[_Written]) -> None:
-    files: dict[str, Any] = {}
-    index: dict[str, Any] = {}
+def _write_manifest(scratch: Path, manifest: Manifest, by_rank: list[_Written]) -> None:
+    files: dict[str, StoredFile] = {}
+    index: dict[str, StoredTensor] = {}
     for rank, written in enumerate(by_rank):
         files |= written.files
         for key, size, starts, lengths in written.slices:
-            entry = index.setdefault(key, {"size": size, "slices": []})
-            entry["slices"].append([rank, starts, lengths])
+            entry = index.setdefault(key, StoredTensor(size, []))
+            entry.slices.append(StoredSlice(rank, starts, lengths))
     for key, entry in index.items():
-        if sum(math.prod(held[2]) for held in entry["slices"]) != math.prod(entry["size"]):
+        if sum(math.prod(held.lengths) for held in entry.slices) != math.prod(entry.size):
             raise ValueError(f"the ranks' slices do not make up {key}")
     for file in sorted(scratch.rglob("*")):
         if file.is_file() and (name := file.relative_to(scratch).as_posix()) not in files:
             files[name] = _describe(file)
-    manifest = facts | {"files": files, "tensors": index}
-    (scratch / MANIFEST).write_text(to_json(seal(json.loads(to_json(manifest)))), "utf-8")
+    replace(manifest, files=files, tensors=index).write(scratch)

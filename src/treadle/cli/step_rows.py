@@ -32,24 +32,24 @@ class StepRow:
 
 def step_rows(run: Path, step: int) -> list[StepRow]:
     """The rows of the `step`-th update, counted from 1, over all devices."""
-    checkpoint = _witness(RunFolder(run), step)
+    checkpoint = _nearest_checkpoint(RunFolder(run), step)
     manifest, recipe = checkpoint.manifest, checkpoint.recipe
-    if not manifest["first_step"] <= step <= manifest["steps"]:
+    if not manifest.state.first_step <= step <= manifest.steps:
         raise InputError(
-            f"{run} has no step {step}. Its steps are {manifest['first_step']} to "
-            f"{manifest['steps']}."
+            f"{run} has no step {step}. Its steps are {manifest.state.first_step} to "
+            f"{manifest.steps}."
         )
     if step > checkpoint.step:
         note(f"The newest checkpoint is at step {checkpoint.step}. These rows follow from it.")
     tokenizer = load_tokenizer(checkpoint.path / "tokenizer")
     corpus = open_corpus(recipe, tokenizer)
-    known = manifest["fingerprints"].values()
+    known = manifest.fingerprints.values()
     sources = {name: s for name, s in corpus.sources.items() if s.fingerprint in known}
     for name in sorted(corpus.sources.keys() - sources.keys()):
         warn(f"The source '{name}' has changed since, so the text of its rows is not shown.")
-    first = manifest["row_offset"] + (step - 1) * recipe.train.batch_size
+    first = manifest.state.row_offset + (step - 1) * recipe.train.batch_size
     end = first + recipe.train.batch_size
-    stream = Stream(sources, corpus.weights, recipe.seed, manifest["stream"], at_row=end)
+    stream = Stream(sources, corpus.weights, recipe.seed, manifest.stream, at_row=end)
     rows = []
     for number in range(first, end):
         name, epoch, index = stream.locate(number)
@@ -58,7 +58,7 @@ def step_rows(run: Path, step: int) -> list[StepRow]:
     return rows
 
 
-def _witness(folder: RunFolder, step: int) -> StoredCheckpoint:
+def _nearest_checkpoint(folder: RunFolder, step: int) -> StoredCheckpoint:
     """The nearest checkpoint after `step`, whose sources are likeliest to be that step's."""
     for saved in sorted(folder.checkpoint_steps(), key=lambda at: (at < step, abs(at - step))):
         with suppress(CheckpointError):

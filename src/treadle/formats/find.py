@@ -1,7 +1,7 @@
 """Finding a model by name. Nothing here imports torch or downloads weights until asked to."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -55,8 +55,10 @@ class StoredModel(Description):
     def fingerprint(self) -> str:
         """What the weights are, wherever they lie. Large files are sampled."""
         if self.is_checkpoint and self.checkpoint:
-            listed = open_checkpoint(self.checkpoint).manifest["files"]
-            return json_sha256([listed[name] for name in sorted(listed) if "safetensors" in name])
+            listed = open_checkpoint(self.checkpoint).manifest.files
+            return json_sha256(
+                [asdict(listed[name]) for name in sorted(listed) if "safetensors" in name]
+            )
         return json_sha256([_sampled_sha256(file) for file in self.fetch()])
 
     def weights(self, rank: int = 0, ranks: int = 1) -> "Weights":

@@ -31,7 +31,7 @@ def find_base(
             name = str(RunFolder(Path(name)).checkpoints / began.name)
         if is_gone(name) and Path(name).name == began.name:
             base = replace(find_model(saved.path), tokenizer=saved.recipe.tokenizer)
-            return _starting_from(recipe, name), base, saved.manifest["fingerprints"].get(BASE)
+            return _starting_from(recipe, name), base, saved.manifest.fingerprints.get(BASE)
     base = find_model(name, recipe.model.revision)
     if base.is_checkpoint and recipe.defaults > 1:
         name = str(base.checkpoint)  # The newest of an unfinished run, which will have newer ones.
@@ -45,7 +45,7 @@ def _starting_from(recipe: Recipe, name: str) -> Recipe:
 def is_another_base(checkpoint: StoredCheckpoint, recipe: Recipe, fingerprint: str | None) -> bool:
     """Whether a checkpoint without a base's fingerprint is of another local model than `recipe`."""
     began, name = checkpoint.recipe.model.from_, recipe.model.from_
-    if BASE in checkpoint.manifest["fingerprints"] or not (began and name) or began == name:
+    if BASE in checkpoint.manifest.fingerprints or not (began and name) or began == name:
         return False
     try:
         return find_model(began).fingerprint() != fingerprint

@@ -59,6 +59,6 @@ class Cadence:
 
 def _best_at(checkpoint: Path) -> list[int]:
     try:
-        return [step for _, step in open_checkpoint(checkpoint).manifest["best"][:1]]
+        return [step for _, step in open_checkpoint(checkpoint).manifest.state.best[:1]]
     except CheckpointError:
         return []

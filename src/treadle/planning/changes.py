@@ -40,10 +40,8 @@ def compare(checkpoint: StoredCheckpoint, prepared: ResolvedRun) -> Changes:
     safe = (*_TIMELINE, *mixture, *keys_with(Role.SELECTION))
     unsafe = [text for key, text in described.items() if not is_under(key, safe)]
     if not unsafe:  # Otherwise the settings explain the data's change.
-        changed = _differing(checkpoint.manifest["fingerprints"], prepared.fingerprints)
-        changed = changed or _differing(
-            checkpoint.manifest.get("checks", {}), prepared.corpus.checks
-        )
+        changed = _differing(checkpoint.manifest.fingerprints, prepared.fingerprints)
+        changed = changed or _differing(checkpoint.manifest.checks, prepared.corpus.checks)
         unsafe = [f"{name} has changed" for name in changed]
         if prepared.base_fingerprint and is_another_base(
             checkpoint, prepared.recipe, prepared.base_fingerprint
@@ -51,7 +49,7 @@ def compare(checkpoint: StoredCheckpoint, prepared: ResolvedRun) -> Changes:
             unsafe.append(f"model.from was {checkpoint.recipe.model.from_}, which is another model")
     unsafe += _misread(checkpoint, prepared)
     same_until, difference = checkpoint.step, ""
-    steps = checkpoint.manifest["steps"]
+    steps = checkpoint.manifest.steps
     if steps != prepared.steps and described.keys().isdisjoint(_LENGTH):
         # A length in epochs also follows the sources.
         described["train.epochs"] = f"the length was {steps} steps, now {prepared.steps}"
@@ -71,7 +69,7 @@ def _differing(before: dict[str, str], now: dict[str, str]) -> list[str]:
 
 def _misread(checkpoint: StoredCheckpoint, prepared: ResolvedRun) -> list[str]:
     """The first edition's readers lost files and parts of chats, and took notes for data."""
-    changed = _differing(checkpoint.manifest["fingerprints"], prepared.fingerprints)
+    changed = _differing(checkpoint.manifest.fingerprints, prepared.fingerprints)
     if checkpoint.recipe.defaults > 1 or not changed:
         return []
     return [
@@ -90,8 +88,8 @@ def _mixture_keys(checkpoint: StoredCheckpoint, prepared: ResolvedRun) -> list[s
 
 
 def _compare_timelines(checkpoint: StoredCheckpoint, prepared: ResolvedRun) -> tuple[int, str]:
-    old, new = Timeline(checkpoint.recipe, checkpoint.manifest["steps"]), prepared.timeline
-    for step in range(checkpoint.manifest["first_step"], checkpoint.step + 1):
+    old, new = Timeline(checkpoint.recipe, checkpoint.manifest.steps), prepared.timeline
+    for step in range(checkpoint.manifest.state.first_step, checkpoint.step + 1):
         if step > prepared.steps:
             return step - 1, f"the run would end at step {prepared.steps}"
         if (was := old.at(step)) != (now := new.at(step)):

@@ -77,7 +77,7 @@ def _resume(
     newest = checkpoints[-1]
     changes = compare(newest, prepared)
     problem = f"{folder.path} holds another run"
-    is_longer = prepared.steps > newest.manifest["steps"]
+    is_longer = prepared.steps > newest.manifest.steps
     if ended and changes.described and not (is_longer and ended.status == "finished"):
         raise InputError(f"{problem}, which has {ended.status}: {_listed(changes)}. {_ELSEWHERE}")
     # Only an extension goes back behind work that was done, and it keeps that work.

@@ -70,13 +70,13 @@ def attempt(
             note(f"{folder.path} has already {start.status}.")
             return start
         checkpoint = open_checkpoint(start.checkpoint) if start.checkpoint else None
-        recorded = checkpoint.manifest["choices"] if checkpoint else None
+        recorded = checkpoint.manifest.choices if checkpoint else None
         choices = world.on_main(partial(choose, prepared, world, recorded))
         state, stream = first_position(prepared, checkpoint)
         world.on_main(partial(enter_folder, prepared, folder, start))
         if checkpoint and recipe.train.final_model == "best":
             world.on_main(partial(bring_best, checkpoint, folder))
-        state.best = [best for best in state.best if folder.checkpoint(best[1]).exists()]
+        state.best = [best for best in state.best if folder.checkpoint(best.step).exists()]
 
         results = Results(prepared, state, world, choices)
 

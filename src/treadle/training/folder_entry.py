@@ -45,7 +45,7 @@ def enter_folder(prepared: ResolvedRun, folder: RunFolder, start: Start) -> None
 
 
 def _keep_shorter_run(folder: RunFolder, last: StoredCheckpoint, branch_step: int) -> None:
-    kept = RunFolder(folder.path / "earlier" / f"steps-{last.manifest['steps']}")
+    kept = RunFolder(folder.path / "earlier" / f"steps-{last.manifest.steps}")
     kept.checkpoints.mkdir(parents=True, exist_ok=True)
     for source, copy in ((last.path / "recipe.yaml", kept.recipe), (folder.metrics, kept.metrics)):
         if source.exists() and not copy.exists():

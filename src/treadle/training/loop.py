@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from time import perf_counter
 
+from treadle.checkpoint.manifest import RunState
 from treadle.optim.timeline import Timeline
 from treadle.training.feed import Feed
 from treadle.training.hooks.base import Hook, StepReport
-from treadle.training.state import RunState
 from treadle.training.worker import Worker
 
 

@@ -1,5 +1,8 @@
 """Setting a worker's weights, moments and place in the data as a run starts."""
 
+from copy import deepcopy
+
+from treadle.checkpoint.manifest import RunState
 from treadle.checkpoint.reader import StoredCheckpoint, open_checkpoint, tensor_key
 from treadle.console import note
 from treadle.data.order.stream import Stream
@@ -11,7 +14,6 @@ from treadle.parallel.slices import LATENT
 from treadle.parallel.world import World
 from treadle.planning.preflight import ResolvedRun
 from treadle.planning.vocabulary import new_ids, warn_about_unwritten
-from treadle.training.state import RunState
 from treadle.training.worker import Worker
 
 
@@ -79,18 +81,18 @@ def first_position(
     recipe, corpus, carry = prepared.recipe, prepared.corpus, prepared.recipe.model.carry
     state, reader = RunState(), checkpoint
     if checkpoint:
-        state = RunState.from_manifest(checkpoint.manifest)
+        state = deepcopy(checkpoint.manifest.state)
     elif prepared.base and prepared.base.checkpoint:
         earlier = open_checkpoint(prepared.base.checkpoint)
         reader = earlier if carry.data else None
-        seed = earlier.manifest["stream"]["seed"]
+        seed = earlier.manifest.stream["seed"]
         if carry.data and seed != recipe.seed and "seed" in recipe.model_fields_set:
             note(f"model.carry.data: the rows go on in the order of seed {seed}.")
         if carry.step:
-            state = RunState(earlier.step, earlier.step + 1, earlier.manifest["tokens"])
+            state = RunState(earlier.step, earlier.step + 1, earlier.manifest.state.tokens)
     row, history = 0, None
     if reader:
-        row = reader.manifest["row_offset"] + reader.step * reader.recipe.train.batch_size
-        history = reader.manifest["stream"]
+        row = reader.manifest.state.row_offset + reader.step * reader.recipe.train.batch_size
+        history = reader.manifest.stream
     state.row_offset = row - state.step * recipe.train.batch_size
     return state, Stream(corpus.sources, corpus.weights, recipe.seed, history, row)

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+from treadle.checkpoint.manifest import RunState
 from treadle.parallel.world import World
 from treadle.planning.preflight import ResolvedRun
 from treadle.run_folder import Result, Status
 from treadle.training.choices import HardwarePlan, describe_hardware
-from treadle.training.state import RunState
 from treadle.version import __version__
 
 

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
+from treadle.checkpoint.manifest import Manifest, Ranked, RunState
 from treadle.checkpoint.reader import StoredCheckpoint, open_checkpoint
 from treadle.console import note, short_count, warn
 from treadle.data.order.stream import Stream
@@ -32,7 +33,6 @@ from treadle.training.hooks.validation import Validator
 from treadle.training.loop import run_steps
 from treadle.training.restore import load_tensors, set_first_tensors
 from treadle.training.results import Results
-from treadle.training.state import RunState
 from treadle.training.stopping import Stopper
 
 
@@ -84,7 +84,7 @@ class Trainer:
             loss = self._validator.sample().loss
             note(f"Step {step} has a loss of {loss:.4f} on the new validation rows.")
             if math.isfinite(loss):
-                ranked.append([loss, step])
+                ranked.append(Ranked(loss, step))
         state.best, state.initial_val_loss = sorted(ranked), None
         state.val_set += 1
 
@@ -114,9 +114,7 @@ class Trainer:
                 BenchmarkHook(run, cadence, spawn, sinks),
                 log,
             ]
-            saver = Checkpointer(
-                self._folder, prepared, cadence, state, worker, hooks, self._facts()
-            )
+            saver = Checkpointer(self._folder, prepared, cadence, worker, hooks, self._manifest())
             feed = Feed(
                 self._stream,
                 state.row_offset,
@@ -168,7 +166,7 @@ class Trainer:
         """Everything here is done from a checkpoint, so a kill during it loses nothing."""
         prepared, world, step = self._prepared, self._world, self._state.step
         if prepared.recipe.train.final_model == "best" and self._state.best:
-            step = self._state.best[0][1]
+            step = self._state.best[0].step
         final = self._verified(step)
         if step != self._state.step:
             self._load(final)
@@ -203,17 +201,18 @@ class Trainer:
         if self._prepared.recipe.logging.report:
             write_run_report([self._folder.path], self._folder.report)
 
-    def _facts(self) -> dict[str, Any]:
+    def _manifest(self) -> Manifest:
         prepared = self._prepared
-        return {
-            "steps": prepared.steps,
-            "recipe": prepared.recipe.to_dict(),
-            "fingerprints": prepared.fingerprints,
-            "checks": prepared.corpus.checks,
-            "traits": prepared.traits,
-            "stream": self._stream.state(),
-            "choices": record(self._choices, prepared, self._world),
-        }
+        return Manifest(
+            state=self._state,
+            steps=prepared.steps,
+            recipe=prepared.recipe.to_dict(),
+            fingerprints=prepared.fingerprints,
+            checks=prepared.corpus.checks,
+            traits=prepared.traits,
+            stream=self._stream.state(),
+            choices=record(self._choices, prepared, self._world),
+        )
 
     def _announce(self) -> None:
         prepared, choices, world = self._prepared, self._choices, self._world

@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from treadle.campaign.grid.metric import VAL_LOSS, Metric
-from treadle.checkpoint.reader import seal
 from treadle.errors import InputError
-from treadle.files import read_manifest, to_json, write_json
+from treadle.files import read_manifest, seal, to_json, write_json
 from treadle.launch.slurm.job import job_folder
 from treadle.run_folder import RunFolder
 from treadle.sections.marks import EDITION

@@ -102,7 +102,7 @@ def carried(recipe: Recipe) -> tuple[int, int]:
     if path is None:
         return 0, 0
     earlier = open_checkpoint(path)
-    return earlier.step, earlier.manifest["tokens"]
+    return earlier.step, earlier.manifest.state.tokens
 
 
 def stored_gib(recipe: Recipe) -> tuple[float, float]:

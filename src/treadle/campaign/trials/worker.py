@@ -18,6 +18,7 @@ from treadle.campaign.trials.folder import (
     write_record,
 )
 from treadle.campaign.trials.trial import carried
+from treadle.checkpoint.manifest import RunState
 from treadle.checkpoint.reader import open_checkpoint
 from treadle.errors import EXIT_FAILED, EXIT_STOPPED, TreadleError
 from treadle.files import file_sha256, json_sha256
@@ -111,20 +112,20 @@ def _receipt(
 ) -> Receipt:
     run = folder.run(name)
     link = None
-    inherited: dict[str, Any] = {"tokens": carried_tokens, "train_seconds": 0.0}
+    inherited = RunState(tokens=carried_tokens)
     if parent:
         source = folder.run(parent.run)
         checksum = json_sha256(folder.read_receipt(parent.run).checkpoint_files(parent.step))
         link = {"run": parent.run, "step": parent.step, "sha256": checksum}
-        inherited = open_checkpoint(source.checkpoint(parent.step)).manifest
+        inherited = open_checkpoint(source.checkpoint(parent.step)).manifest.state
     return Receipt(
         name=name,
         status="finished" if result.status == "finished" else "diverged",
         val_loss=result.val_loss,
         steps=result.steps,
         tokens=result.tokens - carried_tokens,
-        tokens_trained=result.tokens - inherited["tokens"],
-        train_seconds=result.train_seconds - inherited["train_seconds"],
+        tokens_trained=result.tokens - inherited.tokens,
+        train_seconds=result.train_seconds - inherited.train_seconds,
         identity=result.identity | {"code": _own_code()},
         parent=link,
         checkpoint_steps=run.checkpoint_steps(),

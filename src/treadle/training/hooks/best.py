@@ -14,7 +14,7 @@ def validated_on_other_rows(checkpoint: StoredCheckpoint, prepared: ResolvedRun)
     """Whether the losses up to `checkpoint` do not compare with those to come."""
     before, now = (
         {name: value for name, value in prints.items() if name.startswith("the validation data")}
-        for prints in (checkpoint.manifest["fingerprints"], prepared.fingerprints)
+        for prints in (checkpoint.manifest.fingerprints, prepared.fingerprints)
     )
     rows = sum(map(len, prepared.corpus.validation.values()))
     counts = {min(rows, recipe.eval.max_rows) for recipe in (checkpoint.recipe, prepared.recipe)}
@@ -23,7 +23,7 @@ def validated_on_other_rows(checkpoint: StoredCheckpoint, prepared: ResolvedRun)
 
 def bring_best(start: StoredCheckpoint, folder: RunFolder) -> None:
     """Give a run the best checkpoints up to `start`, which may be those of another run."""
-    best = [step for _, step in start.manifest["best"]]
+    best = [step for _, step in start.manifest.state.best]
     # `start` comes first, so that after a kill the run does not go on from an older step.
     for step in (start.step, *best):
         source = start.path if step == start.step else start.path.with_name(f"step-{step}")

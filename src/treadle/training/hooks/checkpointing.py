@@ -5,13 +5,14 @@ import shutil
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, replace
+from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from treadle.checkpoint.reader import CHECKPOINT_FORMAT, delete_checkpoint
+from treadle.checkpoint.manifest import Manifest, Ranked
+from treadle.checkpoint.reader import delete_checkpoint
 from treadle.checkpoint.writer import Piece, pieces_of, write_checkpoint
 from treadle.files import sync
 from treadle.planning.cadence import Cadence
@@ -19,7 +20,6 @@ from treadle.planning.preflight import ResolvedRun
 from treadle.run_folder import RunFolder
 from treadle.training.hooks.base import Hook, StepReport
 from treadle.training.hooks.health import DivergedError
-from treadle.training.state import RunState
 from treadle.training.worker import Worker
 
 
@@ -31,14 +31,13 @@ class Checkpointer(Hook):
         folder: RunFolder,
         prepared: ResolvedRun,
         cadence: Cadence,
-        state: RunState,
         worker: Worker,
         listeners: Sequence[Hook],
-        facts: dict[str, Any],
+        manifest: Manifest,
     ) -> None:
-        """`facts` go into every manifest."""
-        self._folder, self._prepared, self._state = folder, prepared, state
-        self._worker, self._listeners, self._facts = worker, listeners, facts
+        """`manifest` holds the run's own state, which is copied at each save."""
+        self._folder, self._prepared, self._state = folder, prepared, manifest.state
+        self._worker, self._listeners, self._manifest = worker, listeners, manifest
         self._cadence = cadence
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._saving: Future[int] | None = None
@@ -81,7 +80,7 @@ class Checkpointer(Hook):
             raise DivergedError("the weights or the optimizer's moments overflowed")
         with self._worker.world.busy():
             copies = [replace(p, values=p.values.to("cpu", copy=in_background)) for p in pieces]
-        manifest = {"format_version": CHECKPOINT_FORMAT, **asdict(self._state), **self._facts}
+        manifest = deepcopy(self._manifest)
         self._saving = self._thread.submit(self._write, copies, manifest)
         if not in_background:
             self.wait()
@@ -103,15 +102,15 @@ class Checkpointer(Hook):
         """Enters the step into the ranking."""
         loss = report.metrics.get("val_loss", math.nan)
         if math.isfinite(loss):
-            ranked = sorted([*self._state.best, [loss, report.step]])
+            ranked = sorted([*self._state.best, Ranked(loss, report.step)])
             self._state.best = ranked[: self._prepared.recipe.best_checkpoints]
-        return [loss, report.step] in self._state.best
+        return Ranked(loss, report.step) in self._state.best
 
-    def _write(self, pieces: list[Piece], manifest: dict[str, Any]) -> int:
-        world, step = self._worker.world, int(manifest["step"])
+    def _write(self, pieces: list[Piece], manifest: Manifest) -> int:
+        world, step = self._worker.world, manifest.state.step
         write_checkpoint(self._folder.checkpoint(step), pieces, manifest, self._add_files, world)
         if world.is_main:
-            best = {at for _, at in manifest["best"]}
+            best = {at for _, at in manifest.state.best}
             with world.busy():
                 for expired in self._cadence.expired(self._folder, best):
                     delete_checkpoint(self._folder.checkpoint(expired))

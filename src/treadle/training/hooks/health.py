@@ -5,9 +5,9 @@ from time import perf_counter
 import torch
 from torch import Tensor
 
+from treadle.checkpoint.manifest import RunState
 from treadle.planning.cadence import Cadence
 from treadle.training.hooks.base import Hook, StepReport
-from treadle.training.state import RunState
 
 
 class DivergedError(Exception):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from treadle.checkpoint.manifest import RunState
 from treadle.console import warn
 from treadle.data.order.stream import Stream
 from treadle.files import to_json
@@ -10,7 +11,6 @@ from treadle.planning.cadence import Cadence
 from treadle.planning.preflight import ResolvedRun
 from treadle.training.hooks.base import Hook, RunInfo, Sink, StepReport
 from treadle.training.hooks.utilisation import peak_flops
-from treadle.training.state import RunState
 from treadle.training.worker import Worker
 
 

@@ -8,6 +8,7 @@ from itertools import groupby
 import numpy as np
 import torch
 
+from treadle.checkpoint.manifest import RunState
 from treadle.data.corpus import validation_rows
 from treadle.data.rows import Source
 from treadle.model.decoder import Decoder
@@ -18,7 +19,6 @@ from treadle.planning.preflight import ResolvedRun
 from treadle.training.choices import HardwarePlan
 from treadle.training.feed import Packing
 from treadle.training.hooks.base import Hook, StepReport
-from treadle.training.state import RunState
 from treadle.training.worker import Worker, eagerly
 
 _ROWS_AT_ONCE = 1024
