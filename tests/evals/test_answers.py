@@ -81,10 +81,19 @@ def test_different_answers_do_not_match(one, other):
     assert judge_final_answer(other, [one])["exact_match"] == 0
 
 
+@pytest.mark.parametrize("right", ["$5", "5$", "$ 5.00"])
+def test_an_amount_in_another_currency_is_wrong(right):
+    for reply in ("€5", "It costs 5 €.", "£ 5 or so", "¥5, not $6"):
+        assert set(judge_final_answer(reply, [right]).values()) == {0}
+    for reply in ("It costs $5.", "It costs 5.", "€5 or $5", "€4 $5"):
+        assert judge_final_answer(reply, [right])["contains"] == 1
+
+
 @pytest.mark.parametrize(
     ("one", "other"),
     [
-        *(("35", other) for other in ("35.", "35.0", "**35**", "$35", "- 35", WORKED)),
+        ("-35 €", "-€35"),
+        *(("35", other) for other in ("35.", "35.0", "**35**", "$35", "€35", "- 35", WORKED)),
         ("35", "<think>\n\n</think>\n\n35"),
         ("35", "It is 30 + 5, so the answer is 35."),
         ("35", "30 + 5\n\n**Final answer:** 35"),

@@ -24,9 +24,12 @@ _MARKED = [
         r"answer(?: is\b:?|\**:)\s*(\S.*)$",
     )
 ]
+_CURRENCY = re.compile(r"[$¢-¥֏؋৳฿៛\u20a0-\u20c0]")
 _NUMBER = re.compile(
-    r"(?P<sign>(?<![\w)%-])-\$?)?(?P<letters>(?<![a-z])[a-z]+)?"
+    rf"(?:{_CURRENCY.pattern} ?)?(?P<sign>(?<![\w)%-])-{_CURRENCY.pattern}?)?"
+    r"(?P<letters>(?<![a-z])[a-z]+)?"
     r"(?P<digits>(?:(?<![\w.)])\.)?\d+(?:[.,/:^-]\d+|\^-\d+)*)(?P<percent> ?%)?"
+    rf"(?: ?{_CURRENCY.pattern}(?! ?\d))?"
 )
 _DECIMAL = re.compile(r"([1-9]\d{0,2}(?:,\d{3})+|\d*)(?:\.(\d+))?")
 _MAY_BE_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")  # 1.000 is a thousand in much of the world.
@@ -57,11 +60,15 @@ def final_answer(text: str) -> str:
 
 
 def answer_words(text: str, endings: Container[tuple[str, ...]] = ()) -> list[str]:
-    """Without case, punctuation and articles. A number is one word, with its sign and its marks."""
+    """A text's words, without case, punctuation and articles.
+
+    A number is one word, with its sign and its marks. Its currency symbol comes first.
+    """
     folded = _folded(text)
     words, position = [], 0
     for number in _NUMBER.finditer(folded):
-        words += [*_plain_words(folded[position : number.start()]), _spelled(number)]
+        currency = "".join(_CURRENCY.findall(number[0])[:1])
+        words += [*_plain_words(folded[position : number.start()]), currency + _spelled(number)]
         position = number.end()
     words += _plain_words(folded[position:])
     # In "vitamin A" it is no article: at the end, or where a right answer ends in those two words.
@@ -80,12 +87,17 @@ def squad_words(text: str) -> list[str]:
 def judge_final_answer(reply: str, answers: Sequence[str]) -> dict[str, float]:
     rights = [answer_words(final_answer(answer)) for answer in answers]
     whole = answer_words(reply, endings={tuple(right[-2:]) for right in rights})
-    return _compare(answer_words(final_answer(reply)), whole, rights)
+    final = answer_words(final_answer(reply))
+    scores = []
+    for right in rights:
+        plain = [_without_currency(words, right) for words in (final, whole, right)]
+        scores.append(_compare(*plain))
+    return _best(scores)
 
 
 def judge_as_squad(reply: str, answers: Sequence[str]) -> dict[str, float]:
     words = squad_words(reply)
-    return _compare(words, words, [squad_words(answer) for answer in answers])
+    return _best([_compare(words, words, squad_words(answer)) for answer in answers])
 
 
 def judge_gsm8k(reply: str, answers: Sequence[str]) -> dict[str, float]:
@@ -113,19 +125,25 @@ def _bare(number: str) -> str:
     return number.replace(",", "").removesuffix(".")
 
 
-def _compare(final: list[str], whole: list[str], rights: list[list[str]]) -> dict[str, float]:
-    def holds(right: list[str]) -> bool:
-        spans = (whole[start : start + len(right)] for start in range(len(whole)))
-        return right == final or (bool(right) and right in spans)
+def _best(scores: list[dict[str, float]]) -> dict[str, float]:
+    """Each metric against the right answer that suits it best."""
+    return {metric: max(one[metric] for one in scores) for metric in scores[0]}
 
-    def f1(right: list[str]) -> float:
-        return 2 * (Counter(final) & Counter(right)).total() / max(1, len(final) + len(right))
 
+def _compare(final: list[str], whole: list[str], right: list[str]) -> dict[str, float]:
+    spans = (whole[start : start + len(right)] for start in range(len(whole)))
     return {
-        "exact_match": int(bool(final) and final in rights),
-        "contains": int(bool(final) and any(map(holds, rights))),
-        "f1": max(map(f1, rights)),
+        "exact_match": int(bool(final) and final == right),
+        "contains": int(bool(final and right) and (final == right or right in spans)),
+        "f1": 2 * (Counter(final) & Counter(right)).total() / max(1, len(final) + len(right)),
     }
+
+
+def _without_currency(words: list[str], right: list[str]) -> list[str]:
+    """A currency symbol stays only on an amount that `right` gives in another currency."""
+    amounts = {word[1:] for word in right if _CURRENCY.match(word)}
+    wrong = {word for word in words if word[1:] in amounts and word not in right}
+    return [w[1:] if len(w) > 1 and _CURRENCY.match(w) and w not in wrong else w for w in words]
 
 
 def _folded(text: str) -> str:
