@@ -14,6 +14,7 @@ from treadle.locks import LOCK_NAME
 from treadle.ownership import is_manifest, is_unchanged, require_free, write_output
 
 RESULT_FORMAT = 1
+CAMPAIGN_MANIFEST = "campaign.json"
 _RECIPE_HEADER = "# Written by treadle, with every default resolved."
 _NUMBERED = ("evals/step-*", "probe/step-*", "profile/step-*", "earlier/steps-*")
 _OWN_NAMES = re.compile(
@@ -54,6 +55,11 @@ class Result:
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+
+    @property
+    def is_trial(self) -> bool:
+        """Whether it is a run of a campaign or search."""
+        return (self.path.parent.parent / CAMPAIGN_MANIFEST).is_file()
 
     @property
     def recipe(self) -> Path:

@@ -116,6 +116,11 @@ def test_constant_schedules_have_no_warmup(tmp_path):
     assert rates(imported(tmp_path, OLMO, {"scheduler.name": "constant"})) == [0.001] * 100
 
 
+def test_a_constant_schedule_is_given_no_length(tmp_path):
+    changes = {"optim.scheduler": "constant", "optim.n_steps": 500}
+    assert imported(tmp_path, LINGUA, changes).schedule.steps is None
+
+
 @pytest.mark.parametrize(
     ("changes", "start", "after_warmup"),
     [

@@ -77,6 +77,8 @@ def test_a_saved_recipe_with_another_optimizer_has_that_ones_momentum(tmp_path, 
         ["data.test=/held", "data.test.weight=0"],
         ["data.weights_count=documents"],
         ["schedule.name=constant", "schedule.reaches_zero=true"],
+        ["schedule.name=constant", "schedule.steps=9"],
+        ["schedule.name=inverse_sqrt", "schedule.steps=9"],
     ],
 )
 def test_a_key_without_effect_is_refused_unless_a_stored_run_has_it(changes):

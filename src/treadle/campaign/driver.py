@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from treadle.campaign.benchmarks import require_same_benchmark
-from treadle.campaign.grid.definition import Campaign
+from treadle.campaign.grid.definition import Campaign, Race, read_definition
 from treadle.campaign.grid.estimate import Cost, estimate
 from treadle.campaign.grid.layout import CampaignPlan, lay_out
 from treadle.campaign.grid.metric import TEST_LOSS, Metric
@@ -53,6 +53,7 @@ def run_campaign(campaign: Campaign, file: Path, out: Path, slurm: SlurmOptions 
     if folder.requested() and folder.manifest.exists() and not folder.grid.exists():
         raise InputError(f"{out} holds a mixture search. Choose an empty folder.")
     layout, grid = _lay_out(campaign, file, folder)
+    _refuse_unused_race(layout.campaign, file)
     checks = Checks(slurm)
     _check_data(layout, grid, folder, checks)
     with open_runner(out, campaign, slurm, checks) as runner:
@@ -75,6 +76,14 @@ def _lay_out(
         grid = grid.succeeding(earlier, folder)
     layout.warn()
     return layout, grid
+
+
+def _refuse_unused_race(campaign: Campaign, file: Path) -> None:
+    """A dry run uses `race` under every policy, and `--policy` may overrule a file that races."""
+    if campaign.policy == "race" or campaign.race == Race() or campaign.edition == 1:
+        return
+    if read_definition(file, "campaign").get("policy") != "race":
+        raise RecipeError(f"race has no effect: the policy is {campaign.policy}. Leave it out.")
 
 
 def _check_data(

@@ -50,7 +50,8 @@ class Imported:
         values = apply_overrides({}, _of_recipe(translation.settings))
         settled = [*self.changes.overrides, *self.changes.displaced(values)]
         # A path replaces a hub dataset, and validation data replaces the part that is held out.
-        settled += ["data.validation_fraction"] * overlaps("data.validation", settled)
+        if overlaps("data.validation", settled):
+            settled.append("data.validation_fraction")
         return [one for one in translation.notes if not (one.key and is_under(one.key, settled))]
 
     def messages(self) -> Iterator[str]:
@@ -95,6 +96,10 @@ def translate(path: Path, values: Any, found: Format, changes: Changes) -> Impor
     """Raises if a key that changes the result is neither supported nor waived."""
     places = Places(path.absolute().parent, changes.moves)
     translations = found.translate(Original(path, values, places))
+    for job in translations:
+        is_endless = job.settings.get("schedule.name") in ("constant", "inverse_sqrt")
+        if is_endless and not job.settings.get("schedule.warmup_fraction"):
+            job.withdraw("schedule.steps", "this schedule does not depend on a length")
     accounts = [account for one in translations for account in one.accounts()]
     _check_names(changes, accounts)
     for old in changes.moves.keys() - places.used_moves:
@@ -134,7 +139,8 @@ def _waive(path: Path, accounts: list[Account], changes: Changes) -> list[Accoun
     left = [one for one in unsupported if not is_under(one.key, changes.waived)]
     if left and "all" not in changes.waived:
         lines = [f"  {one.key[:80]}: {one.detail}" for one in left[:_MOST_SHOWN]]
-        lines += [f"  and {len(left) - _MOST_SHOWN} more"] * (len(left) > _MOST_SHOWN)
+        if len(left) > _MOST_SHOWN:
+            lines.append(f"  and {len(left) - _MOST_SHOWN} more")
         raise RecipeError(
             f"{path} has settings that treadle does not support, and that may change the result:\n"
             + "\n".join(lines)

@@ -154,6 +154,14 @@ class Translation:
         for key in keys:
             self._accounts.setdefault(key, ("no_effect", reason))
 
+    def withdraw(self, target: str, reason: str) -> None:
+        """Unset a treadle key. The original's keys that set nothing else have no effect."""
+        self.settings.pop(target, None)
+        for key, (status, detail) in self._accounts.items():
+            if status == "translated":
+                others = ", ".join(other for other in detail.split(", ") if other != target)
+                self._accounts[key] = (status, others) if others else ("no_effect", reason)
+
     def refuse(self, key: str, reason: str) -> None:
         """Record that the key changes the result in a way that treadle cannot follow."""
         value = _short(self._given[key]) if self.has(key) else None

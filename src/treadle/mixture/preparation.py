@@ -29,6 +29,7 @@ from treadle.recipe.data import SourceSpec
 from treadle.recipe.housekeeping import Task
 from treadle.recipe.migration import stored_identity
 from treadle.recipe.schema import Recipe
+from treadle.recipe.unused import refuse_unreached
 from treadle.recipe.validation import validate
 from treadle.sections.fields import stated_values
 from treadle.sections.marks import deciding_keys
@@ -144,6 +145,8 @@ def set_up(search: Search) -> Setup:
         texts = _target_texts([*proxy.eval.tasks, *judge.eval.tasks], proxy.data.cache_dir)
         proxy, judge = proxy.with_overrides(texts), judge.with_overrides(texts)
     prepared, judge_prepared = preflight(proxy), preflight(judge)
+    for run in (prepared, judge_prepared):
+        refuse_unreached(run.recipe, run.steps)
     tokenizer = prepared.tokenizer
     if judge_prepared.tokenizer.fingerprint != tokenizer.fingerprint:
         raise RecipeError("confirm.overrides: that model has another tokenizer than the proxy.")

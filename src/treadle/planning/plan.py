@@ -12,6 +12,7 @@ from treadle.planning.memory import GIB, MemoryEstimate, checkpoint_bytes
 from treadle.planning.resolve import count_steps, resolve, resolve_offline, with_warmup
 from treadle.planning.vocabulary import recipe_tokenizer
 from treadle.recipe.schema import Recipe
+from treadle.recipe.unused import refuse_unreached
 from treadle.transforms.groups import check_transforms
 
 _DEVICES_PER_NODE = 8
@@ -60,6 +61,8 @@ def plan(
     check_transforms(recipe)
     shape = recipe.model.shape()
     steps = count_steps(recipe) or _steps_from_data(recipe, notes)
+    if steps:
+        refuse_unreached(recipe, steps)
     tokens_per_step = recipe.train.batch_size * recipe.data.seq_len
     tokens = steps and steps * tokens_per_step
 

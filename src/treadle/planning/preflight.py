@@ -24,6 +24,7 @@ from treadle.recipe.migration import stored_identity
 from treadle.recipe.model import Carry, Init
 from treadle.recipe.overrides import flatten
 from treadle.recipe.schema import Recipe, with_edition
+from treadle.recipe.unused import refuse_unreached
 from treadle.run_folder import RunFolder
 from treadle.sections.marks import EDITION
 from treadle.text.chat import reply_stop_ids
@@ -132,6 +133,9 @@ def preflight(
         )
     steps = count_steps(recipe, corpus)
     assert steps is not None
+    # A begun run may be cut short, and a campaign's short runs are the start of its long ones.
+    if out and not (saved or continue_from or RunFolder(out).is_trial):
+        refuse_unreached(recipe, steps)
     if base and not saved:
         _check_steps_left(recipe, base, steps)
     pins: dict[str, Any] = {**corpus.pins, "tokenizer_revision": revision}
@@ -256,12 +260,14 @@ def _check_carry(recipe: Recipe, base: StoredModel) -> None:
         "optimizer": (
             *("optimizer.name", "gossip.workers", "model.vocab_size", "special_tokens"),
             *("lora.rank", "lora.alpha", "lora.filter"),
-            *["lora.rows"] * bool(recipe.lora and recipe.lora.rows != "auto"),
+            *(["lora.rows"] if recipe.lora and recipe.lora.rows != "auto" else []),
         ),
         "data": ("data.seq_len",),
     }
     for carried, keys in needs.items():
-        for key in keys if getattr(carry, carried) else ():
+        if not getattr(carry, carried):
+            continue
+        for key in keys:
             if earlier.get(key) != (now := recipe.identity().get(key)):
                 raise RecipeError(
                     f"model.carry.{carried} needs the same {key} as {base.name}, which has "

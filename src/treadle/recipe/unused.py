@@ -10,6 +10,7 @@ def refuse_unused(recipe: Recipe) -> None:
     optimizer = recipe.optimizer.name_for(from_model=recipe.model.from_ is not None)
     is_weighted = all(source.weight is not None for source in data.sources.values())
     can_reach_zero = schedule.counts_from == 1 and schedule.name in ("wsd", "cosine", "linear")
+    follows_length = schedule.name in ("wsd", "cosine", "linear") or schedule.warmup_fraction
     cases = [
         (
             "optimizer.momentum",
@@ -30,7 +31,22 @@ def refuse_unused(recipe: Recipe) -> None:
             schedule.reaches_zero and not can_reach_zero,
             "it applies to wsd, cosine and linear with counts_from: 1",
         ),
+        (
+            "schedule.steps",
+            schedule.steps is not None and not follows_length,
+            f"without warmup_fraction, {schedule.name} does not depend on a length",
+        ),
     ]
     for key, is_unused, reason in cases:
         if is_unused and recipe.defaults > 1:
             raise RecipeError(f"{key} has no effect: {reason}. Leave it out.")
+
+
+def refuse_unreached(recipe: Recipe, steps: int) -> None:
+    """Refuse a feature that would start only after the last of `steps` updates."""
+    if recipe.quantize and recipe.quantize.start_step > steps and recipe.defaults > 1:
+        raise RecipeError(
+            f"quantize.start_step has no effect: it is {recipe.quantize.start_step}, and training "
+            f"ends at step {steps}. Lower it. To train only the first part now, give the whole "
+            "length and --stop-at."
+        )

@@ -22,6 +22,7 @@ from treadle.recipe.migration import stored_identity
 from treadle.recipe.overrides import apply_overrides, flatten
 from treadle.recipe.schema import Recipe, is_under, keys_with
 from treadle.recipe.training import LENGTH_KEYS
+from treadle.recipe.unused import refuse_unreached
 from treadle.sections.fields import stated_values
 from treadle.sections.marks import Role
 
@@ -75,6 +76,8 @@ class CampaignPlan:
                     )
                 elif not all(cell.branch_step for cell in cells[:-1]):
                     notes.append("A horizon ends before the first branch point; none continues it.")
+                if recipe.quantize and recipe.quantize.start_step > cells[0].steps:
+                    notes.append("A horizon ends before quantize.start_step, in float weights.")
         if reason := unfairness(self.space.metric, self.recipes, len(self.space.seeds)):
             notes.append(reason)  # Only a campaign of the first edition gets this far.
         if self.retention != self.campaign.retention:
@@ -198,6 +201,7 @@ def _cells(
                 carried_steps=carried_steps,
             )
         )
+    refuse_unreached(recipe, cells[-1].steps)
     return cells
 
 

@@ -14,7 +14,7 @@ from treadle.campaign.grid.metric import VAL_LOSS, Metric
 from treadle.errors import InputError
 from treadle.files import read_manifest, seal, to_json, write_json
 from treadle.launch.slurm.job import job_folder
-from treadle.run_folder import RunFolder
+from treadle.run_folder import CAMPAIGN_MANIFEST, RunFolder
 from treadle.sections.marks import EDITION
 
 FORMAT = 1
@@ -81,7 +81,7 @@ class CampaignFolder:
     @property
     def manifest(self) -> Path:
         """Marks the folder as a campaign's, and gives its format."""
-        return self.path / "campaign.json"
+        return self.path / CAMPAIGN_MANIFEST
 
     def edition(self) -> int:
         """The edition of the defaults that it started with. The first edition recorded none."""
