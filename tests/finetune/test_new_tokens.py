@@ -11,13 +11,13 @@ from support.questions import chat_tokenizer, write_jsonl
 from support.runs import assert_identical, tensors, train_on_ranks
 from support.tiny import write_corpus
 from support.tokenizer_folders import CHATML, declared, pieces, write_tokenizer
-from treadle.architecture.parameters import EMBEDDING, HEAD
 from treadle.data.preparing.prepare import prepare
 from treadle.errors import InputError
 from treadle.formats.find import find_model
 from treadle.planning.preflight import preflight
 from treadle.text.chat import prompt_ids
 
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 CITED = "Yes<cite>7</cite>"
 TOKENS = "special_tokens=[<cite>, </cite>]"
 QUICK = ("logging.report=false", "train.precision=fp32", "train.compile=false")

@@ -98,7 +98,7 @@ def test_low_bit_decays_the_published_number_of_parameters():
     recipe = read_recipe(original("low-bit"))
     shape = recipe.model.shape()
     kinds = {
-        "matrices": shape.layers * (shape.block_parameters - 2 * shape.width),
+        "matrices": shape.layers * (shape.blocks()[0].parameters - 2 * shape.width),
         "head": shape.vocab_size * shape.width,
     }
     assert sum(kinds[kind] for kind in recipe.optimizer.decayed) == 1_059_028_992

@@ -4,9 +4,6 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
-EMBEDDING = "model.embed_tokens.weight"
-HEAD = "lm_head.weight"
-
 
 @dataclass(frozen=True)
 class ParameterSpec:
@@ -56,3 +53,7 @@ class ParameterSpec:
         """What is added to a few rows of this embedding or head."""
         size = (count, self.size[1])
         return replace(self, size=size, kind="embedding", attribute="lora_rows", start="zeros")
+
+
+def norm(module: str, size: int) -> ParameterSpec:
+    return ParameterSpec(module, (size,), "norms", start="ones")

@@ -1,36 +1,15 @@
 """A model's sizes, and the one table of parameters that follows from them."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from functools import lru_cache
 from typing import Self
 
 from pydantic import model_validator
 
-from treadle.architecture.parameters import ParameterSpec
+from treadle.architecture.block import BlockSpec
+from treadle.architecture.parameters import ParameterSpec, norm
+from treadle.architecture.rope import RopeScaling
 from treadle.sections.fields import Count, Positive, Section
-
-_QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-_GATED = ("mlp.up_proj", "mlp.gate_proj")
-
-
-class RopeScaling(Section):
-    """Llama 3's stretching of the slow rotary frequencies."""
-
-    factor: Positive = 8.0
-    """How much slower the slowest frequencies turn."""
-    low_freq_factor: Positive = 1.0
-    """Wavelengths above `original_context` / this are stretched in full."""
-    high_freq_factor: Positive = 4.0
-    """Wavelengths below `original_context` / this are left alone."""
-    original_context: Count = 8192
-    """The context length before stretching."""
-
-    @model_validator(mode="after")
-    def _ordered(self) -> Self:
-        if self.high_freq_factor <= self.low_freq_factor:
-            raise ValueError("high_freq_factor must exceed low_freq_factor")
-        return self
 
 
 class Shape(Section):
@@ -58,6 +37,9 @@ class Shape(Section):
             raise ValueError(f"head_dim ({self.head_dim}) must be even, for rotary positions")
         return self
 
+    def blocks(self) -> list[BlockSpec]:
+        return [BlockSpec(self, layer) for layer in range(self.layers)]
+
     def table(self) -> Mapping[str, ParameterSpec]:
         """Every parameter, under Hugging Face's names. A tied head has no entry."""
         return _table(self)
@@ -69,62 +51,39 @@ class Shape(Section):
         """Those of the blocks."""
         return [spec for spec in self.table().values() if spec.kind == "matrices"]
 
-    @property
-    def block_parameters(self) -> int:
-        return sum(spec.values for spec in _block(self))
+    def vocabulary_tables(self) -> list[ParameterSpec]:
+        """The embedding, and the head unless it is tied."""
+        return [spec for spec in _around(self) if spec.kind in ("embedding", "head")]
+
+    def head(self) -> ParameterSpec:
+        """As it is where it is not tied."""
+        return ParameterSpec("lm_head", (self.vocab_size, self.width), "head", split_dim=0)
 
     @property
     def parameters(self) -> int:
-        return sum(spec.values for spec in _around(self)) + self.layers * self.block_parameters
+        return sum(spec.values for spec in self.table().values())
 
     def flops_per_token(self, seq_len: int) -> int:
-        """Forward and backward, with attention counted over the whole square as PaLM does."""
-        multiplied = self.layers * self.block_parameters + self.vocab_size * self.width
-        return 6 * multiplied + 12 * self.layers * self.heads * self.head_dim * seq_len
+        """Forward and backward."""
+        return _flops_per_token(self, seq_len)
 
 
-def _norm(module: str, size: int) -> ParameterSpec:
-    return ParameterSpec(module, (size,), "norms", start="ones")
-
-
-def _block(shape: Shape) -> Iterator[ParameterSpec]:
-    def inward(module: str, rows: int, fused_with: tuple[str, ...]) -> ParameterSpec:
-        size = (rows, shape.width)
-        return ParameterSpec(module, size, "matrices", split_dim=0, fused_with=fused_with)
-
-    def outward(module: str, columns: int) -> ParameterSpec:
-        return ParameterSpec(module, (shape.width, columns), "matrices", split_dim=1)
-
-    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    for module, rows, is_rotated in zip(
-        _QKV, (queries, keys, keys), (True, True, False), strict=True
-    ):
-        weight = replace(inward(module, rows, _QKV), is_rotated=is_rotated)
-        yield weight
-        if shape.qkv_bias:
-            yield weight.bias()
-    yield replace(outward("self_attn.o_proj", queries), writes_residual="attention")
-    if shape.qk_norm:
-        yield _norm("self_attn.q_norm", shape.head_dim)
-        yield _norm("self_attn.k_norm", shape.head_dim)
-    yield inward("mlp.gate_proj", shape.ffn, _GATED)
-    yield inward("mlp.up_proj", shape.ffn, _GATED)
-    yield replace(outward("mlp.down_proj", shape.ffn), writes_residual="mlp")
-    yield _norm("input_layernorm", shape.width)
-    yield _norm("post_attention_layernorm", shape.width)
+@lru_cache(16)
+def _flops_per_token(shape: Shape, seq_len: int) -> int:
+    return 6 * shape.head().values + sum(b.flops_per_token(seq_len) for b in shape.blocks())
 
 
 def _around(shape: Shape) -> Iterator[ParameterSpec]:
     """The embedding, and then what follows the blocks."""
     size = (shape.vocab_size, shape.width)
     yield ParameterSpec("model.embed_tokens", size, "embedding", split_dim=0)
-    yield _norm("model.norm", shape.width)
+    yield norm("model.norm", shape.width)
     if not shape.tie_embeddings:
-        yield ParameterSpec("lm_head", size, "head", split_dim=0)
+        yield shape.head()
 
 
 @lru_cache(16)
 def _table(shape: Shape) -> dict[str, ParameterSpec]:
-    (embedding, *after), block = _around(shape), list(_block(shape))
-    blocks = (replace(spec, layer=layer) for layer in range(shape.layers) for spec in block)
+    embedding, *after = _around(shape)
+    blocks = (spec for block in shape.blocks() for spec in block.table())
     return {spec.name: spec for spec in (embedding, *blocks, *after)}

@@ -5,14 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from pydantic import TypeAdapter, ValidationError
-
 from treadle.architecture.shape import Shape
 from treadle.errors import InputError
 from treadle.hub import snapshot
 from treadle.recipe.model import MOST_LAYERS
 from treadle.recipe.validation import validate
-from treadle.sections.fields import Count
 
 if TYPE_CHECKING:
     from treadle.model.weights import Weights
@@ -66,30 +63,11 @@ class Place:
         return self.hub_id or str(self.folder)
 
 
-def whole_number(values: Mapping[str, Any], key: str, origin: str, default: int = 0) -> int:
-    """A positive setting, which is required unless it has a default."""
-    value = values.get(key)
-    if value is None and default:
-        return default
-    try:
-        return int(TypeAdapter(Count).validate_python(value))
-    except ValidationError:
-        found = "is missing" if value is None else f"is {str(value)[:40]}"
-        raise InputError(f"{origin}: {key} {found}. It must be a positive whole number.") from None
-
-
 def checked_shape(values: Mapping[str, Any], origin: str) -> Shape:
     shape = validate(Shape, values, folder=None, origin=origin)
     if shape.layers > MOST_LAYERS:
         raise InputError(f"{origin}: {shape.layers} layers are over the limit of {MOST_LAYERS}.")
     return shape
-
-
-def unsupported(origin: str, key: str, value: Any, supported: str) -> InputError:
-    return InputError(
-        f"{origin}: {key} is {str(value)[:60]}, which treadle does not implement. "
-        f"It reads only {supported}."
-    )
 
 
 def check_tensors(

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from treadle.architecture.parameters import EMBEDDING, HEAD
 from treadle.architecture.shape import Shape
 from treadle.model.weights import Region, Weights
 
@@ -34,7 +33,7 @@ class GrownWeights:
     _moments: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     def read(self, name: str, region: Region = ()) -> Tensor:
-        if name not in (EMBEDDING, HEAD):
+        if self.shape.table()[name].kind not in ("embedding", "head"):
             return self.weights.read(name, region)
         start, stop = (region[0].start, region[0].stop) if region else (0, self.rows)
         if name not in self._moments:
@@ -58,7 +57,7 @@ def untrained_rows(weights: Weights, shape: Shape, ids: Sequence[int]) -> list[i
     if not ids:
         return []
     chosen, is_untrained = torch.tensor(ids), torch.zeros(len(ids), dtype=torch.bool)
-    for name in shape.tensors().keys() & {EMBEDDING, HEAD}:
+    for name in (spec.name for spec in shape.vocabulary_tables()):
         mean, deviation = _moments(weights, name, shape.vocab_size)
         rows = torch.cat([weights.read(name, (slice(id_, id_ + 1),)) for id_ in ids]).float()
         nearest = torch.minimum(rows.norm(dim=1), (rows - mean).norm(dim=1))

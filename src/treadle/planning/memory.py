@@ -55,16 +55,14 @@ class MemoryEstimate:
         if recipe.parallel.cpu_offload and self.device_type != "cpu":
             share = 0
         gathered = 0.0
+        blocks = [block.parameters for block in shape.blocks()]
         if not recipe.gossip and (layout.readers > 1 or recipe.parallel.cpu_offload):
             frees = recipe.parallel.reshard_after_forward and layout.shard > 1
-            tables = shape.parameters - shape.layers * shape.block_parameters
-            blocks = min(shape.layers, 2) if frees else shape.layers
-            gathered = self._item_size * (tables + blocks * shape.block_parameters)
-            gathered += 4 * (
-                tables + 2 * shape.block_parameters
-            )  # Gradients before their reduction.
+            tables = shape.parameters - sum(blocks)
+            gathered = self._item_size * (tables + sum(sorted(blocks)[-2:] if frees else blocks))
+            gathered += 4 * (tables + 2 * max(blocks))  # Gradients before their reduction.
         elif self.precision == "bf16":
-            gathered = 2 * shape.layers * shape.block_parameters * self.packed_workers
+            gathered = 2 * sum(blocks) * self.packed_workers
         held = {
             "weights": int(share * weights + gathered / layout.tensor),
             "gradients": int(share * gradients),
@@ -77,22 +75,17 @@ class MemoryEstimate:
     def _for_activations(self, micro_batch_size: int) -> dict[str, int]:
         shape, item = self.recipe.model.shape(), self._item_size
         tokens = micro_batch_size * self.recipe.data.seq_len
-        heads = (shape.heads + shape.kv_heads) * shape.head_dim
-        # Per token, a block keeps each norm's input, normalised value and output; the queries,
-        # keys, values and attention output; and four vectors of the feed-forward layer.
-        block = 2 * (8 + item) * shape.width + item * (2 * heads + 4 * shape.ffn)
-        block += 8 * heads * shape.qk_norm
-        if self.device_type == "cpu" and expects_fusing(self.recipe, self.layout):
-            block = 8 * shape.width + item * (2 * heads + 2 * shape.ffn)  # It redoes the rest.
+        is_fused = self.device_type == "cpu" and expects_fusing(self.recipe, self.layout)
+        blocks = [block.activation_bytes(item, is_fused=is_fused) for block in shape.blocks()]
         every = self.recipe.train.recompute_every
-        recomputed = math.ceil(shape.layers / every) if every else 0
-        kept = (shape.layers - recomputed) * block + (recomputed + 4) * 4 * shape.width
+        recomputed = blocks[::every] if every else []
+        kept = sum(blocks) - sum(recomputed) + (len(recomputed) + 4) * 4 * shape.width
         head = shape.vocab_size // self.layout.tensor
         logits = min(tokens, chunk_rows(self.device_type, head, tokens)) * head * item
         if self.device_type != "cpu":
             logits += logits // item * 4  # Their exponentials in fp32.
         loss = logits + head * shape.width * (4 + 2 * item - 4 * (item == 4))
-        in_backward = tokens * block * (1.5 if recomputed else 0.5) / self.layout.tensor
+        in_backward = tokens * max(blocks) * (1.5 if recomputed else 0.5) / self.layout.tensor
         peak = tokens * kept / self.layout.tensor + max(loss, in_backward)
         if self.device_type == "cpu":
             peak *= _ARENA_OVERHEAD if expects_arena(self.recipe) else _HEAP_OVERHEAD
@@ -120,7 +113,7 @@ def stored_values(recipe: Recipe) -> tuple[int, int, int]:
         layers = matching_layers(shape, recipe.lora.filter, "lora.filter")
         factors = (factor for spec in layers for factor in spec.lora_factors(recipe.lora.rank))
         trained = in_matrices = sum(factor.values for factor in factors)
-        trained += len(recipe.lora.row_ids) * shape.width * (1 if shape.tie_embeddings else 2)
+        trained += len(recipe.lora.row_ids) * shape.width * len(shape.vocabulary_tables())
         weights += trained
     optimizer = 2 * trained
     optimizer -= in_matrices if recipe.optimizer.name == "muon" else 0

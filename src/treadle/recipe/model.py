@@ -6,7 +6,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from treadle.architecture.shape import RopeScaling, Shape
+from treadle.architecture.rope import RopeScaling
+from treadle.architecture.shape import Shape
 from treadle.sections.fields import Count, PathOrHubId, Positive, Section
 
 MOST_LAYERS = 4096

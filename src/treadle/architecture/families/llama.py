@@ -1,27 +1,52 @@
 """Llama 1 to 3, and all that share their layout."""
 
-from treadle.architecture.families.family import Family
+from typing import Any
 
-# For each module of the table, its name in llama.cpp and in Meta's checkpoints.
-_MODULES = {
-    "model.embed_tokens": ("token_embd", "tok_embeddings"),
-    "self_attn.q_proj": ("attn_q", "attention.wq"),
-    "self_attn.k_proj": ("attn_k", "attention.wk"),
-    "self_attn.v_proj": ("attn_v", "attention.wv"),
-    "self_attn.o_proj": ("attn_output", "attention.wo"),
-    "mlp.gate_proj": ("ffn_gate", "feed_forward.w1"),
-    "mlp.down_proj": ("ffn_down", "feed_forward.w2"),
-    "mlp.up_proj": ("ffn_up", "feed_forward.w3"),
-    "input_layernorm": ("attn_norm", "attention_norm"),
-    "post_attention_layernorm": ("ffn_norm", "ffn_norm"),
-    "model.norm": ("output_norm", "norm"),
-    "lm_head": ("output", "output"),
+from treadle.architecture.families.family import Family
+from treadle.architecture.families.gguf import Gguf
+from treadle.architecture.parameters import ParameterSpec
+from treadle.architecture.shape import Shape
+
+_META_MODULES = {
+    "model.embed_tokens": "tok_embeddings",
+    "self_attn.q_proj": "attention.wq",
+    "self_attn.k_proj": "attention.wk",
+    "self_attn.v_proj": "attention.wv",
+    "self_attn.o_proj": "attention.wo",
+    "mlp.gate_proj": "feed_forward.w1",
+    "mlp.down_proj": "feed_forward.w2",
+    "mlp.up_proj": "feed_forward.w3",
+    "input_layernorm": "attention_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "model.norm": "norm",
+    "lm_head": "output",
 }
-META_MODULES = {ours: meta for ours, (_, meta) in _MODULES.items()}
+
+
+def meta_name(spec: ParameterSpec) -> str:
+    """A parameter's name in Meta's checkpoints."""
+    block = "" if spec.layer is None else f"layers.{spec.layer}."
+    return f"{block}{_META_MODULES[spec.module]}.{spec.attribute}"
+
+
+def is_rotary_table(name: str) -> bool:
+    """Whether a stored tensor is RoPE's frequencies, which older files hold beside the weights."""
+    return name.endswith(("rotary_emb.inv_freq", "rope.freqs", "freqs_cis"))
+
+
+def _write(shape: Shape, _window: int | None) -> dict[str, Any]:
+    return {"attention_bias": shape.qkv_bias, "mlp_bias": False}
+
+
+def _gguf(_shape: Shape) -> Gguf:
+    return Gguf("llama", pairs_neighbours=True)
+
 
 LLAMA = Family(
     "llama",
     "LlamaForCausalLM",
-    config_defaults={"max_position_embeddings": 2048},
-    gguf_modules={ours: gguf for ours, (gguf, _) in _MODULES.items()},
+    defaults={"max_position_embeddings": 2048},
+    gguf=_gguf,
+    write=_write,
+    needs_whole_heads=True,
 )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from treadle.architecture.families import FAMILIES
+from treadle.architecture.families import gguf_of
 from treadle.architecture.shape import Shape
 from treadle.console import note
 from treadle.errors import InputError
@@ -15,28 +15,13 @@ from treadle.formats.gguf.blocks import MOST_LEVELS, block_size, stored_bytes
 FLOAT_MODEL_TYPES = (Type.F16, Type.BF16, Type.F32, Type.Q8_0, Type.Q5_0, Type.Q4_0)
 
 
-def architecture(shape: Shape) -> str:
-    """llama.cpp's `llama` takes biases, any head size and RoPE scaling. Its Qwens do not."""
-    if shape.qk_norm:
-        if shape.rope_scaling:
-            raise InputError(
-                "llama.cpp has no architecture with both qk_norm and Llama 3's rope_scaling. "
-                "Export this model with --format hf."
-            )
-        return "qwen3"
-    plain = shape.heads * shape.head_dim == shape.width and not shape.rope_scaling
-    return "qwen2" if shape.qkv_bias and plain else "llama"
-
-
 def gguf_name(shape: Shape, name: str) -> str:
-    spec = shape.table()[name]
-    block = "" if spec.layer is None else f"blk.{spec.layer}."
-    return f"{block}{FAMILIES[architecture(shape)].gguf_modules[spec.module]}.{spec.attribute}"
+    return gguf_of(shape).name(shape.table()[name])
 
 
 def reorder(shape: Shape, name: str, tensor: Tensor, *, back: bool = False) -> Tensor:
-    """The `llama` architecture rotates neighbouring rows together, and we pair a head's halves."""
-    if architecture(shape) != "llama" or not shape.table()[name].is_rotated:
+    """From our pairs of rotated rows to the architecture's, or back."""
+    if not (gguf_of(shape).pairs_neighbours and shape.table()[name].is_rotated):
         return tensor
     half = shape.head_dim // 2
     heads = tensor.reshape(-1, *((half, 2) if back else (2, half)), *tensor.shape[1:])

@@ -11,15 +11,11 @@ from gguf import GGMLQuantizationType as Type
 from gguf.quants import dequantize, quantize
 from torch import Tensor
 
+from treadle.architecture.families import gguf_of
 from treadle.architecture.shape import Shape
 from treadle.formats.find import StoredModel
 from treadle.formats.gguf.blocks import Bytes, block_size, pack_few_level, stored_bytes
-from treadle.formats.gguf.layout import (
-    GgufTypes,
-    architecture,
-    gguf_name,
-    reorder,
-)
+from treadle.formats.gguf.layout import GgufTypes, gguf_name, reorder
 from treadle.formats.gguf.tokenizer import add_tokenizer
 from treadle.formats.hugging_face.writer import narrowed
 from treadle.formats.ownership import BLANK_STAMP
@@ -40,7 +36,7 @@ _SAMPLING = {
 
 def write_gguf(path: Path, model: StoredModel, tokenizer: Tokenizer, layout: GgufTypes) -> None:
     shape = model.shape
-    with closing(GGUFWriter(path, architecture(shape))) as writer:
+    with closing(GGUFWriter(path, gguf_of(shape).architecture)) as writer:
         writer.add_string(EXPORT_KEY, BLANK_STAMP)
         _add_settings(writer, model, layout.main)
         add_tokenizer(writer, tokenizer, shape.vocab_size, model.stop_ids)

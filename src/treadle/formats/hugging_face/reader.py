@@ -1,17 +1,19 @@
 """Reading Hugging Face's safetensors files, one tensor or slice at a time."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError, safe_open
 
-from treadle.architecture.parameters import EMBEDDING, HEAD
+from treadle.architecture.families.family import Family
+from treadle.architecture.families.llama import is_rotary_table
 from treadle.architecture.shape import Shape
 from treadle.errors import InputError
 from treadle.files import read_json
 from treadle.formats.description import Place, check_tensors
-from treadle.formats.hugging_face.config import zero_tensors
+from treadle.formats.hugging_face.config import family_at
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -70,21 +72,26 @@ class HuggingFaceFiles:
     place: Place
     shape: Shape
 
+    @cached_property
+    def _family(self) -> Family:
+        return family_at(self.place)
+
     def fetch(self) -> list[Path]:
         return sorted({tensor.file for tensor in self._tensors().values()})
 
     def open(self) -> "Weights":
         tensors = self._tensors()
-        for name in zero_tensors(self.shape).keys() & tensors.keys():
+        for name in self._family.zero_tensors(self.shape).keys() & tensors.keys():
             if tensors[name].read().any():
                 raise InputError(
                     f"{self.place}: {name} is not zero, and treadle does not implement a bias on "
                     "the attention output."
                 )
-        two_copies = self.shape.tie_embeddings and HEAD in tensors
-        if two_copies and not tensors[HEAD].read().equal(tensors[EMBEDDING].read()):
+        embedding, head = self.shape.vocabulary_tables()[0].name, self.shape.head().name
+        two_copies = self.shape.tie_embeddings and head in tensors
+        if two_copies and not tensors[head].read().equal(tensors[embedding].read()):
             raise InputError(
-                f"{self.place} ties the head to the embedding, yet holds an {HEAD} that differs. "
+                f"{self.place} ties the head to the embedding, yet holds an {head} that differs. "
                 "If that is the trained head, set tie_word_embeddings to false in config.json."
             )
         return _SafetensorsWeights(tensors)
@@ -93,12 +100,13 @@ class HuggingFaceFiles:
         tensors: dict[str, StoredTensor] = {}
         for path in self._files():
             tensors |= list_tensors(path)
-        if self.shape.tie_embeddings and HEAD in tensors:
-            tensors.setdefault(EMBEDDING, tensors[HEAD])
+        embedding, head = self.shape.vocabulary_tables()[0].name, self.shape.head().name
+        if self.shape.tie_embeddings and head in tensors:
+            tensors.setdefault(embedding, tensors[head])
         expected = self.shape.tensors()
-        optional = {HEAD: expected[EMBEDDING]} | zero_tensors(self.shape)
+        optional = {head: expected[embedding]} | self._family.zero_tensors(self.shape)
         expected |= {name: size for name, size in optional.items() if name in tensors}
-        found = {n: t.size for n, t in tensors.items() if not n.endswith("rotary_emb.inv_freq")}
+        found = {n: t.size for n, t in tensors.items() if not is_rotary_table(n)}
         check_tensors(found, expected, self.place)
         return tensors
 

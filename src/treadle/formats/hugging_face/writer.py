@@ -10,17 +10,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from treadle.architecture.families import family_of
 from treadle.architecture.shape import Shape
 from treadle.errors import InputError
 from treadle.files import write_json
 from treadle.formats.description import Description
-from treadle.formats.hugging_face.config import (
-    CONFIG,
-    GENERATION_CONFIG,
-    family,
-    to_config,
-    zero_tensors,
-)
+from treadle.formats.hugging_face.config import CONFIG, GENERATION_CONFIG, to_config
 from treadle.formats.hugging_face.reader import INDEX_FILE, SINGLE_FILE
 from treadle.model.weights import Weights
 from treadle.text.tokenizer import Tokenizer
@@ -66,21 +61,22 @@ def write_model(
         base_type=base_type,
     )
     is_qwens = has_qwens_rules(tokenizer.backend)
-    kind = family(model, has_qwens_tokenizer=is_qwens)
-    zeros = {} if kind == "qwen2" else zero_tensors(shape)
+    base = model.settings.get("model_type")
+    family = family_of(shape, sliding_window, base, has_qwens_tokenizer=is_qwens)
+    zeros = family.zero_tensors(shape)
 
     def read(name: str) -> Tensor:
         return torch.zeros(zeros[name]) if name in zeros else weights.read(name)
 
     _write_weights(folder, shape.tensors() | zeros, read, DTYPES[dtype], shard_bytes)
     changes: dict[str, Any] = {}
-    if kind == "qwen2" and not is_qwens:
+    if family.imposes_tokenizer and not is_qwens:
         # Only beside an entry here, which it then ignores, does transformers 5 take our class.
         changes["auto_map"] = NO_CODE
     if context > model.settings.get("max_position_embeddings", context):
         changes["model_max_length"] = context
     replace(tokenizer, settings={**tokenizer.settings, **changes}).save(folder)
-    config = to_config(model, kind, str(DTYPES[dtype]).removeprefix("torch."))
+    config = to_config(model, family, str(DTYPES[dtype]).removeprefix("torch."))
     for file, values in zip(
         (CONFIG, GENERATION_CONFIG), _with_ids(config, model, tokenizer), strict=True
     ):

@@ -1,21 +1,15 @@
 """Meta's format: `params.json` beside one `consolidated` file for each model-parallel rank."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from treadle.architecture.families.config import Config
 from treadle.architecture.shape import Shape
 from treadle.errors import InputError
 from treadle.files import read_json
-from treadle.formats.description import (
-    Description,
-    Place,
-    checked_shape,
-    unsupported,
-    whole_number,
-)
+from treadle.formats.description import Description, Place, checked_shape
 from treadle.text.tokenizer import load_tokenizer
 
 if TYPE_CHECKING:
@@ -37,22 +31,22 @@ _ROPE_FACTORS = {(2048, 16): 32.0, (3072, 28): 32.0}
 
 def describe(place: Place) -> Description:
     origin = f"{place}/{PARAMS}"
-    params = read_json(place.folder / PARAMS)
+    params = Config(read_json(place.folder / PARAMS), origin)
     if isinstance(params.get("model"), dict):  # lingua stores its whole training configuration.
-        params = params["model"]
+        params = params.section("model")
     for key, value in params.items():
         if key not in _READ_KEYS | _TRAINING_KEYS and value not in (None, False, -1):
-            raise unsupported(origin, key, value, "the plain Llama and Mistral architectures")
-    width, layers, heads = (whole_number(params, k, origin) for k in ("dim", "n_layers", "n_heads"))
+            raise params.unsupported(key, "the plain Llama and Mistral architectures")
+    width, layers, heads = (params.count(k) for k in ("dim", "n_layers", "n_heads"))
     factor = params.get("rope_scale_factor", _ROPE_FACTORS.get((width, layers), 8.0))
     values = {
         "width": width,
         "layers": layers,
         "heads": heads,
-        "kv_heads": whole_number(params, "n_kv_heads", origin, heads),
-        "head_dim": whole_number(params, "head_dim", origin, width // heads),
-        "ffn": _ffn(params, width, origin),
-        "vocab_size": _vocab_size(params, place, origin),
+        "kv_heads": params.count("n_kv_heads", heads),
+        "head_dim": params.count("head_dim", width // heads),
+        "ffn": _ffn(params, width),
+        "vocab_size": _vocab_size(params, place),
         "tie_embeddings": params.get("weight_tying", params.get("tied_embeddings", False)),
         "norm_eps": params.get("norm_eps", 1e-5),
         "rope_theta": params.get("rope_theta", 10_000.0),
@@ -60,8 +54,8 @@ def describe(place: Place) -> Description:
     }
     shape = checked_shape(values, origin)
     slides = params.get("sliding_window")
-    window = whole_number(params, "sliding_window", origin) if slides else None
-    context = window or _context(params, shape, origin)
+    window = params.count("sliding_window") if slides else None
+    context = window or _context(params, shape)
     return Description(shape=shape, context=context, sliding_window=window)
 
 
@@ -73,31 +67,33 @@ def find_tokenizer(place: Place) -> Path | None:
     return next((path.absolute() for path in files if path.is_file()), None)
 
 
-def _ffn(params: Mapping[str, Any], width: int, origin: str) -> int:
+def _ffn(params: Config, width: int) -> int:
     multiplier = params.get("ffn_dim_multiplier") or 1
     if not isinstance(multiplier, int | float) or not 0 < multiplier < 1000:
-        raise InputError(f"{origin}: ffn_dim_multiplier must be a number between 0 and 1000.")
-    multiple = whole_number(params, "multiple_of", origin, 256)
+        raise InputError(
+            f"{params.origin}: ffn_dim_multiplier must be a number between 0 and 1000."
+        )
+    multiple = params.count("multiple_of", 256)
     unrounded = int(multiplier * (8 * width // 3))
-    return whole_number(params, "hidden_dim", origin, -(-unrounded // multiple) * multiple)
+    return params.count("hidden_dim", -(-unrounded // multiple) * multiple)
 
 
-def _vocab_size(params: Mapping[str, Any], place: Place, origin: str) -> int:
+def _vocab_size(params: Config, place: Place) -> int:
     if params.get("vocab_size", -1) != -1:
-        return whole_number(params, "vocab_size", origin)
+        return params.count("vocab_size")
     tokenizer = find_tokenizer(place)
     if tokenizer is None:
         raise InputError(
-            f"{origin} leaves vocab_size to the tokenizer. Put tokenizer.model beside it, or write "
-            "the size into the file."
+            f"{params.origin} leaves vocab_size to the tokenizer. Put tokenizer.model beside it, "
+            "or write the size into the file."
         )
     return load_tokenizer(tokenizer).vocab_size
 
 
-def _context(params: Mapping[str, Any], shape: Shape, origin: str) -> int:
+def _context(params: Config, shape: Shape) -> int:
     for key in ("max_seq_len", "max_seqlen", "max_position_embeddings"):
         if params.get(key):
-            return whole_number(params, key, origin)
+            return params.count(key)
     if shape.rope_scaling:
         return 131_072
     if shape.rope_theta > 10_000:

@@ -8,22 +8,20 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from treadle.architecture.families.llama import META_MODULES
-from treadle.architecture.parameters import HEAD, ParameterSpec
+from treadle.architecture.families.llama import is_rotary_table, meta_name
 from treadle.architecture.shape import Shape
 from treadle.errors import InputError
 from treadle.formats.description import Place, check_tensors
 from treadle.formats.hugging_face.reader import StoredTensor, list_tensors
 from treadle.model.weights import Region
 
-_ROTARY_TABLES = ("rope.freqs", "freqs_cis")
 _Part = Tensor | StoredTensor
 
 
 class MetaWeights:
     def __init__(self, files: Sequence[Path], shape: Shape, place: Place) -> None:
         self._shape = shape
-        self._sizes = {_meta_name(spec): spec.size for spec in shape.table().values()}
+        self._sizes = {meta_name(spec): spec.size for spec in shape.table().values()}
         self._ranks = [_open(path) for path in files]
         sizes = [{key: _size(part) for key, part in rank.items()} for rank in self._ranks]
         for path, other in zip(files, sizes, strict=True):
@@ -37,13 +35,12 @@ class MetaWeights:
             split = self._split_dimension(key, size)
             joined[key] = tuple(n * len(files) if d == split else n for d, n in enumerate(size))
         if shape.tie_embeddings:
-            untied = shape.model_copy(update={"tie_embeddings": False})
-            joined.pop(_meta_name(untied.table()[HEAD]), None)
+            joined.pop(meta_name(shape.head()), None)
         check_tensors(joined, self._sizes, place)
 
     def read(self, name: str, region: Region = ()) -> Tensor:
         spec = self._shape.table()[name]
-        key = _meta_name(spec)
+        key = meta_name(spec)
         stored = (rank[key] for rank in self._ranks)
         parts = [part if isinstance(part, Tensor) else part.read() for part in stored]
         split = self._split_dimension(key, _size(parts[0]))
@@ -60,18 +57,13 @@ class MetaWeights:
         return next((d for d, (length, whole) in enumerate(pairs) if length != whole), None)
 
 
-def _meta_name(spec: ParameterSpec) -> str:
-    block = "" if spec.layer is None else f"layers.{spec.layer}."
-    return f"{block}{META_MODULES[spec.module]}.{spec.attribute}"
-
-
 def _size(part: _Part) -> tuple[int, ...]:
     return tuple(part.shape) if isinstance(part, Tensor) else part.size
 
 
 def _open(path: Path) -> dict[str, _Part]:
     parts = list_tensors(path) if path.suffix == ".safetensors" else _load_weights_only(path)
-    return {key: part for key, part in parts.items() if not key.endswith(_ROTARY_TABLES)}
+    return {key: part for key, part in parts.items() if not is_rotary_table(key)}
 
 
 def _load_weights_only(path: Path) -> dict[str, Tensor]:
