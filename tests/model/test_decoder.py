@@ -55,7 +55,7 @@ def test_the_fused_loss_is_cross_entropy(monkeypatch, z_loss, rows):
     penalty = logits.logsumexp(1)[ids[0] >= 0].square().sum()
     torch.testing.assert_close(total[0], expected)
     torch.testing.assert_close(
-        torch.autograd.grad(total.sum(), (hidden, head)),
+        torch.autograd.grad(0.25 * total.sum(), (hidden, head)),
         torch.autograd.grad(0.25 * (expected + z_loss * penalty), (hidden, head)),
         atol=1e-4,
         rtol=1e-4,

@@ -1,7 +1,8 @@
 """What a source delivers, and what the model is fed."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,14 @@ class Row:
     """The token that follows each one, or IGNORED."""
     starts: Ids | None = None
     """Where documents begin after the first; attention does not cross these positions."""
+    arrays: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    """Further values for each position, which an objective reads."""
+    partners: tuple["Row", ...] = ()
+    """Rows that share its micro-batch, such as a rejected answer. The stream counts only this."""
+
+    @property
+    def group(self) -> tuple["Row", ...]:
+        return self, *self.partners
 
 
 class Source(Protocol):
@@ -44,3 +53,7 @@ class Batch:
     documents: Ids | None
     """Numbers that rise along each sequence; a token sees only those with its own number.
     None where plain causal attention gives the same result."""
+    rows: Sequence[Row] = ()
+    """In the order in which they lie."""
+    groups: Sequence[Sequence[int]] = ()
+    """Where rows have partners: for each group, its members' places in `rows`."""

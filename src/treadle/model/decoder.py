@@ -23,6 +23,11 @@ from treadle.model.layers import Embedding, Layer, Linear, RMSNorm
 from treadle.model.loss import FusedLoss, Targets
 from treadle.model.masks import Mask, dense_mask, positions_in_documents
 
+Auxiliary = dict[str, Tensor]
+"""[sequences, length, ...] values for an objective. A block may return them after its output."""
+Finish = Callable[[Tensor, Tensor, list[Auxiliary]], Tensor]
+"""Makes a loss of the final states, the head's matrix and the blocks' auxiliary outputs."""
+
 
 class Attention(nn.Module):
     def __init__(self, shape: Shape, layer: int) -> None:
@@ -86,11 +91,20 @@ class Trunk(nn.Module):
         self.norm = RMSNorm(shape.width, shape.norm_eps)
 
     def forward(
-        self, tokens: Tensor, rotation: Rotation, mask: Mask, cache: Cache | None
+        self,
+        tokens: Tensor,
+        rotation: Rotation,
+        mask: Mask,
+        cache: Cache | None,
+        auxiliary: list[Auxiliary] | None,
     ) -> Tensor:
         x = self.embed_tokens(tokens).float()
         for block in self.layers:
             x = block(x, rotation, mask, cache)
+            if isinstance(x, tuple):
+                x, of_block = x
+                if auxiliary is not None:
+                    auxiliary.append(of_block)
         output: Tensor = self.norm(x)
         return output
 
@@ -118,9 +132,16 @@ class Decoder(nn.Module):
     def device(self) -> torch.device:
         return self.model.norm.weight.device
 
-    def forward(self, tokens: Tensor, documents: Tensor | None, targets: Targets) -> Tensor:
-        """The summed cross-entropy, without ever holding all logits. See `FusedLoss`."""
-        return self.loss(self.hidden(tokens, documents), self._head(), targets)
+    def forward(self, tokens: Tensor, documents: Tensor | None, loss: Targets | Finish) -> Tensor:
+        """The summed cross-entropy of some targets (see `FusedLoss`), or a loss of one's own.
+
+        A sharded model has its head only within this call.
+        """
+        if isinstance(loss, Targets):
+            return self.loss(self.hidden(tokens, documents), self._head(), loss)
+        auxiliary: list[Auxiliary] = []
+        states = self.hidden(tokens, documents, auxiliary=auxiliary)
+        return loss(states, self._head(), auxiliary)
 
     def hidden(
         self,
@@ -128,6 +149,7 @@ class Decoder(nn.Module):
         documents: Tensor | None = None,
         cache: Cache | None = None,
         positions: Tensor | None = None,
+        auxiliary: list[Auxiliary] | None = None,
     ) -> Tensor:
         """The final states of [sequences, length] tokens.
 
@@ -146,7 +168,7 @@ class Decoder(nn.Module):
             positions = torch.arange(start, start + tokens.shape[1], device=tokens.device)[None]
         self._frequencies = self._frequencies.to(tokens.device)
         rotation = rotation_at(positions, self._frequencies)
-        states: Tensor = self.model(tokens, rotation, mask, cache)
+        states: Tensor = self.model(tokens, rotation, mask, cache, auxiliary)
         return states.to(self.dtype)
 
     def logits(self, hidden: Tensor) -> Tensor:

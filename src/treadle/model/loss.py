@@ -1,8 +1,8 @@
 """The head and the cross-entropy, fused so that only one chunk of logits exists at a time."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,11 @@ class Targets:
     counts: tuple[int, ...]
     """How many of them each worker has."""
     scales: tuple[float, ...]
-    """Each worker's gradient is that of its summed loss times this."""
+    """The gradient that each worker's sum is expected to get, and is applied before rounding."""
+    weights: Tensor | None = None
+    """A constant factor on each one's loss. Default: 1."""
+    is_whole_loss: bool = False
+    """A promise that one backward pass follows, with `scales` as the gradient."""
 
     @classmethod
     def of(cls, targets: NDArray[np.int64], scales: tuple[float, ...] = (1.0,)) -> "Targets":
@@ -38,6 +42,11 @@ class Targets:
         if len(positions) < len(ids):
             ids = ids[positions]
         return cls(torch.from_numpy(positions), torch.from_numpy(ids), counts, scales)
+
+    def select(self, values: Tensor) -> Tensor:
+        """Those of [sequences, length, ...] values that lie at the targets."""
+        flat = values.flatten(0, 1)
+        return flat.index_select(0, self.positions) if len(self.positions) < len(flat) else flat
 
 
 def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -80,16 +89,17 @@ class WholeVocabulary:
     """Tensor parallelism replaces this with one that knows the other ranks' parts."""
 
     first_id = 0
+    ranks = 1
 
     def combine(self, log_sum: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
         return log_sum, chosen
 
 
 class FusedLoss:
-    """Gives each worker's summed cross-entropy.
+    """Gives each worker's summed cross-entropy. Its gradient has that of the z-loss too.
 
     With gradients on, the backward pass of each chunk runs at once, while its logits exist.
-    `backward()` then hands on the gradients of the scaled loss and z-loss, times its own.
+    `backward()` then only scales those gradients.
     """
 
     def __init__(self) -> None:
@@ -97,7 +107,7 @@ class FusedLoss:
         self.matmul: Matmul = torch.mm
         self.head_gradient_matmul: Matmul = torch.mm
         self.adds_to_grad = False
-        """Whether the forward pass adds to a `grad` that the head already has, to save a copy."""
+        """Whether a whole loss adds to a `grad` that the head already has, to save a copy."""
         self.vocabulary = WholeVocabulary()
         self.exponentiate = _exponentiate_in_cache
         self.add = _add_in_cache
@@ -109,28 +119,33 @@ class FusedLoss:
         self.add = torch.compile(_add, dynamic=False)
 
     def __call__(self, hidden: Tensor, head: Tensor, targets: Targets) -> Tensor:
-        states = hidden.flatten(0, -2)
-        if len(targets.positions) < len(states):
-            states = states.index_select(0, targets.positions)
-        learns = torch.is_grad_enabled()
+        states, learns = targets.select(hidden), torch.is_grad_enabled()
         sums: Tensor = _Fused.apply(states, head, targets, self, learns)  # type: ignore[no-untyped-call]
         return sums
 
-    def of_worker(
-        self, states: Tensor, head: Tensor, ids: Tensor, gradients: "_Gradients | None"
-    ) -> Tensor:
-        total = states.new_zeros((), dtype=torch.float32)
-        head = head.to(states.dtype)
-        ids = ids - self.vocabulary.first_id
-        most_rows = chunk_rows(states.device.type, len(head), len(states))
-        for start in range(0, len(states), most_rows):
-            rows = slice(start, start + most_rows)
-            of_rows = gradients and replace(gradients, states=gradients.states[rows])
-            total += self._of_chunk(states[rows], head, ids[rows], of_rows)
-        return total
+    def log_probs(self, hidden: Tensor, head: Tensor, targets: Targets) -> Tensor:
+        """Each target's log-probability. A head that learns has its logits made twice."""
+        states, learns = targets.select(hidden), torch.is_grad_enabled()
+        values: Tensor = _LogProbs.apply(states, head, targets, self, learns)  # type: ignore[no-untyped-call]
+        return values
+
+    def by_chunk(
+        self, states: Tensor, head: Tensor, targets: Targets, gradients: "_Gradients | None"
+    ) -> Iterator[tuple[int, slice, Tensor]]:
+        """Each chunk's worker, its place among the targets, and their cross-entropies."""
+        by_worker = (len(targets.counts), *head.shape[-2:])
+        ids, end = targets.ids - self.vocabulary.first_id, 0
+        for worker, count in enumerate(targets.counts):
+            own_head = head.view(by_worker)[worker].to(states.dtype)
+            most_rows = chunk_rows(states.device.type, len(own_head), count)
+            first, end = end, end + count
+            for start in range(first, end, most_rows):
+                rows = slice(start, min(start + most_rows, end))
+                of_rows = gradients.of_chunk(worker, rows, by_worker) if gradients else None
+                yield worker, rows, self._of_chunk(states[rows], own_head, ids[rows], of_rows)
 
     def _of_chunk(
-        self, states: Tensor, head: Tensor, ids: Tensor, gradients: "_Gradients | None"
+        self, states: Tensor, head: Tensor, ids: Tensor, gradients: "_ChunkGradients | None"
     ) -> Tensor:
         logits = self.matmul(states, head.T)
         is_here = (ids >= 0) & (ids < len(head))
@@ -142,14 +157,16 @@ class FusedLoss:
         if gradients is not None:
             # The logits' gradient is factor * exponential - one-hot. Each row's factor is applied
             # to the narrow side of the products, which saves a pass over the logits.
-            factor = ((tops - log_sum).exp() * (1 + 2 * self.z_loss * log_sum)).clamp(min=1e-20)
+            factor = (tops - log_sum).exp() * (1 + 2 * gradients.z_loss * log_sum)
+            factor = factor.clamp(min=1e-20)
             at_target = (at_target - tops).exp() - is_here / factor
             logits[cells] = at_target.to(logits.dtype)
             factor = factor[:, None] * gradients.scale
-            torch.mul(self.matmul(logits, head), factor, out=gradients.states)
+            if gradients.states is not None:
+                torch.mul(self.matmul(logits, head), factor, out=gradients.states)
             if gradients.head is not None:
                 self.add_product(gradients.head, logits.T, (states * factor).to(states.dtype))
-        return (log_sum - chosen).sum()
+        return log_sum - chosen
 
     def _add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
         if self.head_gradient_matmul is torch.mm and left.dtype == total.dtype:
@@ -159,10 +176,32 @@ class FusedLoss:
 
 
 @dataclass(frozen=True)
-class _Gradients:
-    states: Tensor
+class _ChunkGradients:
+    states: Tensor | None
     head: Tensor | None
-    scale: float
+    scale: float | Tensor
+    """One for all rows, or [rows, 1]."""
+    z_loss: float
+
+
+@dataclass(frozen=True)
+class _Gradients:
+    """Where the states' gradient is written and the head's is added, and what scales them."""
+
+    states: Tensor | None
+    head: Tensor | None
+    scales: tuple[float, ...]
+    weights: Tensor | None = None
+    z_loss: float = 0.0
+
+    def of_chunk(self, worker: int, rows: slice, by_worker: tuple[int, ...]) -> _ChunkGradients:
+        scale = self.scales[worker]
+        return _ChunkGradients(
+            None if self.states is None else self.states[rows],
+            None if self.head is None else self.head.view(by_worker)[worker],
+            scale if self.weights is None else self.weights[rows, None] * scale,
+            self.z_loss,
+        )
 
 
 class _Fused(torch.autograd.Function):
@@ -170,34 +209,61 @@ class _Fused(torch.autograd.Function):
     def forward(
         ctx: Any, states: Tensor, head: Tensor, targets: Targets, loss: FusedLoss, learns: bool
     ) -> Tensor:
-        by_worker = (len(targets.counts), *head.shape[-2:])
-        heads = head.view(by_worker)
+        weights = targets.weights
+        if weights is not None and weights.requires_grad:
+            raise ValueError("weights are constants: detach them, or multiply `log_probs`")
         of_states = torch.empty_like(states, dtype=torch.float32) if learns else None
         head_learns = learns and ctx.needs_input_grad[1]
-        earlier = head.grad if head_learns and loss.adds_to_grad else None
+        earlier = head.grad if head_learns and loss.adds_to_grad and targets.is_whole_loss else None
         in_place = earlier is not None and earlier.dtype == torch.float32
         of_heads = earlier if in_place else None
         if head_learns and not in_place:
             of_heads = torch.zeros_like(head, dtype=torch.float32)
-        sums, start = [], 0
-        for worker, (count, scale) in enumerate(zip(targets.counts, targets.scales, strict=True)):
-            rows = slice(start, start + count)
-            start += count
-            of_head = None if of_heads is None else of_heads.view(by_worker)[worker]
-            gradients = None if of_states is None else _Gradients(of_states[rows], of_head, scale)
-            sums.append(loss.of_worker(states[rows], heads[worker], targets.ids[rows], gradients))
+        gradients = _Gradients(of_states, of_heads, targets.scales, weights, loss.z_loss)
+        sums = states.new_zeros(len(targets.counts), dtype=torch.float32)
+        for worker, rows, losses in loss.by_chunk(
+            states, head, targets, gradients if learns else None
+        ):
+            sums[worker].add_((losses if weights is None else losses * weights[rows]).sum())
         # No views, so that autograd adds to them in place.
-        ctx.gradients = (of_states, None if in_place else of_heads)
-        ctx.counts, ctx.is_added = targets.counts, in_place
-        return torch.stack(sums)
+        ctx.gradients, ctx.targets = (of_states, None if in_place else of_heads), targets
+        return sums
 
     @staticmethod
     def backward(ctx: Any, of_sums: Tensor) -> tuple[Tensor | None, ...]:
-        (of_states, of_heads), ctx.gradients = ctx.gradients, None
-        if ctx.is_added and (of_sums != 1).any():  # Only on a CPU, where looking costs nothing.
-            raise RuntimeError("fused kernels cannot scale the loss: set train.kernels=plain")
-        for of_worker, factor in zip(of_states.split(ctx.counts), of_sums, strict=True):
+        (of_states, of_heads), ctx.gradients, targets = ctx.gradients, None, ctx.targets
+        if targets.is_whole_loss:
+            return of_states, of_heads, None, None, None
+        for worker, of_worker in enumerate(of_states.split(targets.counts)):
+            factor = of_sums[worker] / targets.scales[worker]
             of_worker.mul_(factor)
-        if of_heads is not None:
-            of_heads.view(len(of_sums), -1).mul_(of_sums[:, None])
+            if of_heads is not None:
+                of_heads.view(len(of_sums), -1)[worker].mul_(factor)
         return of_states, of_heads, None, None, None
+
+
+class _LogProbs(torch.autograd.Function):
+    """A state's gradient is known but for a factor. The head's must wait for all the factors."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, states: Tensor, head: Tensor, targets: Targets, loss: FusedLoss, learns: bool
+    ) -> Tensor:
+        of_states = torch.empty_like(states, dtype=torch.float32) if learns else None
+        gradients = _Gradients(of_states, None, (-1.0,) * len(targets.counts)) if learns else None
+        values = states.new_empty(len(states), dtype=torch.float32)
+        for _, rows, losses in loss.by_chunk(states, head, targets, gradients):
+            values[rows] = -losses
+        ctx.save_for_backward(states, head, of_states)
+        ctx.targets, ctx.loss = targets, loss
+        return values
+
+    @staticmethod
+    def backward(ctx: Any, of_values: Tensor) -> tuple[Tensor | None, ...]:
+        (states, head, of_states), targets, of_head = ctx.saved_tensors, ctx.targets, None
+        if ctx.needs_input_grad[1]:
+            of_head = torch.zeros_like(head, dtype=torch.float32)
+            gradients = _Gradients(None, of_head, (-1.0,) * len(targets.counts), of_values)
+            for _ in ctx.loss.by_chunk(states, head, targets, gradients):
+                pass
+        return of_states * of_values[:, None], of_head, None, None, None

@@ -116,6 +116,7 @@ class _SplitEmbedding(Embedding):
 class _SplitVocabulary(WholeVocabulary):
     def __init__(self, vocab_size: int, group: dist.ProcessGroup) -> None:
         self.first_id = group.rank() * vocab_size // group.size()
+        self.ranks = group.size()
         self._group = group
 
     def combine(self, log_sum: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:

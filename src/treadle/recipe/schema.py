@@ -13,6 +13,7 @@ from treadle.recipe.features import Float8, Gossip, Lora, Parallel, Quantize
 from treadle.recipe.housekeeping import Checkpoint, Eval, Logging
 from treadle.recipe.migration import migrated
 from treadle.recipe.model import Model
+from treadle.recipe.objective import Objective
 from treadle.recipe.overrides import Overrides, apply_overrides, flatten
 from treadle.recipe.training import Optimizer, Schedule, Train
 from treadle.recipe.validation import dotted_keys, validate
@@ -58,6 +59,7 @@ class Recipe(Section):
     """Texts that each become one token, in the data and in the chat template. The embedding grows
     to hold them."""
     data: Data
+    objective: Objective = Field(default_factory=Objective)
     train: Train = Field(default_factory=Train)
     optimizer: Annotated[Optimizer, Role.NOT_COMPILED] = Field(default_factory=Optimizer)
     schedule: Annotated[Schedule, Role.TIMELINE, Role.NOT_COMPILED] = Field(

@@ -17,6 +17,8 @@ from treadle.recipe.schema import Recipe
 from treadle.recipe.training import Train
 from treadle.training.choices import HardwarePlan
 from treadle.training.feed import DataParallelRanks
+from treadle.training.objectives.base import Context
+from treadle.training.objectives.choice import build_objective
 from treadle.training.worker import Worker
 from treadle.transforms.float8 import Float8Products
 from treadle.transforms.levels import FewLevels
@@ -44,7 +46,8 @@ def build_worker(recipe: Recipe, choices: HardwarePlan, world: World) -> Worker:
         Optimizer([p for p in parts if p.worker == worker], recipe.optimizer, choices.dtype, group)
         for worker in sorted({part.worker for part in parts})
     ]
-    return Worker(model, parts, optimizers, actions, readers, world)
+    objective = build_objective(Context(recipe, model, world, readers))
+    return Worker(model, parts, optimizers, objective, [*actions, objective], readers, world)
 
 
 def _place_together(

@@ -1,8 +1,8 @@
 """From rows to the tensors of a forward pass, read ahead on a thread of their own."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Self
 
@@ -14,10 +14,15 @@ from treadle.data.batches import lay_out
 from treadle.data.order.stream import Stream
 from treadle.data.rows import IGNORED, Batch, Ids, Row
 from treadle.model.loss import Targets
-from treadle.parallel.world import World
+from treadle.training.objectives.means import Means
 
 _STEPS_AHEAD = 2
 _NOTHING = Batch(np.zeros((1, 16), np.int64), np.full((1, 16), IGNORED, np.int64), None)
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    is_cuda = device.type == "cuda"  # Only a copy from pinned memory leaves the host free.
+    return (tensor.pin_memory() if is_cuda else tensor).to(device, non_blocking=is_cuda)
 
 
 @dataclass(frozen=True)
@@ -27,16 +32,22 @@ class MicroBatch:
     tokens: Tensor
     documents: Tensor | None
     targets: Targets
+    rows: Sequence[Row] = ()
+    """In the order of their targets."""
+    groups: Sequence[Sequence[int]] = ()
+    """Where rows have partners: for each group, its members' places in `rows`."""
+    given: Mapping[str, Tensor] = field(default_factory=dict)
+    """What an objective has prepared for its loss."""
 
-    def to(self, device: torch.device, scales: tuple[float, ...]) -> Self:
-        def move(tensor: Tensor) -> Tensor:
-            is_cuda = device.type == "cuda"  # Only a copy from pinned memory leaves the host free.
-            return (tensor.pin_memory() if is_cuda else tensor).to(device, non_blocking=is_cuda)
-
+    def to(self, device: torch.device) -> Self:
         old = self.targets
-        targets = Targets(move(old.positions), move(old.ids), old.counts, scales)
-        documents = None if self.documents is None else move(self.documents)
-        return replace(self, tokens=move(self.tokens), documents=documents, targets=targets)
+        positions, ids = to_device(old.positions, device), to_device(old.ids, device)
+        return replace(
+            self,
+            tokens=to_device(self.tokens, device),
+            documents=None if self.documents is None else to_device(self.documents, device),
+            targets=replace(old, positions=positions, ids=ids),
+        )
 
 
 @dataclass(frozen=True)
@@ -61,7 +72,7 @@ class Packing:
     def _join(self, batches: Sequence[Batch]) -> MicroBatch:
         sequences, length = np.max([batch.tokens.shape for batch in batches], axis=0).tolist()
         if self.fixed_size:
-            sequences, length = self.sequences, max(length, self.seq_len)
+            sequences, length = max(sequences, self.sequences), max(length, self.seq_len)
         length += -length % self.length_multiple
 
         def stacked(arrays: Sequence[Ids | None], fill: int) -> Ids:
@@ -79,7 +90,33 @@ class Packing:
             documents = torch.from_numpy(stacked([batch.documents for batch in batches], length))
         tokens = torch.from_numpy(stacked([batch.tokens for batch in batches], 0))
         targets = stacked([batch.targets for batch in batches], IGNORED)
-        return MicroBatch(tokens, documents, Targets.of(targets, (1.0,) * len(batches)))
+        rows: list[Row] = []
+        groups: list[list[int]] = []
+        for batch in batches:
+            groups += [[len(rows) + place for place in group] for group in batch.groups]
+            rows += batch.rows
+        scales = (1.0,) * len(batches)
+        return MicroBatch(tokens, documents, Targets.of(targets, scales), rows, groups)
+
+
+@dataclass(frozen=True)
+class StepRows:
+    """What this rank read for one step."""
+
+    step: int
+    rows: Sequence[Sequence[Row]]
+    """For each local worker."""
+    packing: Packing
+    passes: list[MicroBatch]
+    tokens: int
+
+    @classmethod
+    def of(cls, step: int, rows: Sequence[Sequence[Row]], packing: Packing) -> Self:
+        tokens = sum(len(member.tokens) for own in rows for row in own for member in row.group)
+        return cls(step, rows, packing, packing.passes(rows), tokens)
+
+    def with_rows(self, rows: Sequence[Sequence[Row]]) -> Self:
+        return self.of(self.step, rows, self.packing)
 
 
 @dataclass(frozen=True)
@@ -91,6 +128,7 @@ class StepBatch:
     """For each local worker, what turns a summed loss into the mean that it minimises."""
     tokens: int
     """Over all ranks."""
+    means: Means = field(default_factory=Means)
 
 
 @dataclass(frozen=True)
@@ -111,38 +149,23 @@ class Feed:
         batch_size: int,
         readers: DataParallelRanks,
         packing: Packing,
-        world: World,
     ) -> None:
         self._stream, self._row_offset, self._batch_size = stream, row_offset, batch_size
-        self._readers, self._packing, self._world = readers, packing, world
+        self._readers, self._packing = readers, packing
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="feed")
-        self._ahead: dict[int, Future[tuple[list[MicroBatch], int]]] = {}
+        self._ahead: dict[int, Future[StepRows]] = {}
 
-    def take(self, step: int) -> StepBatch:
+    def take(self, step: int) -> StepRows:
         for coming in range(step, step + 1 + _STEPS_AHEAD):
             if coming not in self._ahead:
                 self._ahead[coming] = self._thread.submit(self._read, coming)
-        passes, tokens = self._ahead.pop(step).result()
-        workers = len(self._readers.mine)
-        counts = [sum(each.targets.counts[slot] for each in passes) for slot in range(workers)]
-        by_rank = self._world.gather_counts([len(passes), tokens, sum(counts)])
-        # The ranks of one tensor-parallel group read the same rows.
-        by_reader = np.array(by_rank)[:: self._world.size * workers // self._readers.count]
-        _, all_tokens, all_targets = by_reader.sum(axis=0).tolist()
-        if self._readers.are_independent:
-            scales = tuple(1 / max(1, count) for count in counts)
-        else:
-            scales = (self._readers.count / max(1, all_targets),)  # FSDP2 averages over readers.
-        missing = int(by_reader[:, 0].max()) - len(passes)
-        return StepBatch(
-            passes + [self._packing.idle_pass(workers) for _ in range(missing)], scales, all_tokens
-        )
+        return self._ahead.pop(step).result()
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
-    def _read(self, step: int) -> tuple[list[MicroBatch], int]:
+    def _read(self, step: int) -> StepRows:
         first = self._row_offset + (step - 1) * self._batch_size
         numbers = range(first, first + self._batch_size)
         rows = [self._stream.rows(numbers[i :: self._readers.count]) for i in self._readers.mine]
-        return self._packing.passes(rows), sum(len(row.tokens) for own in rows for row in own)
+        return StepRows.of(step, rows, self._packing)

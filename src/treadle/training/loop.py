@@ -21,7 +21,7 @@ def run_steps(
     """Advance `state` to the timeline's end, or until `should_stop`, on which all ranks agree."""
     for step in range(state.step + 1, timeline.steps + 1):
         started = perf_counter()
-        work = feed.take(step)
+        work = worker.objective.plan_step(feed.take(step))
         data_seconds = perf_counter() - started
         controls = timeline.at(step)
 

@@ -121,7 +121,6 @@ class Trainer:
                 recipe.train.batch_size,
                 worker.readers,
                 self._packing,
-                world,
             )
             opened.callback(saver.close)
             opened.callback(feed.close)

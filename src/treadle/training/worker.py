@@ -18,6 +18,7 @@ from treadle.parallel.sharding import set_last_micro_batch
 from treadle.parallel.slices import ParameterSlice
 from treadle.parallel.world import World
 from treadle.training.feed import DataParallelRanks, StepBatch
+from treadle.training.objectives.base import Objective
 
 
 @dataclass
@@ -26,7 +27,9 @@ class Worker:
     parts: list[ParameterSlice]
     optimizers: list[Optimizer]
     """One for each packed worker."""
+    objective: Objective
     actions: list[StepAction]
+    """The objective is one of them."""
     readers: DataParallelRanks
     world: World
     _last_work: StepBatch | None = field(default=None, init=False)
@@ -37,15 +40,11 @@ class Worker:
         losses = []
         for number, inputs in enumerate(work.passes, 1):
             set_last_micro_batch(self.model, number == len(work.passes))
-            inputs = inputs.to(self.world.device, work.scales)
-            sums = self.model(inputs.tokens, inputs.documents, inputs.targets)
-            sums.sum().backward()
+            sums = self.objective.training_pass(inputs, work)
+            _scaled(sums, work.scales).sum().backward()
             losses.append(sums.detach())
             self.world.ticks += 1
-        totals = torch.stack(losses).sum(dim=0)
-        return torch.stack(
-            [total * scale for total, scale in zip(totals, work.scales, strict=True)]
-        )
+        return _scaled(torch.stack(losses).sum(dim=0), work.scales)
 
     def update(self, controls: StepSettings, losses: Tensor) -> tuple[Tensor, Tensor]:
         """Return the loss and the gradient norm: the batch's, or the mean of all workers'."""
@@ -86,6 +85,10 @@ class Worker:
             yield
         finally:
             self.model.zero_grad()
+
+
+def _scaled(sums: Tensor, scales: tuple[float, ...]) -> Tensor:
+    return torch.stack([total * scale for total, scale in zip(sums, scales, strict=True)])
 
 
 @contextmanager

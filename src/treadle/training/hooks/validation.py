@@ -19,6 +19,7 @@ from treadle.planning.preflight import ResolvedRun
 from treadle.training.choices import HardwarePlan
 from treadle.training.feed import Packing
 from treadle.training.hooks.base import Hook, StepReport
+from treadle.training.objectives.means import Means
 from treadle.training.worker import Worker, eagerly
 
 _ROWS_AT_ONCE = 1024
@@ -27,7 +28,8 @@ _ROWS_AT_ONCE = 1024
 @dataclass(frozen=True)
 class HeldOutLoss:
     loss: float
-    bits_per_byte: float
+    bits_per_byte: float | None
+    """None where the loss is no cross-entropy."""
     by_source: dict[str, float]
     of_model: dict[str, float]
     """What was learned about the model on the way."""
@@ -36,7 +38,7 @@ class HeldOutLoss:
         named = self.by_source if len(self.by_source) > 1 else {}
         return {
             "val_loss": self.loss,
-            "val_bits_per_byte": self.bits_per_byte,
+            **({} if self.bits_per_byte is None else {"val_bits_per_byte": self.bits_per_byte}),
             **{f"val_loss/{name}": loss for name, loss in named.items()},
             **self.of_model,
         }
@@ -79,18 +81,21 @@ class Validator(Hook):
 
     def measure(self, sources: Mapping[str, Source], max_rows: int | None = None) -> HeldOutLoss:
         model, of_model = self._model()
-        totals = {}
+        totals, means = {}, Means()
         with torch.no_grad(), eagerly(model):
             for name, rows in groupby(
                 sorted(validation_rows(sources, max_rows)), lambda row: row[0]
             ):
-                totals[name] = self._sum(model, sources[name], [index for _, index in rows])
+                totals[name] = self._sum(model, sources[name], [i for _, i in rows], means)
         release_gathered(model)
         by_reader = self._worker.world.gather(totals)[:: self._choices.layout.tensor]
         totals = {name: np.sum([each[name] for each in by_reader], axis=0) for name in totals}
         nats, tokens, size = np.sum(list(totals.values()), axis=0).tolist()
         by_source = {name: float(total[0] / max(1, total[1])) for name, total in totals.items()}
-        bits_per_byte = nats / math.log(2) / max(1, size)
+        bits_per_byte = None
+        if self._worker.objective.validates_cross_entropy:
+            bits_per_byte = nats / math.log(2) / max(1, size)
+        of_model |= {f"val_{k}": v for k, v in means.over_ranks(self._worker.world).items()}
         return HeldOutLoss(nats / max(1, tokens), bits_per_byte, by_source, of_model)
 
     def _model(self) -> tuple[Decoder, dict[str, float]]:
@@ -104,8 +109,8 @@ class Validator(Hook):
         mean.to_empty(device=self._worker.world.device)
         return mean, {"worker_distance": exchange.average_into(mean)}
 
-    def _sum(self, model: Decoder, source: Source, indices: list[int]) -> np.ndarray:
-        """This rank's nats, target tokens and their bytes."""
+    def _sum(self, model: Decoder, source: Source, indices: list[int], means: Means) -> np.ndarray:
+        """This rank's summed loss, its count, and the bytes of the target tokens."""
         world, layout = self._worker.world, self._choices.layout
         total = np.zeros(3)
         for start in range(0, len(indices), _ROWS_AT_ONCE * layout.readers):
@@ -115,10 +120,9 @@ class Validator(Hook):
             most = max(count for (count,) in world.gather_counts([len(passes)]))
             losses = []
             for inputs in passes + [self._packing.idle_pass()] * (most - len(passes)):
-                ids = inputs.targets.ids.numpy()
-                total[1:] += len(ids), self._token_bytes[ids].sum()
-                inputs = inputs.to(world.device, (1.0,))
-                losses.append(model(inputs.tokens, inputs.documents, inputs.targets))
+                loss, count = self._worker.objective.held_out_pass(model, inputs, means)
+                total[1:] += count, self._token_bytes[inputs.targets.ids.numpy()].sum()
+                losses.append(loss)
                 world.ticks += 1
             total[0] += torch.cat(losses).cpu().double().sum().item()
         return total

@@ -1,0 +1,117 @@
+"""The seam that says what is minimised."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treadle.model.decoder import Auxiliary, Decoder
+from treadle.model.steps import StepAction
+from treadle.parallel.world import World
+from treadle.recipe.schema import Recipe
+from treadle.training.feed import DataParallelRanks, MicroBatch, StepBatch, StepRows
+from treadle.training.objectives.means import Means
+from treadle.training.objectives.output import Output
+
+
+@dataclass(frozen=True)
+class Context:
+    recipe: Recipe
+    """With every default resolved."""
+    model: Decoder
+    world: World
+    readers: DataParallelRanks
+
+
+class Objective(StepAction):
+    """The cross-entropy of the next token. Other objectives override what they need of it.
+
+    A step minimises the sum of `loss` over all its micro-batches and ranks, divided by the sum of
+    `count`. So a loss that is a sum over tokens, rows or groups does not depend on either.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.settings = context.recipe.objective
+        self._means = Means()
+
+    def loss(self, output: Output) -> Tensor:
+        """One micro-batch's sum, as `output.sum` gives it. A micro-batch may have no targets."""
+        return output.cross_entropy()
+
+    def count(self, batch: MicroBatch) -> Sequence[int]:
+        """What one micro-batch adds to the normaliser, for each packed worker."""
+        return batch.targets.counts
+
+    def prepare(self, model: Decoder, batch: MicroBatch) -> MicroBatch:
+        """Add constants to `batch.given`, such as another model's scores. Gradients are off."""
+        return batch
+
+    def held_out(self, output: Output) -> tuple[Tensor, int]:
+        """A sum and a count for `val_loss`. It ignores added terms, so that runs compare."""
+        return output.cross_entropy(), len(output.batch.targets.ids)
+
+    @property
+    def validates_cross_entropy(self) -> bool:
+        return type(self).held_out is Objective.held_out
+
+    def plan_step(self, read: StepRows) -> StepBatch:
+        """Agree with the other ranks on the step's normaliser, and on its number of passes.
+
+        An objective that makes its own rows hands them on: `super().plan_step(read.with_rows(…))`.
+        """
+        world, readers = self.context.world, self.context.readers
+        passes, workers = read.passes, len(readers.mine)
+        counts = [sum(self.count(each)[slot] for each in passes) for slot in range(workers)]
+        by_rank = world.gather_counts([len(passes), read.tokens, sum(counts)])
+        # The ranks of one tensor-parallel group read the same rows.
+        by_reader = np.array(by_rank)[:: world.size * workers // readers.count]
+        _, all_tokens, all_counts = by_reader.sum(axis=0).tolist()
+        if readers.are_independent:
+            scales = tuple(1 / max(1, count) for count in counts)
+        else:
+            scales = (readers.count / max(1, all_counts),)  # FSDP2 averages over readers.
+        missing = int(by_reader[:, 0].max()) - len(passes)
+        idle = [read.packing.idle_pass(workers) for _ in range(missing)]
+        work = StepBatch(passes + idle, scales, all_tokens)
+        self._means = work.means
+        return work
+
+    def metrics(self, step: int) -> dict[str, float]:
+        return self._means.over_ranks(self.context.world)
+
+    def training_pass(self, batch: MicroBatch, work: StepBatch) -> Tensor:
+        """`loss` of one of the step's micro-batches."""
+        is_whole_loss = type(self).loss is Objective.loss
+        targets = replace(batch.targets, scales=work.scales, is_whole_loss=is_whole_loss)
+        model = self.context.model
+        batch = self._prepared(model, replace(batch, targets=targets))
+        return forward(model, batch, self.loss, work.means).reshape(len(work.scales))
+
+    def held_out_pass(self, model: Decoder, batch: MicroBatch, means: Means) -> tuple[Tensor, int]:
+        counts = []
+
+        def measure(output: Output) -> Tensor:
+            total, count = self.held_out(output)
+            counts.append(count)
+            return total.reshape(1)
+
+        return forward(model, self._prepared(model, batch), measure, means), counts[0]
+
+    @torch.no_grad()
+    def _prepared(self, model: Decoder, batch: MicroBatch) -> MicroBatch:
+        return self.prepare(model, batch.to(self.context.world.device))
+
+
+def forward(
+    model: Decoder, batch: MicroBatch, read: Callable[[Output], Tensor], means: Means | None = None
+) -> Tensor:
+    """What `read` makes of the model's output, while a sharded model's head is gathered."""
+
+    def finish(states: Tensor, head: Tensor, of_blocks: list[Auxiliary]) -> Tensor:
+        return read(Output(model, batch, means or Means(), states, head, of_blocks))
+
+    result: Tensor = model(batch.tokens, batch.documents, finish)
+    return result
