@@ -14,8 +14,10 @@ def host_memory_bytes(root: Path = Path("/")) -> int:
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controller, name = line.split(":", 2)
+            if controller not in _LIMIT_FILES:
+                continue
             group = Path(name.lstrip("/"))
-            for level in (group, *group.parents) if controller in _LIMIT_FILES else ():
+            for level in (group, *group.parents):
                 file = root / "sys/fs/cgroup" / controller / level / _LIMIT_FILES[controller]
                 with suppress(OSError, ValueError):  # No limit reads "max".
                     limits.append(int(file.read_text()))

@@ -164,8 +164,10 @@ class RunFolder:
 
     def read_metrics(self) -> list[dict[str, Any]]:
         """The lines of `metrics.jsonl`, less any that a crash cut short."""
+        if not self.metrics.exists():
+            return []
         records = []
-        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else ():
+        for line in self.metrics.read_bytes().splitlines():
             with suppress(ValueError):
                 records.append(json.loads(line))
         return [record for record in records if isinstance(record, dict) and "step" in record]

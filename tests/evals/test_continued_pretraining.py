@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from support.domains import write_examples
+from support.corpora import write_domains
 from support.paths import ROOT
 from treadle.run_folder import RunFolder
 
@@ -20,7 +20,7 @@ def block(language, holding):
 @pytest.mark.timeout(3600)
 def test_smollm2_learns_german_and_keeps_its_english(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    write_examples(tmp_path / "corpus")
+    write_domains(tmp_path / "corpus")
     subprocess.run(["sh", "-ec", block("sh", "mkdir held-out")], check=True)
     (tmp_path / "german.yaml").write_text(block("yaml", "german.jsonl"))
     tasks = ["--task=loss=held-out/german.jsonl", "--task=loss=held-out/english.jsonl", "--json"]

@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from support.domains import write_examples, write_jsonl
+from support.corpora import write_domains, write_jsonl
 from support.encoders import TOPICS, write_encoder
 from treadle.mixture.clustering import cluster, shards
 from treadle.mixture.clustering.description import telling_words
@@ -129,7 +129,7 @@ def test_words_of_a_script_without_spaces():
 
 @pytest.mark.acceptance
 def test_six_real_domains_are_recovered(cli, tmp_path):
-    pile = write_examples(tmp_path) / "pile.jsonl"
+    pile = write_domains(tmp_path) / "pile.jsonl"
     result = cli("mix", "cluster", pile, "--clusters", 6, "--out", tmp_path / "out", "--json").json
     purity = sum(max(c.values()) for c in members(tmp_path / "out", "domain")) / result["documents"]
     print(f"purity: {purity:.3f}")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from support.awkward import FOLDER
-from support.domains import write_jsonl
+from support.corpora import write_jsonl
 from support.encoders import TOPICS, write_encoder
 from treadle.run_folder import RunFolder
 

@@ -9,7 +9,7 @@ import pytest
 
 from support.awkward import FOLDER, assert_stays_text
 from support.campaigns import tiny_campaign
-from support.domains import write_examples, write_jsonl
+from support.corpora import write_domains, write_jsonl
 from support.megatron import indexed_dataset
 from support.searches import ALPHABETS, documents, write_search
 from treadle.campaign.trials.runner import Runner
@@ -205,7 +205,7 @@ def test_from_a_base_model_with_a_benchmark(cli, tmp_path, request, place):
 @pytest.mark.acceptance
 @pytest.mark.timeout(1800)
 def test_six_real_domains_and_a_target_that_blends_two(cli, tmp_path):
-    file = write_examples(tmp_path) / "search.yaml"
+    file = write_domains(tmp_path) / "search.yaml"
     result = cli("mix", "search", file, "--out", tmp_path / "out", "--jobs", 2, "--json").json
     print(result["verdict"])
     assert [one["outcome"] for one in result["verdict"]["against"].values()] == ["better"] * 2

@@ -2,9 +2,12 @@
 
 import json
 import random
+import subprocess
+import sys
 
 import numpy as np
 
+from support.paths import ROOT
 from treadle.data.corpus import open_corpus
 from treadle.data.rows import IGNORED
 from treadle.recipe.schema import Recipe
@@ -15,9 +18,17 @@ EOS = "<|endoftext|>"
 _WORDS = ["loom", "warp", "weft", "it's", "café", "織機", "1234", "(shed)", "reed,", "heddle."]
 
 
+def write_domains(folder):
+    """Real text from Debian's packages, as the walk-throughs have it."""
+    subprocess.run([sys.executable, ROOT / "examples/domains.py", folder], check=True)
+    return folder
+
+
 def write_jsonl(path, texts):
+    """Each is a text, or a whole record."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    records = (text if isinstance(text, dict) else {"text": text} for text in texts)
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path
 
 

@@ -3,7 +3,7 @@
 import json
 import random
 
-from support.domains import write_jsonl
+from support.corpora import write_jsonl
 from treadle.recipe.overrides import apply_overrides
 
 ALPHABETS = {"low": "abcd", "v1.<script>": "WXYZ", "=SUM(A1)": "0123", "$(id)": "+-*/"}

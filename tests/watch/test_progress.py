@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from support.evals import run_info
-from treadle.training.hooks.progress import Progress
+from treadle.training.hooks.progress import ProgressSink
 
 
 def record(step, **more):
@@ -14,7 +14,7 @@ def record(step, **more):
 
 def test_plain_lines_give_loss_speed_and_time_left(tmp_path, capsys):
     clock = itertools.count(0, 20).__next__
-    progress = Progress(run_info(tmp_path, ["train.steps=100"]), clock)
+    progress = ProgressSink(run_info(tmp_path, ["train.steps=100"]), clock)
     progress.write(record(10))
     progress.write(record(20, mfu=0.4, val_loss=3.0, val_bits_per_byte=1.5))
     progress.write({"step": 20, "eval/nq/count": 9, "eval/nq/f1": 0.25, "eval/nq/f1_stderr": 0.1})
@@ -29,7 +29,7 @@ def test_plain_lines_give_loss_speed_and_time_left(tmp_path, capsys):
 
 
 def test_fast_runs_print_few_lines_but_always_their_last_and_their_sources(tmp_path, capsys):
-    progress = Progress(run_info(tmp_path, ["train.steps=100"]), lambda: 0.0)
+    progress = ProgressSink(run_info(tmp_path, ["train.steps=100"]), lambda: 0.0)
     sources = {"share/web": 0.9998, "epochs/web": 0.5, "share/[b]": 0.0002, "epochs/[b]": 4}
     for step in range(1, 61):
         progress.write(record(step, **sources))
@@ -45,7 +45,7 @@ def test_fast_runs_print_few_lines_but_always_their_last_and_their_sources(tmp_p
 
 @pytest.mark.parametrize("loss", [None, float("nan")])
 def test_a_loss_that_is_not_finite_is_shown(tmp_path, capsys, loss):
-    Progress(run_info(tmp_path)).write({"step": 1, "loss": loss})
+    ProgressSink(run_info(tmp_path)).write({"step": 1, "loss": loss})
     assert "loss nan" in capsys.readouterr().err
 
 
@@ -57,7 +57,7 @@ def test_a_terminal_gets_a_bar_and_is_handed_back(tmp_path, monkeypatch):
     terminal = Terminal()
     monkeypatch.setattr(sys, "stderr", terminal)
     monkeypatch.setenv("TERM", "xterm")
-    progress = Progress(run_info(tmp_path, start_step=4), itertools.count().__next__)
+    progress = ProgressSink(run_info(tmp_path, start_step=4), itertools.count().__next__)
     progress.write(record(5))
     progress.write(record(10, val_loss=2.0))
     progress.close()

@@ -31,7 +31,7 @@ _DRIVER_EXIT_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
-class RunState:
+class TrialStatus:
     state: str
     """One of STATES. A run is `waiting` until it is handed to a worker or to Slurm."""
     saved_step: int | None = None
@@ -45,7 +45,7 @@ class RunState:
 
 @dataclass(frozen=True)
 class Status:
-    runs: dict[str, RunState]
+    runs: dict[str, TrialStatus]
     """Those that have been asked for so far."""
     tokens: int
     """Trained by those that have ended."""
@@ -79,7 +79,7 @@ def campaign_status(folder: CampaignFolder) -> Status:
     active = observe(folder, histories)
     receipts = folder.read_receipts()
     runs = {name: _state(folder, name, one, active) for name, one in histories.items()}
-    runs |= {name: RunState(receipt.status) for name, receipt in receipts.items()}
+    runs |= {name: TrialStatus(receipt.status) for name, receipt in receipts.items()}
     summary, best_run = None, None
     if grid := StoredGrid.load(folder):
         progress = grid.progress(folder, receipts)
@@ -92,7 +92,7 @@ def campaign_status(folder: CampaignFolder) -> Status:
         wanted = map(grid.name, grid.policy.decide(grid.space, progress.losses).wanted)
         # What the grid or its policy no longer wants counts only while it uses the machine.
         kept = [*active, *(receipt.name for _, receipt in grid.ended(receipts))]
-        runs = {name: runs.get(name, RunState("waiting")) for name in (*wanted, *kept)}
+        runs = {name: runs.get(name, TrialStatus("waiting")) for name in (*wanted, *kept)}
         is_done = runs.keys() <= receipts.keys()
     else:  # Only its driver knows whether a search has further rounds.
         is_done = bool(receipts) and not folder.unfinished.exists()
@@ -102,16 +102,16 @@ def campaign_status(folder: CampaignFolder) -> Status:
 
 def _state(
     folder: CampaignFolder, name: str, history: History, active: Mapping[str, Activity]
-) -> RunState:
+) -> TrialStatus:
     if not history.attempts:
-        return RunState("waiting")
+        return TrialStatus("waiting")
     step, attempt = saved_step(folder, name), history.attempts[-1]
     if name in active:
-        return RunState(active[name].state, step, attempt.id, active[name].reason)
+        return TrialStatus(active[name].state, step, attempt.id, active[name].reason)
     if history.is_open:
         history.close(folder, name)
     state = "failed" if history.given_up or attempt.ending == "failed" else "preempted"
-    return RunState(state, step, attempt.id, attempt.reason, history.log(folder, name))
+    return TrialStatus(state, step, attempt.id, attempt.reason, history.log(folder, name))
 
 
 def cancel_campaign(folder: CampaignFolder) -> list[str]:

@@ -9,7 +9,7 @@ from rich.text import Text
 from treadle.data.examples.inspection import ExampleInspection
 from treadle.data.examples.source import PLAIN_NOTE
 from treadle.data.inspection import Inspection
-from treadle.tables.records import Place
+from treadle.tables.records import RowLocation
 from treadle.text.printable import printable
 
 _SHOWN_CHARACTERS, _SHOWN_IDS, _MOST_LISTED = 600, 24, 20
@@ -24,7 +24,7 @@ def describe_text(found: Inspection) -> str:
     ]
     for number, sample in enumerate(found.samples):
         text = sample if isinstance(sample, str) else " ".join(map(str, sample))
-        shown = text[:_SHOWN_CHARACTERS] + " ..." * (len(text) > _SHOWN_CHARACTERS)
+        shown = text[:_SHOWN_CHARACTERS] + (" ..." if len(text) > _SHOWN_CHARACTERS else "")
         lines += ["", f"--- {number + 1}", printable(shown)]
         if found.ids:
             ids = found.ids[number]
@@ -57,10 +57,13 @@ def print_examples(found: ExampleInspection) -> None:
     say(f"Trained tokens are {'green' if has_colour else 'in [[double brackets]]'}.")
     for example, rows in zip(examples, found.shown, strict=False):
         for number, parts in enumerate(rows, 1):
-            which = f", sequence {number} of {len(rows)}" * (len(rows) > 1)
+            which = f", sequence {number} of {len(rows)}" if len(rows) > 1 else ""
             say(f"\n--- {_name([example.place], origin)}{which}", "bold")
             for text, trained in parts:
-                say(before + text + after if trained else text, "green" * trained, end="")
+                if trained:
+                    say(before + text + after, "green", end="")
+                else:
+                    say(text, end="")
             say("")
     say("")
     for kind, findings in found.findings.items():
@@ -71,10 +74,10 @@ def print_examples(found: ExampleInspection) -> None:
             say(f"  and {len(findings) - _MOST_LISTED:,} more, which --json lists")
 
 
-def _name(places: list[Place], usual_origin: str) -> str:
+def _name(places: list[RowLocation], usual_origin: str) -> str:
     names = []
     for origin, group in groupby(places[:_MOST_LISTED], lambda place: place.origin):
         numbers = [str(place.number) for place in group]
         file = "" if origin == usual_origin else f"{Path(origin).name}, "
         names.append(f"{file}{places[0].unit}{'s' * (len(numbers) > 1)} {', '.join(numbers)}")
-    return "; ".join(names) + ", ..." * (len(places) > _MOST_LISTED)
+    return "; ".join(names) + (", ..." if len(places) > _MOST_LISTED else "")

@@ -80,7 +80,8 @@ def _documents(text: Text) -> int:
     counted = {
         file.path: shard.documents
         for file in text.files
-        for shard in (file.manifest.shards if file.manifest else ())
+        if file.manifest
+        for shard in file.manifest.shards
         if shard.name == file.path.stem
     }
     return sum(counted.get(f.path, f.index.documents) for f in text.files if f.index)

@@ -47,8 +47,10 @@ _SYSTEM = {"role": "system", "content": "Answer in few words."}
 
 def sample_chats(tokenizer: Tokenizer) -> list[list[dict[str, str]]]:
     """A question alone, and longer chats, as far as the tokenizer's own template takes them."""
+    if not tokenizer.chat_template:
+        return []
     taken = []
-    for chat in ([_TURNS[0]], [*_TURNS], [_SYSTEM, *_TURNS]) if tokenizer.chat_template else ():
+    for chat in ([_TURNS[0]], [*_TURNS], [_SYSTEM, *_TURNS]):
         with suppress(InputError):
             if prompt_ids(tokenizer, chat):
                 taken.append(chat)

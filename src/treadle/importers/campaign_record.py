@@ -27,7 +27,13 @@ from treadle.importers.rules import (
     text,
     whole,
 )
-from treadle.importers.translation import Format, Original, Table, Translation, plain_name
+from treadle.importers.translation import (
+    ConfigFormat,
+    ImportedTable,
+    Original,
+    Translation,
+    plain_name,
+)
 
 _GRID = ("lr", "beta1", "beta2")
 _RUN_ID = re.compile(r"b1-([\d.e-]+)-b2-([\d.e-]+)-lr-([\d.e-]+)-s(\d+)")
@@ -241,7 +247,7 @@ def _operations(job: Translation) -> None:
         )
 
 
-def _results(top: Translation, runs: dict[str, Any], identity: Any) -> Table:
+def _results(top: Translation, runs: dict[str, Any], identity: Any) -> ImportedTable:
     rows = []
     for name, run in runs.items():
         key = f"runs.{name}.receipt"
@@ -253,7 +259,9 @@ def _results(top: Translation, runs: dict[str, Any], identity: Any) -> Table:
             loss = top.read(f"{key}.loss", receipt.get("loss"), number)
             settings = _run_settings(top, f"{key}.run_id", receipt.get("run_id"))
             rows.append([*settings, f"{horizon:g}", loss])
-    return Table([*(f"optimizer.{key}" for key in _GRID), "seed", "horizon", "val_loss"], rows)
+    return ImportedTable(
+        [*(f"optimizer.{key}" for key in _GRID), "seed", "horizon", "val_loss"], rows
+    )
 
 
-CAMPAIGN_RECORD = Format("campaign record", _recognises, _translate)
+CAMPAIGN_RECORD = ConfigFormat("campaign record", _recognises, _translate)

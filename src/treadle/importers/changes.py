@@ -16,7 +16,7 @@ _SIZES = [
 
 
 @dataclass(frozen=True)
-class Changes:
+class UserChanges:
     overrides: dict[str, Any]
     """By dotted treadle key."""
     waived: list[str]

@@ -18,7 +18,14 @@ from treadle.importers.rules import (
     text,
     whole,
 )
-from treadle.importers.translation import Format, Original, Table, Translation, plain_name, ratio
+from treadle.importers.translation import (
+    ConfigFormat,
+    ImportedTable,
+    Original,
+    Translation,
+    plain_name,
+    ratio,
+)
 from treadle.sections.fields import parse_count
 
 _BUDGET_KEY = re.compile(r"tokens_at_target_(\d{1,6}[mbt])")
@@ -117,7 +124,7 @@ def _candidates(job: Translation, records: list[dict[str, Any]]) -> None:
     rows = [
         [name, *(shares.get(one, 0.0) for one in clusters)] for name, shares in mixtures.items()
     ]
-    job.table = Table(["name", *names], rows)
+    job.table = ImportedTable(["name", *names], rows)
     job.put("candidates", "", "candidate_id", "mixture_ratio")
     root = job.places.path(job["dataset_cluster_root"])
     sources = {name: _cluster_path(root, one) for name, one in zip(names, clusters, strict=True)}
@@ -176,4 +183,4 @@ def _schedule(job: Translation) -> None:
         job.put("schedule.min_ratio", ratio(job["min_lr"], job.need("lr")), "min_lr")
 
 
-CLIMB = Format("CLIMB candidates", _recognises, _translate)
+CLIMB = ConfigFormat("CLIMB candidates", _recognises, _translate)

@@ -9,10 +9,10 @@ from typing import Any
 
 from treadle.campaign.grid.definition import Campaign
 from treadle.errors import InputError, RecipeError
-from treadle.importers.changes import Changes
+from treadle.importers.changes import UserChanges
 from treadle.importers.detect import FORMATS, Imported, is_recipe_key, translate
 from treadle.importers.reading import read_file
-from treadle.importers.translation import Account, Table, Translation
+from treadle.importers.translation import Account, ImportedTable, Translation
 from treadle.importers.writing import render, stated
 from treadle.mixture.definition import Search
 from treadle.ownership import write_output
@@ -55,7 +55,7 @@ def import_file(
             f"{path} is in none of the formats that treadle imports: "
             f"{', '.join(one.name for one in FORMATS)}. A treadle recipe needs no import."
         )
-    imported = translate(path, values, found, Changes.parse(overrides))
+    imported = translate(path, values, found, UserChanges.parse(overrides))
     out = Path(os.path.abspath(out.expanduser()))  # noqa: PTH100
     outputs = []
     texts: dict[Path, str] = {}
@@ -136,7 +136,7 @@ def _outer_items(*layers: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     return (item for layer in layers for item in layer.items() if not is_recipe_key(item[0]))
 
 
-def _csv_text(table: Table) -> str:
+def _csv_text(table: ImportedTable) -> str:
     with tempfile.TemporaryDirectory() as scratch:
         write_csv(file := Path(scratch, "table.csv"), table.header, table.rows)
         return file.read_bytes().decode()

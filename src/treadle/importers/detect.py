@@ -9,14 +9,21 @@ from typing import Any
 from treadle.console import note, warn
 from treadle.errors import RecipeError
 from treadle.importers.campaign_record import CAMPAIGN_RECORD
-from treadle.importers.changes import RELOCATE, WAIVE, Changes
+from treadle.importers.changes import RELOCATE, WAIVE, UserChanges
 from treadle.importers.climb import CLIMB
 from treadle.importers.finetuning import FINETUNING
 from treadle.importers.lingua import LINGUA
 from treadle.importers.olmo import OLMO
 from treadle.importers.places import Places
 from treadle.importers.reading import read_file
-from treadle.importers.translation import Account, Format, Note, Original, Translation, overlaps
+from treadle.importers.translation import (
+    Account,
+    ConfigFormat,
+    Note,
+    Original,
+    Translation,
+    overlaps,
+)
 from treadle.recipe.migration import migrated
 from treadle.recipe.overrides import Overrides, apply_overrides
 from treadle.recipe.schema import Recipe, is_under
@@ -34,7 +41,7 @@ class Imported:
     translations: list[Translation]
     """One for each treadle file."""
     accounts: list[Account]
-    changes: Changes
+    changes: UserChanges
     remarks: list[Note]
     """The notes that concern the file as a whole."""
 
@@ -69,7 +76,7 @@ def read_recipe(path: str | os.PathLike[str], overrides: Overrides = ()) -> Reci
     Overrides name treadle's keys. For another trainer's file, `waive=KEY,...` accepts keys that
     are unsupported, and `relocate=OLD=NEW` changes the start of its paths.
     """
-    file, changes = Path(path), Changes.parse(overrides)
+    file, changes = Path(path), UserChanges.parse(overrides)
     values, found = read_file(file, FORMATS)
     if found is None:
         values = as_mapping(values, file)
@@ -92,7 +99,7 @@ def read_recipe(path: str | os.PathLike[str], overrides: Overrides = ()) -> Reci
     return recipe
 
 
-def translate(path: Path, values: Any, found: Format, changes: Changes) -> Imported:
+def translate(path: Path, values: Any, found: ConfigFormat, changes: UserChanges) -> Imported:
     """Raises if a key that changes the result is neither supported nor waived."""
     places = Places(path.absolute().parent, changes.moves)
     translations = found.translate(Original(path, values, places))
@@ -121,7 +128,7 @@ def is_recipe_key(key: str) -> bool:
     return key.partition(".")[0] in Recipe.model_fields
 
 
-def _check_names(changes: Changes, accounts: list[Account]) -> None:
+def _check_names(changes: UserChanges, accounts: list[Account]) -> None:
     ours = set(dotted_keys(Recipe))
     for one in accounts:
         names = {one.key, one.key.removeprefix("training_args.")} - ours
@@ -131,7 +138,7 @@ def _check_names(changes: Changes, accounts: list[Account]) -> None:
             )
 
 
-def _waive(path: Path, accounts: list[Account], changes: Changes) -> list[Account]:
+def _waive(path: Path, accounts: list[Account], changes: UserChanges) -> list[Account]:
     unsupported = [one for one in accounts if one.status == "unsupported"]
     for key in changes.waived:
         if key != "all" and not any(is_under(one.key, [key]) for one in accounts):

@@ -16,7 +16,7 @@ from treadle.importers.finetuning_keys import (
     TRL_RULES,
 )
 from treadle.importers.rules import section
-from treadle.importers.translation import Format, Original, Translation, ratio
+from treadle.importers.translation import ConfigFormat, Original, Translation, ratio
 
 _NESTED = "training_args"
 _TELLING_KEYS = {
@@ -351,4 +351,4 @@ def _logging(job: Translation) -> None:
             job.put(f"logging.profile.{ours}", job[f"profiler_{theirs}"], f"profiler_{theirs}")
 
 
-FINETUNING = Format("fine-tuning arguments", _recognises, _translate, RULES)
+FINETUNING = ConfigFormat("fine-tuning arguments", _recognises, _translate, RULES)

@@ -15,7 +15,7 @@ from treadle.importers.common import (
 )
 from treadle.importers.lingua_keys import RULES
 from treadle.importers.places import entries
-from treadle.importers.translation import Format, Original, Translation, plain_name, ratio
+from treadle.importers.translation import ConfigFormat, Original, Translation, plain_name, ratio
 
 _SHARD = "distributed.dp_shard"
 _DEPTHS = {
@@ -291,4 +291,4 @@ def _logging(job: Translation) -> None:
         job.idle("memory is recorded with the trace", "profiling.mem_warmup")
 
 
-LINGUA = Format("lingua/amaia", _recognises, _translate, RULES)
+LINGUA = ConfigFormat("lingua/amaia", _recognises, _translate, RULES)

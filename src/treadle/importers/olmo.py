@@ -9,7 +9,7 @@ from treadle.importers import rules
 from treadle.importers.common import LOADED, PRECISIONS, note_no_validation, put_wandb
 from treadle.importers.olmo_keys import RULES
 from treadle.importers.places import as_glob
-from treadle.importers.translation import Format, Original, Translation, ratio
+from treadle.importers.translation import ConfigFormat, Original, Translation, ratio
 
 _SCHEDULES = {
     "cosine_with_warmup": "cosine",
@@ -182,7 +182,8 @@ def _optimizer(job: Translation) -> None:
     keys = [f"optimizer.{key}" for key in ("decay_embeddings", "decay_norm_and_bias")]
     exempt = job["optimizer.no_decay_norm_and_bias"]
     embedding, norms = (job[key] if exempt is None else not exempt for key in keys)
-    decayed = ["matrices", *["embedding"] * embedding, "head", *["norms"] * norms]
+    decays = {"matrices": True, "embedding": embedding, "head": True, "norms": norms}
+    decayed = [kind for kind, is_decayed in decays.items() if is_decayed]
     job.put("optimizer.decayed", decayed, *keys, "optimizer.no_decay_norm_and_bias")
     job.put("optimizer.clip", job["max_grad_norm"], "max_grad_norm")
     job.settings.setdefault("optimizer.clip", None)
@@ -279,4 +280,4 @@ def _logging(job: Translation) -> None:
     job.put("logging.peak_tflops", job[key] and job[key] / 1e12, key)
 
 
-OLMO = Format("OLMo", _recognises, _translate, RULES)
+OLMO = ConfigFormat("OLMo", _recognises, _translate, RULES)

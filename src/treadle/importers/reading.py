@@ -10,7 +10,7 @@ from typing import Any
 from treadle.errors import RecipeError
 from treadle.importers.collapsed import read_collapsed
 from treadle.importers.pasted import unwrap
-from treadle.importers.translation import Format
+from treadle.importers.translation import ConfigFormat
 from treadle.recipe import yaml_files
 
 MAX_BYTES = 32 << 20
@@ -19,11 +19,13 @@ MAX_VALUES = 500_000
 _FEWEST_KNOWN_KEYS = 3
 
 
-def read_file(path: Path, formats: Sequence[Format]) -> tuple[Any, Format | None]:
+def read_file(path: Path, formats: Sequence[ConfigFormat]) -> tuple[Any, ConfigFormat | None]:
     return read_text(yaml_files.read_settings_text(path, MAX_BYTES), str(path), formats)
 
 
-def read_text(text: str, origin: str, formats: Sequence[Format]) -> tuple[Any, Format | None]:
+def read_text(
+    text: str, origin: str, formats: Sequence[ConfigFormat]
+) -> tuple[Any, ConfigFormat | None]:
     """The format is None for what is no other trainer's file, such as a treadle recipe."""
     if text.count("\n") + text.count(",") > 2 * MAX_VALUES:
         raise _over_the_limit(origin)
@@ -45,17 +47,17 @@ def read_text(text: str, origin: str, formats: Sequence[Format]) -> tuple[Any, F
     return read_collapsed(text, found.rules or (), origin), found
 
 
-def _recognise(values: Any, formats: Sequence[Format]) -> Format | None:
+def _recognise(values: Any, formats: Sequence[ConfigFormat]) -> ConfigFormat | None:
     return next((one for one in formats if one.recognises(values)), None)
 
 
-def _format_of_paste(text: str, formats: Sequence[Format]) -> Format | None:
+def _format_of_paste(text: str, formats: Sequence[ConfigFormat]) -> ConfigFormat | None:
     """For text without indentation: the format that knows most of its keys, if any does."""
     if len(text) > yaml_files.MAX_BYTES or re.search(r"\n[ \t]+[^\s#]", text.strip()):
         return None
     keys = {word[:-1] for word in text.split() if word.endswith(":")}
 
-    def known(one: Format) -> int:
+    def known(one: ConfigFormat) -> int:
         return len(keys & {name for key in one.rules or () for name in key.split(".")})
 
     best = max(formats, key=known)

@@ -36,7 +36,7 @@ class Note:
 
 
 @dataclass(frozen=True)
-class Table:
+class ImportedTable:
     header: list[str]
     rows: list[list[Any]]
 
@@ -49,7 +49,7 @@ class Original:
 
 
 @dataclass(frozen=True)
-class Format:
+class ConfigFormat:
     name: str
     recognises: Callable[[Any], bool]
     translate: Callable[[Original], list["Translation"]]
@@ -76,7 +76,7 @@ class Translation:
         self.settings: dict[str, Any] = {}
         """By dotted treadle key."""
         self.notes: list[Note] = []
-        self.table: Table | None = None
+        self.table: ImportedTable | None = None
         self._origin, self._rules = original.path, rules
         self._prefix, self._outside = prefix, outside
         self._given = dict(_walk(values))

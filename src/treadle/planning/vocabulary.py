@@ -87,7 +87,7 @@ def rows_to_train(
     ids = [*(untrained_rows(base.weights(), base.shape, suspects) if suspects else ()), *new]
     if ids:
         names = ", ".join(str(tokenizer.backend.id_to_token(id_)) for id_ in ids[:_MOST_NAMED])
-        more = f" and {len(ids) - _MOST_NAMED:,} more" * (len(ids) > _MOST_NAMED)
+        more = f" and {len(ids) - _MOST_NAMED:,} more" if len(ids) > _MOST_NAMED else ""
         note(f"LoRA also trains the rows of the new or untrained tokens {names}{more}.")
     return ids
 

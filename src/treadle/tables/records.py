@@ -27,7 +27,7 @@ from treadle.tables.workbooks import Sheet, read_sheets
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class RowLocation:
     """Where the user finds a row."""
 
     origin: str
@@ -48,8 +48,8 @@ class Record:
     unit: str = "row"
 
     @property
-    def place(self) -> Place:
-        return Place(self.origin, self.unit, self.number)
+    def place(self) -> RowLocation:
+        return RowLocation(self.origin, self.unit, self.number)
 
 
 @dataclass(frozen=True)

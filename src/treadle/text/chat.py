@@ -52,7 +52,8 @@ def ensure_chat_template(tokenizer: Tokenizer) -> Tokenizer:
             "never end. Set eos_token in its tokenizer_config.json."
         )
     opens_with_bos = tokenizer.adds_bos or tokenizer.bos_id not in (None, tokenizer.eos_id)
-    return tokenizer.with_chat_template("{{ bos_token }}" * opens_with_bos + DEFAULT_TEMPLATE)
+    start = "{{ bos_token }}" if opens_with_bos else ""
+    return tokenizer.with_chat_template(start + DEFAULT_TEMPLATE)
 
 
 def prompt_ids(

@@ -161,9 +161,10 @@ class Campaign(Execution):
             raise ValueError(f"the grid has {runs:,} runs, and the limit is {MAX_RUNS:,}")
         if self.policy == "lr_ceiling" and RATE_KEY not in self.grid:
             raise ValueError(f"policy: lr_ceiling needs {RATE_KEY} in the grid")
-        for key, value in self.pilot.items() if isinstance(self.pilot, dict) else ():
-            if value not in self.grid.get(key, ()):
-                raise ValueError(f"pilot: the grid has no {key} of {value}")
+        if isinstance(self.pilot, dict):
+            for key, value in self.pilot.items():
+                if value not in self.grid.get(key, ()):
+                    raise ValueError(f"pilot: the grid has no {key} of {value}")
         return self
 
     def base_recipe(self, overrides: Overrides = ()) -> Recipe:
@@ -220,8 +221,10 @@ def plain_number(value: float) -> float:
 
 def _dotted(grid: Any, prefix: str = "") -> dict[str, Any]:
     """`optimizer: {lr: [...]}` as `optimizer.lr: [...]`."""
+    if not isinstance(grid, dict):
+        return {}
     flat: dict[str, Any] = {}
-    for key, values in grid.items() if isinstance(grid, dict) else ():
+    for key, values in grid.items():
         if isinstance(values, dict) and values:
             flat |= _dotted(values, f"{prefix}{key}.")
         else:

@@ -16,8 +16,8 @@ from treadle.text.tokenizer import load_tokenizer
 def choose_metric(campaign: Campaign, recipes: Sequence[Recipe]) -> Metric:
     default = BITS_PER_BYTE if campaign.metric is None and _tokenizers_differ(recipes) else VAL_LOSS
     metric = Metric.named(campaign.metric or default, campaign.maximize)
-    for recipe in recipes if metric.task else ():
-        if not metric.label_among(task_labels(recipe.eval.tasks)):
+    for recipe in recipes:
+        if metric.task and not metric.label_among(task_labels(recipe.eval.tasks)):
             raise RecipeError(f"metric: {metric.name} needs {metric.task} among eval.tasks.")
     return metric
 

@@ -36,9 +36,9 @@ class Policy:
             decision.contenders[horizon] = alive
             if waiting:
                 continue
-            heat = _HorizonRound(space, losses, horizon, alive)
-            survivors = self._race(heat) if self.name == "race" else self._all_seeds(heat)
-            decision.wanted += heat.asked
+            round_ = _HorizonRound(space, losses, horizon, alive)
+            survivors = self._race(round_) if self.name == "race" else self._all_seeds(round_)
+            decision.wanted += round_.asked
             if survivors is not None:
                 decision.decided.append(horizon)
                 alive = survivors
@@ -46,20 +46,20 @@ class Policy:
         decision.contenders[len(space.horizons)] = alive
         return decision
 
-    def _all_seeds(self, heat: "_HorizonRound") -> list[int] | None:
-        ranking = heat.run(heat.entrants, heat.space.seeds)
+    def _all_seeds(self, round_: "_HorizonRound") -> list[int] | None:
+        ranking = round_.run(round_.entrants, round_.space.seeds)
         if ranking is None:
             return None
         if self.name == "full":
-            return heat.entrants
-        return _under_ceiling(heat.space, heat.entrants, leader(ranking))
+            return round_.entrants
+        return _under_ceiling(round_.space, round_.entrants, leader(ranking))
 
-    def _race(self, heat: "_HorizonRound") -> list[int] | None:
-        space, seeds = heat.space, heat.space.seeds
-        if heat.run(heat.entrants, seeds[:1]) is None:
+    def _race(self, round_: "_HorizonRound") -> list[int] | None:
+        space, seeds = round_.space, round_.space.seeds
+        if round_.run(round_.entrants, seeds[:1]) is None:
             return None
-        first = {s: heat.losses[Point(s, seeds[0], heat.horizon)] for s in heat.entrants}
-        finite = [setting for setting in heat.entrants if math.isfinite(first[setting])]
+        first = {s: round_.losses[Point(s, seeds[0], round_.horizon)] for s in round_.entrants}
+        finite = [setting for setting in round_.entrants if math.isfinite(first[setting])]
         order = sorted(finite, key=lambda setting: (first[setting], space.tie_break(setting)))
 
         # Contenders get the other seeds. What those show may call for more contenders: the seeds
@@ -74,14 +74,14 @@ class Policy:
                 break
             # It takes two settings to tell noise from what a seed does to all of them.
             count = count + 1 if len(sound) == 1 else within
-            if (result := heat.run(order[:count], seeds)) is None:
+            if (result := round_.run(order[:count], seeds)) is None:
                 return None
             ranking = result
 
         winner = leader(ranking)
         if winner is None:
             return []
-        places = math.ceil(self.race.keep_fraction * len(heat.entrants))
+        places = math.ceil(self.race.keep_fraction * len(round_.entrants))
         kept = sorted({winner.setting, *order[: max(self.race.keep_at_least, places)]})
         if self.race.lr_ceiling and RATE_KEY in space.grid:
             return _under_ceiling(space, kept, winner)

@@ -29,7 +29,7 @@ class Pair:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class PairedScore:
     horizon: float
     kind: str
     pairs: int
@@ -79,7 +79,7 @@ def pair_runs(first: tuple[Progress, Policy], second: tuple[Progress, Policy]) -
     return pairs
 
 
-def verdicts(pairs: list[Pair]) -> list[Verdict]:
+def verdicts(pairs: list[Pair]) -> list[PairedScore]:
     groups: dict[tuple[float, str], dict[int, list[float]]] = {}
     for pair in pairs:
         by_seed = groups.setdefault((pair.horizon, pair.kind), {})
@@ -89,5 +89,7 @@ def verdicts(pairs: list[Pair]) -> list[Verdict]:
         means = [statistics.fmean(differences) for differences in by_seed.values()]
         error = statistics.stdev(means) / math.sqrt(len(means)) if len(means) > 1 else None
         wins = [difference < 0 for differences in by_seed.values() for difference in differences]
-        result.append(Verdict(horizon, kind, len(wins), sum(wins), statistics.fmean(means), error))
+        result.append(
+            PairedScore(horizon, kind, len(wins), sum(wins), statistics.fmean(means), error)
+        )
     return result

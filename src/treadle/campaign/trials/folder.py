@@ -190,15 +190,18 @@ class CampaignFolder:
         }
         with self.deletions.open("a+b") as log:
             log.seek(max(0, log.tell() - 1))
-            cut_short = log.read(1) not in (b"", b"\n")
-            log.write(b"\n" * cut_short + to_json(entry).encode() + b"\n")
+            if log.read(1) not in (b"", b"\n"):  # The last line was cut short.
+                log.write(b"\n")
+            log.write(to_json(entry).encode() + b"\n")
             log.flush()
             os.fsync(log.fileno())
 
     def read_deletions(self) -> defaultdict[str, set[int]]:
         """The steps of the deleted checkpoints, by run."""
-        deleted = defaultdict(set)
-        for line in self.deletions.read_bytes().splitlines() if self.deletions.exists() else ():
+        deleted: defaultdict[str, set[int]] = defaultdict(set)
+        if not self.deletions.exists():
+            return deleted
+        for line in self.deletions.read_bytes().splitlines():
             with suppress(ValueError, KeyError, TypeError):  # Cut short, so not carried out.
                 entry = json.loads(line)
                 deleted[entry["run"]].add(entry["step"])

@@ -59,9 +59,10 @@ class Drills:
 
         def repeats(cycle: list[Ids]) -> list[Ids]:
             copies = [cycle[n % len(cycle)].copy() for n in range(_between(chance, _LINE_REPEATS))]
-            for copy in copies if chance.random() < 0.5 else ():  # Many loops vary their numbers.
-                places = np.isin(copy, self.numerals)
-                copy[places] = chance.choice(numerals, places.sum())
+            if chance.random() < 0.5:  # Many loops vary their numbers.
+                for copy in copies:
+                    places = np.isin(copy, self.numerals)
+                    copy[places] = chance.choice(numerals, places.sum())
             return copies
 
         if not lines:

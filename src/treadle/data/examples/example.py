@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.tables.records import Place
+from treadle.tables.records import RowLocation
 
 Chat = list[dict[str, Any]]
 
@@ -24,7 +24,7 @@ class Example:
     """For the template: `tools`, and the row's `chat_template_kwargs`."""
     question: str
     """The first question, without its context."""
-    place: Place
+    place: RowLocation
     is_plain: bool
     """Whether the two messages are a prompt and its completion, which get no template."""
     trains_all: bool

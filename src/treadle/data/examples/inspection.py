@@ -12,7 +12,7 @@ from treadle.data.examples.reading import Reading, read_examples
 from treadle.data.examples.split import comparable
 from treadle.data.examples.tokenized import TokenizedExample, tokenize
 from treadle.recipe.data import SourceSpec
-from treadle.tables.records import Place
+from treadle.tables.records import RowLocation
 from treadle.text.messages import is_learned, message_text
 from treadle.text.tokenizer import Tokenizer
 
@@ -22,7 +22,7 @@ Stretch = tuple[str, bool]
 
 @dataclass(frozen=True)
 class Finding:
-    places: list[Place]
+    places: list[RowLocation]
     reason: str
 
     def as_dict(self) -> dict[str, Any]:
@@ -130,7 +130,8 @@ def _as_turns(example: Example) -> list[Stretch]:
     parts = []
     for number, message in enumerate(example.messages):
         if not example.is_plain:
-            parts.append(("\n" * bool(number) + f"{message['role']}: ", False))
+            line_break = "\n" if number else ""
+            parts.append((f"{line_break}{message['role']}: ", False))
         parts.append((message_text(message), is_learned(message) or example.trains_all))
     return parts
 

@@ -71,6 +71,7 @@ def find_layout(columns: Sequence[str], spec: SourceSpec) -> Columns | None:
     if not chat and (question is None or answer is None):
         return None
     is_instruction = column_key(question or "") == "instruction"
+    inputs = ("input", "query", "problem") if is_instruction else ("input",)
     is_final = not spec.answer and column_key(answer or "") in ("answer", "answers")
     return Columns(
         chat=chat,
@@ -78,7 +79,7 @@ def find_layout(columns: Sequence[str], spec: SourceSpec) -> Columns | None:
         answer=answer,
         instruction=question and pick(None, "instruction"),
         context=question and pick(spec.context, *_CONTEXTS),
-        input=question and pick(None, "input", *["query", "problem"] * is_instruction),
+        input=question and pick(None, *inputs),
         system=pick(spec.system, *_SYSTEMS),
         history=question and pick(None, "history"),
         reasoning=pick(None, *_REASONINGS, *_REASONINGS_TOO),

@@ -8,7 +8,7 @@ from treadle.data.examples.reading import Reading
 from treadle.data.examples.tokenized import TokenizedExample
 from treadle.errors import InputError
 from treadle.recipe.data import Data
-from treadle.tables.records import Place
+from treadle.tables.records import RowLocation
 
 # A small file may lose up to half, since a few blank rows are a large part of it.
 _MOST_LOST, _MOST_LOST_OF_FEW, _FEW = 0.2, 0.5, 10
@@ -16,7 +16,7 @@ _MOST_NAMED = 12
 warn_once = cache(warn)  # One command opens a source several times.
 
 
-def warn_about_rows(places: Sequence[Place], what: str, reason: str = "") -> None:
+def warn_about_rows(places: Sequence[RowLocation], what: str, reason: str = "") -> None:
     if places := list(dict.fromkeys(places)):
         count = "1 row is" if len(places) == 1 else f"{len(places):,} rows are"
         first = f"{places[0]}: {reason}" if reason else places[0]
@@ -44,7 +44,7 @@ def warn_about_losses(reading: Reading, items: Sequence[TokenizedExample], seq_l
         [i.example.place for i in overlong if not len(i.ids)], f"left out as {too_long}"
     )
     if unused := unused_parts(reading):
-        more = f" and {len(unused) - _MOST_NAMED:,} more" * (len(unused) > _MOST_NAMED)
+        more = f" and {len(unused) - _MOST_NAMED:,} more" if len(unused) > _MOST_NAMED else ""
         warn_once(f"{reading.origin}: not used: {', '.join(unused[:_MOST_NAMED])}{more}.")
 
 

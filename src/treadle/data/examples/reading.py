@@ -20,7 +20,7 @@ from treadle.tables.cells import cell_text, column_key, find_column
 from treadle.tables.features import with_class_names
 from treadle.tables.formats import Format, format_of
 from treadle.tables.headers import HeaderTest
-from treadle.tables.records import Place, Record
+from treadle.tables.records import Record, RowLocation
 
 _PEEKED_ROWS = 100
 _TRAINING_SPLITS = {"train", "training"}
@@ -31,9 +31,9 @@ _HELD_OUT_SPLITS = {"test", "testing", "validation", "valid", "val", "dev", "eva
 class Reading:
     origin: str
     examples: list[Example] = field(default_factory=list)
-    unusable: list[tuple[Place, str]] = field(default_factory=list)
+    unusable: list[tuple[RowLocation, str]] = field(default_factory=list)
     """Rows that give no example, each with the reason."""
-    unwanted: list[tuple[Place, str]] = field(default_factory=list)
+    unwanted: list[tuple[RowLocation, str]] = field(default_factory=list)
     """Rows that the file marks as not to be learned."""
     unused: Counter[str] = field(default_factory=Counter)
     """What the examples' rows also hold, and in how many of them."""

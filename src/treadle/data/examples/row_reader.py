@@ -82,8 +82,11 @@ class RowReader:
         values = self._record.values
         columns = (c for c in self._unread if not is_blank(values[c]))
         named = [f"the column {c[:60]!r}" for c in columns if column_key(c) not in self._ignored]
-        named += ["all but the first of a list of answers"] * self._has_other_answers
-        return named + ["messages after the last answer"] * self._has_rest
+        if self._has_other_answers:
+            named.append("all but the first of a list of answers")
+        if self._has_rest:
+            named.append("messages after the last answer")
+        return named
 
     def _take(self, column: str | None) -> Any:
         self._unread.pop(column or "", None)

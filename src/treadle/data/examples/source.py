@@ -45,8 +45,10 @@ class ExampleSource:
         digest = hashlib.sha256(np.array([len(item.ids) for item in self.items], "<i8").tobytes())
         for item in self.items:
             digest.update(item.ids.astype("<i4").tobytes() + item.trained.tobytes())
-        for row in map(self.row, range(len(self))) if self.drills else ():
-            digest.update(row.tokens.astype("<i4").tobytes() + row.targets.astype("<i4").tobytes())
+        if self.drills:
+            for row in map(self.row, range(len(self))):
+                digest.update(row.tokens.astype("<i4").tobytes())
+                digest.update(row.targets.astype("<i4").tobytes())
         return digest.hexdigest()
 
     @cached_property

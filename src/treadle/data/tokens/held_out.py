@@ -151,23 +151,23 @@ class _Texts:
 
     def spans_in(self, file: TokenFile) -> list[NDArray[np.int64]]:
         """The stretches that are held out of `file`, or of a small file that it is a copy of."""
-        alike = self._by_likeness.get(file.likeness, {}) if self._texts else {}
+        alike = self._by_quick_hash.get(file.quick_hash, {}) if self._texts else {}
         if file.tokens > LARGEST_COMPARED_TOKENS or alike.keys() <= {file.inode}:
             return alike.get(file.inode, (file, []))[1]
-        if file.likeness not in self._by_content:
-            by_content = self._by_content[file.likeness] = defaultdict(list)
+        if file.quick_hash not in self._by_content:
+            by_content = self._by_content[file.quick_hash] = defaultdict(list)
             for other, spans in alike.values():
                 by_content[file_sha256(other.path)] += spans
-        return self._by_content[file.likeness].get(file_sha256(file.path), [])
+        return self._by_content[file.quick_hash].get(file_sha256(file.path), [])
 
     @cached_property
-    def _by_likeness(self) -> dict[tuple[int, bytes], dict[tuple[int, int], _Taken]]:
+    def _by_quick_hash(self) -> dict[tuple[int, bytes], dict[tuple[int, int], _Taken]]:
         found: dict[tuple[int, bytes], dict[tuple[int, int], _Taken]] = defaultdict(dict)
         for text in self._texts:
             numbers, firsts = np.unique(text.spans[:, 0], return_index=True)
             for number, spans in zip(numbers, np.split(text.spans[:, 1:], firsts[1:]), strict=True):
                 file = text.files[number]
-                found[file.likeness].setdefault(file.inode, (file, []))[1].append(spans)
+                found[file.quick_hash].setdefault(file.inode, (file, []))[1].append(spans)
         return found
 
 

@@ -51,8 +51,8 @@ class TokenFile:
         return status.st_dev, status.st_ino
 
     @cached_property
-    def likeness(self) -> tuple[int, bytes]:
-        """Equal for copies, and seldom for other files."""
+    def quick_hash(self) -> tuple[int, bytes]:
+        """The length and the first tokens: equal for copies, and seldom for other files."""
         return self.tokens, self.read(0, min(self.tokens, 256)).tobytes()
 
     def read(self, start: int, end: int) -> NDArray[Any]:

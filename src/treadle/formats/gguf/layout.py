@@ -45,7 +45,9 @@ def choose_layout(shape: Shape, levels: int | None, type_name: str) -> GgufTypes
         allowed, reason = FLOAT_MODEL_TYPES, "for a float model"
     names = {kind.name.lower(): kind for kind in allowed}
     if type_name != "auto" and type_name not in names:
-        hint = " For K-quants, export f16 and run llama-quantize on it." * ("_k" in type_name)
+        hint = (
+            " For K-quants, export f16 and run llama-quantize on it." if "_k" in type_name else ""
+        )
         raise InputError(
             f"--type must be one of {', '.join(names)} {reason}, not {type_name}.{hint}"
         )

@@ -36,7 +36,7 @@ def left_to_the_user(tokenizer: Tokenizer, start: TextStart) -> str:
     lacks_bos = tokenizer.adds_bos and not start.bos
     lacks_space = adds_space(tokenizer.backend) and not start.space
     bos = [tokenizer.named_tokens["bos_token"]] if lacks_bos else []
-    return " and ".join([*bos, *["a space"] * lacks_space])
+    return " and ".join([*bos, "a space"] if lacks_space else bos)
 
 
 def warn_about_plain_text(tokenizer: Tokenizer, start: TextStart) -> None:

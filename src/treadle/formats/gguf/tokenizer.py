@@ -91,7 +91,7 @@ def _splitter(rules: dict[str, Any]) -> str:
     splits = []
     for step in _steps(rules["pre_tokenizer"]):
         if step["type"] == "ByteLevel" and not step["add_prefix_space"]:
-            splits += ["gpt2"] * step["use_regex"]
+            splits += ["gpt2"] if step["use_regex"] else []
         elif step["type"] == "Digits" and step["individual_digits"]:
             splits.append("digits")
         elif step["type"] == "Split" and step["behavior"] == "Isolated":

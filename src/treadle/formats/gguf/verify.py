@@ -55,7 +55,7 @@ def verify_gguf(path: Path, model: StoredModel, tokenizer: Tokenizer, text: str)
             path, Path(scratch, "text"), length, torch.get_num_threads(), exported.quantized
         )
         spaced = adds_space(tokenizer.backend) and not told.space and not text.startswith(" ")
-        theirs.text.write_bytes(b" " * spaced + text.encode())
+        theirs.text.write_bytes((f" {text}" if spaced else text).encode())
         lacking = left_to_the_user(tokenizer, told)
         what = f"the text, to which it does not add {lacking}," if lacking else "the text"
         outcome.compare_tokens(what, ids, theirs.tokens())

@@ -23,7 +23,7 @@ _POLL_SECONDS = 0.1
 _RETRY_SECONDS = (1, 5, 20, 60)
 
 
-class Attempt:
+class JobStart:
     """One start of a job. Slurm keeps the job's id when it requeues it."""
 
     def __init__(self, job: Job, job_id: str) -> None:
@@ -69,7 +69,7 @@ class Attempt:
         return max(self.run.checkpoint_steps(), default=0) if self.run else 0
 
 
-def supervise(attempt: Attempt, command: Sequence[str]) -> int:
+def supervise(attempt: JobStart, command: Sequence[str]) -> int:
     received: list[int] = []
     is_decided = False
     with handling(received.append):
@@ -97,7 +97,7 @@ def _is_ending(job_id: str) -> bool:
         return False
 
 
-def _requeue_patiently(attempt: Attempt) -> None:
+def _requeue_patiently(attempt: JobStart) -> None:
     """A busy controller drops requests now and then, and this one must arrive."""
     for pause in (*_RETRY_SECONDS, 0):
         try:
@@ -117,4 +117,4 @@ def _own_id() -> str:
 
 if __name__ == "__main__":
     this_job = Job.load(Path(os.environ[JOB_VARIABLE]))
-    sys.exit(supervise(Attempt(this_job, _own_id()), sys.argv[1:]))
+    sys.exit(supervise(JobStart(this_job, _own_id()), sys.argv[1:]))

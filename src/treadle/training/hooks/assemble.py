@@ -6,7 +6,7 @@ from treadle.training.hooks.base import Hook, RunInfo, Sink
 from treadle.training.hooks.pace import GarbageHook, SlownessHook
 from treadle.training.hooks.probe import ProbeHook, Rerun
 from treadle.training.hooks.profiler import ProfilerHook
-from treadle.training.hooks.progress import Progress
+from treadle.training.hooks.progress import ProgressSink
 from treadle.training.hooks.trackers import ForgivingSink, TensorBoardSink, WandbSink
 
 
@@ -15,7 +15,7 @@ def open_sinks(run: RunInfo) -> list[Sink]:
     if run.rank != 0:
         return []
     logging = run.recipe.logging
-    sinks: list[Sink] = [ForgivingSink("The progress display", lambda: Progress(run))]
+    sinks: list[Sink] = [ForgivingSink("The progress display", lambda: ProgressSink(run))]
     if logging.tensorboard:
         sinks.append(ForgivingSink("TensorBoard", lambda: TensorBoardSink(run)))
     if (wandb := logging.wandb) is not None:

@@ -19,7 +19,7 @@ SOURCES_SECONDS = 600.0
 SOURCES_PER_RUN = 4
 
 
-class Progress:
+class ProgressSink:
     def __init__(self, run: RunInfo, clock: Callable[[], float] = time.monotonic) -> None:
         self._run = run
         self._clock = clock

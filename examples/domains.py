@@ -1,6 +1,6 @@
 """Six real domains from Debian's packages, and the examples of docs/mixtures.md made from them.
 
-`python tests/support/domains.py FOLDER` writes the examples.
+`python examples/domains.py FOLDER` writes the examples.
 """
 
 import gzip
@@ -13,8 +13,6 @@ import sys
 import tempfile
 import zlib
 from pathlib import Path
-
-import pytest
 
 PACKAGES = {
     "prose": ("r-cran-janeaustenr", "Rdata.rdb"),
@@ -60,7 +58,7 @@ def cut(text):
 
 def package_texts(package, pattern):
     if not shutil.which("apt-get"):
-        pytest.skip("needs apt-get, to download Debian's packages")
+        sys.exit("This needs apt-get, to download Debian's packages.")
     with tempfile.TemporaryDirectory() as scratch:
         subprocess.run(
             ["apt-get", "download", package], cwd=scratch, check=True, capture_output=True
@@ -97,8 +95,7 @@ def domains():
 def write_jsonl(path, records):
     path.parent.mkdir(parents=True, exist_ok=True)
     lines = ({"text": record} if isinstance(record, str) else record for record in records)
-    path.write_text("".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines))
-    return path
+    path.write_text("".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines), "utf-8")
 
 
 def write_examples(folder):
@@ -112,8 +109,9 @@ def write_examples(folder):
     for name, own in documents.items():
         write_jsonl(folder / "pool" / f"{name}.jsonl", own[60:])
     (folder / "search.yaml").write_text(SEARCH)
-    return folder
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
     write_examples(Path(sys.argv[1]))
