@@ -47,7 +47,7 @@ class Phase:
         self, start: int, weights: dict[str, int], drawn_before: Mapping[str, int], seed: int
     ) -> None:
         self.start, self.weights = start, dict(sorted(weights.items()))
-        self._drawn_before, self._seed = drawn_before, seed
+        self.drawn_before, self._seed = Counter(drawn_before), seed
         self._block = lru_cache(16)(self._block_draws)
 
     def draw(self, number: int) -> tuple[str, int]:
@@ -62,7 +62,7 @@ class Phase:
 
     def _drawn_at(self, block: int) -> Counter[str]:
         counts = cumulative_counts(list(self.weights.values()), block * BLOCK_ROWS)
-        return Counter(self._drawn_before) + Counter(dict(zip(self.weights, counts, strict=True)))
+        return self.drawn_before + Counter(dict(zip(self.weights, counts, strict=True)))
 
     def _block_draws(self, block: int) -> list[tuple[str, int]]:
         drawn = self._drawn_at(block)

@@ -64,29 +64,49 @@ class Shuffle:
     """The order of `rows` rows, in extents of `extent_rows` and windows of `window` extents."""
 
     def __init__(self, rows: int, extent_rows: int, window: int, key: int) -> None:
-        self._rows, self._extent_rows, self._key = rows, extent_rows, key
+        self.rows, self.extent_rows, self._key = rows, extent_rows, key
         self._extents = -(-rows // extent_rows)
         self._windows = -(-self._extents // window)
         self._window = lru_cache(2)(self._window_rows)
 
     def locate(self, draw: int) -> tuple[int, int]:
         """The epoch and the row of a source's `draw`-th draw."""
-        epoch, offset = divmod(draw, self._rows)
-        slot = offset // self._extent_rows
-        window = ((slot + 1) * self._windows - 1) // self._extents
-        place = offset - self._first_slot(window) * self._extent_rows
+        epoch, window, place = self._find(draw)
         return epoch, int(self._window(epoch, window)[place])
+
+    def unread(self, draw: int) -> tuple[int, range, NDArray[np.int64]]:
+        """A draw's epoch, and what is left of it then: the slots of full extents, and more rows."""
+        epoch, window, place = self._find(draw)
+        full, rows = self.rows // self.extent_rows, self._window(epoch, window)[place:]
+        if window < self._windows - 1:
+            rows = np.append(rows, np.arange(full * self.extent_rows, self.rows))
+        return epoch, range(self._first_slot(window + 1), full), np.sort(rows)
+
+    def extent(self, epoch: int, slot: int) -> int:
+        return int(self._extents_in(epoch, np.array([slot]))[0])
+
+    def _find(self, draw: int) -> tuple[int, int, int]:
+        """A draw's epoch, its window, and its place there."""
+        epoch, offset = divmod(draw, self.rows)
+        slot = offset // self.extent_rows
+        window = ((slot + 1) * self._windows - 1) // self._extents
+        return epoch, window, offset - self._first_slot(window) * self.extent_rows
 
     def _first_slot(self, window: int) -> int:
         return window * self._extents // self._windows  # The windows are of nearly equal size.
 
-    def _window_rows(self, epoch: int, window: int) -> NDArray[np.int64]:
-        extents = np.arange(self._first_slot(window), self._first_slot(window + 1))
+    def _extents_in(self, epoch: int, slots: NDArray[np.int64]) -> NDArray[np.int64]:
+        extents = slots.copy()
         if self._windows > 1:
             # A short last extent keeps its slot, so that it shifts no window.
-            full = self._rows // self._extent_rows
+            full = self.rows // self.extent_rows
             moved = extents < full
             extents[moved] = permute(extents[moved], full, derive_key(self._key, epoch))
-        rows = (extents[:, None] * self._extent_rows + np.arange(self._extent_rows)).ravel()
-        rows = rows[rows < self._rows]
+        return extents
+
+    def _window_rows(self, epoch: int, window: int) -> NDArray[np.int64]:
+        slots = np.arange(self._first_slot(window), self._first_slot(window + 1))
+        firsts = self._extents_in(epoch, slots) * self.extent_rows
+        rows = (firsts[:, None] + np.arange(self.extent_rows)).ravel()
+        rows = rows[rows < self.rows]
         return rows[shuffled(len(rows), derive_key(self._key, epoch, window))]

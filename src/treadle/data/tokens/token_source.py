@@ -16,6 +16,8 @@ from treadle.files import json_sha256
 
 Spans = NDArray[np.int64]
 """Lines of (file, start, end), in rising order and without overlap."""
+Span = tuple[int, int]
+"""The positions of a text from one up to another."""
 
 EXTENT_TOKENS = 160 * 1024
 """Part of the stored order. At 16 bits an extent is one read of 320 KiB."""
@@ -100,6 +102,10 @@ class Text:
         yield current, group
 
 
+def rows_in_extent(seq_len: int) -> int:
+    return -(-EXTENT_TOKENS // seq_len)
+
+
 class TokenSource:
     """Row i is the `seq_len` tokens from i * seq_len on, so that each token is a target once.
 
@@ -120,8 +126,9 @@ class TokenSource:
         self.text, self.seq_len = text, seq_len
         self.token_count = text.tokens
         self._rows = max(-(-(self.token_count - 1) // seq_len), 0)
-        self.extent_rows = -(-EXTENT_TOKENS // seq_len) if window else 1
+        self.extent_rows = rows_in_extent(seq_len) if window else 1
         self._masking, self._padded = masking, window is not None
+        self._window, self._read = window, read
         read = read or partial(_read_plainly, with_documents=masking)
         extent = partial(_read_extent, read, text, self.extent_rows * seq_len)
         self._extent = lru_cache(window or 1)(extent)
@@ -153,6 +160,33 @@ class TokenSource:
             tokens = np.pad(tokens, (0, missing))
             targets = np.pad(targets, (0, missing), constant_values=IGNORED)
         return Row(tokens, targets, starts)
+
+    def cut(self, seq_len: int, window: int) -> "TokenSource":
+        """The same text in rows of this length, with this many extents in memory."""
+        if (seq_len, window) == (self.seq_len, self._window):
+            return self
+        masking = self._masking
+        return TokenSource(self.text, seq_len, masking=masking, window=window, read=self._read)
+
+    def joined(self, spans: Sequence[Span], seq_len: int) -> Row:
+        """A padded row of these positions. Each keeps its own target, and a gap ends a document."""
+        tokens, targets = np.zeros(seq_len, np.int64), np.full(seq_len, IGNORED, np.int64)
+        opens = np.zeros(seq_len + 1, bool)
+        size, at, previous = self.extent_rows * self.seq_len, 0, None
+        for start, end in spans:
+            opens[at] |= start != previous
+            for extent in range(start // size, -(-end // size)):
+                ids, openings, without_loss = self._extent(extent)
+                low, high = max(start - extent * size, 0), min(end - extent * size, size)
+                here, following = slice(at, at + high - low), slice(low + 1, high + 1)
+                tokens[here], targets[here] = ids[low:high], ids[following]
+                if without_loss is not None:
+                    targets[here][without_loss[following]] = IGNORED
+                if openings is not None:
+                    opens[openings[(openings > low) & (openings <= high)] - low + at] = True
+                at = here.stop
+            previous = end
+        return Row(tokens, targets, np.flatnonzero(opens[1:at]) + 1 if self._masking else None)
 
 
 def _read_plainly(text: Text, start: int, end: int, *, with_documents: bool) -> Extent:
