@@ -1,5 +1,7 @@
 """The `treadle` command. Only the module of the command that runs is imported."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -49,6 +51,7 @@ def build_app() -> App:
 
 @outliving("stderr")
 def main(arguments: Sequence[str] | None = None) -> int:
+    atexit.register(gc.freeze)  # Python would spend a second on collecting torch's objects.
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
         sys.stdout.reconfigure(encoding="utf-8")  # Jobs often run under the C locale.
     try:

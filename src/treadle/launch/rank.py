@@ -1,6 +1,8 @@
 """One process among several: under torchrun, under srun, or as a child of `--nproc`."""
 
+import atexit
 import ctypes
+import gc
 import os
 import signal
 import sys
@@ -103,4 +105,5 @@ def _serve_launcher(mailbox: Path) -> None:
 
 
 if __name__ == "__main__":
+    atexit.register(gc.freeze)  # As in `treadle` itself, for a quick exit.
     _serve_launcher(Path(sys.argv[1]))
