@@ -6,7 +6,8 @@ CUDA_TORCH ?= torch==2.14.1
 GPU_RESULT ?= gpu-check.json
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
+# A file's tests stay in one process, so that its fixtures are made once. Skips are listed.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -rfEs
 FOR_GPU_HOST := --upgrade --no-compile --only-binary :all: --python-version 3.12 --target .tools/gpu
 export PATH := $(abspath $(BIN)):$(CURDIR)/.tools/llama/bin:$(PATH)
 
@@ -29,7 +30,7 @@ test-gpu: $(VENV)/.dev
 	$(BIN)/pytest -m gpu
 
 test-cuda-rehearsal: $(CUDA_VENV)/.ready
-	$(CUDA_VENV)/bin/python tests/rehearsal/run.py --quiet
+	$(CUDA_VENV)/bin/python tests/rehearsal/run.py --quiet -rfEs
 
 # It installs nothing, and takes the Python that is at hand: .venv's, or else the machine's.
 gpu-check:
