@@ -12,8 +12,6 @@ from support.models import llama_cpp_reply
 from support.questions import write_csv, write_model
 from treadle.cli.main import main
 
-pytestmark = pytest.mark.xdist_group("engineer")
-
 HOSTILE = "<script>alert(1)</script> $(id) é"
 ROWS = [
     ("Which agent?", "007"),

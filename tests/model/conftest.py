@@ -4,13 +4,14 @@ import shutil
 import pytest
 import torch
 
+from support.needs import lacking
 from treadle.kernels.cpu import native
 
 
 @pytest.fixture(scope="module")
 def gcc():
     if platform.system() != "Linux" or not shutil.which("g++"):
-        pytest.skip("needs GCC")
+        lacking("needs GCC")
 
 
 @pytest.fixture

@@ -10,8 +10,6 @@ import treadle
 from support.runs import assert_identical, metrics, tensors, train_on_ranks
 from support.tiny import WORDS, tiny_recipe
 
-pytestmark = pytest.mark.xdist_group("layouts")
-
 LAYOUTS = {
     "replicas": (2, {"parallel.replicate": 2}),
     "shards": (2, {"parallel.shard": 2}),

@@ -16,8 +16,6 @@ from support.tiny import tiny_recipe, write_corpus
 from treadle.planning.preflight import preflight
 from treadle.run_folder import RunFolder
 
-pytestmark = pytest.mark.xdist_group("combinations")
-
 PAGE = (ROOT / "docs/combinations.md").read_text(encoding="utf-8")
 TRAINING = {
     "mask": {"data.document_masking": True},

@@ -5,17 +5,20 @@ which phase it struck, and kills go on until each phase has had its number.
 """
 
 import json
+import os
 import random
 import signal
+import sys
 import time
 from collections import Counter
 from contextlib import suppress
+from subprocess import TimeoutExpired
 
 import psutil
 import pytest
 
+from support import forks
 from support.campaigns import tiny_campaign
-from support.forks import fork_command
 from support.searches import write_search
 from support.tiny import tiny_recipe, write_corpus
 from treadle.campaign.audit import audit_campaign
@@ -24,6 +27,24 @@ from treadle.files import file_sha256
 from treadle.run_folder import RunFolder
 
 MOST_ROUNDS = 60
+# The other commands start processes, which would not follow.
+WITH_SMALL_SHARDS = """
+import sys
+from treadle.cli.main import main
+from treadle.data.preparing import input_groups
+
+assert input_groups.SMALLEST_SHARD > 1 << 14
+input_groups.SMALLEST_SHARD = 1 << 14
+sys.exit(main())
+"""
+
+
+def fork_command(arguments, log, cache):
+    program = ["-c", WITH_SMALL_SHARDS] if arguments[0] == "prepare" else ["-m", "treadle"]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "TREADLE_CACHE": str(cache)}
+    with log.open("ab") as file:
+        command = [sys.executable, "-P", *program, *map(str, arguments)]
+        return forks.popen(command, env=environment, stdout=file, stderr=file)
 
 
 def stamp(path):
@@ -235,8 +256,8 @@ class Round:
                     landed[self.work.phase(self.out, self.started)] += 1
                 self._check_finished_work()
             self._start()
-            self.process.join()
-            assert self.process.exitcode == 0, self.log.read_text()
+            self.process.wait()
+            assert self.process.poll() == 0, self.log.read_text()
             self._check_finished_work()
             return self.work.results(self.out)
         finally:
@@ -246,7 +267,7 @@ class Round:
                 helper.kill()
 
     def _start(self):
-        if self.process is None or self.process.exitcode is not None:
+        if self.process is None or self.process.poll() is not None:
             command = [*self.work.command, "--out", self.out]
             self.started = time.time()
             self.process = fork_command(command, self.log, self.out.with_suffix(".cache"))
@@ -255,15 +276,16 @@ class Round:
         """False if the work has ended first."""
         goal = self.work.progress(self.out) + rng.randint(0, self.work.stride)
         self._start()
-        while self.process.is_alive() and self.work.progress(self.out) < goal:
+        while self.process.poll() is None and self.work.progress(self.out) < goal:
             time.sleep(0.004)
-        self.process.join(rng.uniform(0, self.work.pause))
-        assert self.process.exitcode in (None, 0), self.log.read_text()
-        return self.process.exitcode is None
+        with suppress(TimeoutExpired):
+            self.process.wait(rng.uniform(0, self.work.pause))
+        assert self.process.poll() in (None, 0), self.log.read_text()
+        return self.process.poll() is None
 
     def _find_helpers(self):
         with suppress(psutil.NoSuchProcess):
-            if self.process.is_alive():
+            if self.process.poll() is None:
                 self.helpers |= set(psutil.Process(self.process.pid).children())
         return sorted(filter(is_alive, self.helpers), key=lambda helper: helper.pid)
 
@@ -275,12 +297,12 @@ class Round:
                 victim.kill()
         has_ranks = isinstance(self.work, Ranks)
         if self.process in victims or has_ranks:  # A launcher ends with any of its ranks.
-            self.process.join()
+            self.process.wait()
         doomed = self.helpers if has_ranks else self.helpers.intersection(victims)
         while any(map(is_alive, doomed)):
             time.sleep(0.004)
-        assert self.process.exitcode in (None, 0, -signal.SIGKILL, int(has_ranks))
-        return self.process.exitcode != 0
+        assert self.process.poll() in (None, 0, -signal.SIGKILL, int(has_ranks))
+        return self.process.poll() != 0
 
     def _check_finished_work(self):
         now = self.work.finished_work(self.out)

@@ -4,7 +4,7 @@ import types
 from contextlib import contextmanager
 from pathlib import Path
 
-import pytest
+from support.needs import lacking
 
 
 @contextmanager
@@ -12,7 +12,7 @@ def indexed_dataset():
     """megatron-core's reader and writer, without the rest of its package, which wants a GPU."""
     found = importlib.util.find_spec("megatron")
     if found is None:
-        pytest.skip("needs `pip install --no-deps megatron-core`")
+        lacking("needs `pip install --no-deps megatron-core`")
     package = types.ModuleType("megatron.core")
     package.__path__ = [str(Path(next(iter(found.submodule_search_locations))) / "core")]
     sys.modules["megatron.core"] = package

@@ -1,13 +1,12 @@
 """Tiny stored models, and the other runtimes to compare them with."""
 
 import json
-import os
 import shutil
 import subprocess
 
-import pytest
 import torch
 
+from support.needs import lacking
 from treadle.architecture.shape import Shape
 from treadle.formats.export import export
 from treadle.formats.hugging_face.writer import write_model
@@ -152,7 +151,7 @@ def gap_to_transformers(ours, theirs=None):
 
 def need_llama_cpp():
     if not shutil.which("llama-perplexity"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs llama.cpp on the PATH")
+        lacking("needs llama.cpp on the PATH")
 
 
 def llama_cpp(program, *arguments):

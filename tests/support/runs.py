@@ -3,13 +3,21 @@
 import json
 import os
 import socket
-import subprocess
 import sys
 
 import torch
 
+from support import forks
 from treadle.checkpoint.reader import open_checkpoint
 from treadle.run_folder import RunFolder
+
+_RANK = """
+import json, sys, treadle
+
+for values, folder, *rest in json.loads(sys.argv[1]):
+    options = dict(zip(("stop_at", "continue_from"), rest, strict=False))
+    treadle.train(treadle.Recipe.from_dict(values), folder, **options)
+"""
 
 
 def metrics(run, key):
@@ -32,15 +40,16 @@ def assert_identical(run, other):
 
 
 def train_on_ranks(count, jobs):
-    """Train (recipe, folder, stop_at[, continue_from]) in turn. The launch is the slow part."""
+    """Train (recipe, folder, stop_at[, continue_from]) in turn."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     listed = json.dumps([(recipe.to_dict(), *rest) for recipe, *rest in jobs], default=str)
     shared = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     ranks = [
-        subprocess.Popen(
-            [sys.executable, "-P", __file__, listed],
+        forks.popen(
+            [sys.executable, "-P", "-c", _RANK, listed],
+            server=n % 2,  # Ranks must agree though their sets come in other orders.
             env=os.environ
             | shared
             | {"RANK": str(n), "LOCAL_RANK": str(n), "OMP_NUM_THREADS": "1"},
@@ -52,11 +61,3 @@ def train_on_ranks(count, jobs):
     finally:
         for rank in ranks:
             rank.kill()
-
-
-if __name__ == "__main__":
-    import treadle
-
-    for values, folder, *rest in json.loads(sys.argv[1]):
-        options = dict(zip(("stop_at", "continue_from"), rest, strict=False))
-        treadle.train(treadle.Recipe.from_dict(values), folder, **options)

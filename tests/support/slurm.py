@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 
+from support.needs import lacking
 from treadle.launch.slurm.client import call, describe
 
 NODES = ("left", "right")
@@ -154,8 +155,7 @@ def running_cluster():
 @pytest.fixture(scope="session")
 def slurm_cluster():
     if os.geteuid() != 0 or not all(map(shutil.which, PROGRAMS)):
-        reason = "needs root, and Debian's slurmctld, slurmd, slurm-client and munge"
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+        lacking("needs root, and Debian's slurmctld, slurmd, slurm-client and munge")
     with running_cluster() as cluster:
         yield cluster
 

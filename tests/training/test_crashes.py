@@ -2,7 +2,6 @@ import json
 import os
 import resource
 import signal
-import subprocess
 import sys
 import threading
 
@@ -10,7 +9,7 @@ import pytest
 import torch
 
 import treadle
-from support import faults
+from support import faults, forks
 from support.runs import assert_identical, metrics, tensors
 from support.tiny import tiny_recipe
 from treadle.errors import CheckpointError, FolderBusyError, InputError
@@ -36,11 +35,7 @@ def test_a_fault_at_any_write_loses_nothing(tmp_path, fault, trials):
     recipe = tiny_recipe(tmp_path, {"train.steps": 6, "checkpoint": {"every": 2, "keep": 1}})
     (tmp_path / "recipe.yaml").write_text(recipe.to_yaml())
     command = [sys.executable, "-P", faults.__file__, tmp_path, fault, str(trials)]
-    environment = os.environ | {"OMP_NUM_THREADS": "1"}
-    done = subprocess.run(command, capture_output=True, text=True, env=environment)
-    assert done.returncode == 0, done.stderr[-3000:]
-
-    outcomes = json.loads(done.stdout)
+    outcomes = json.loads(forks.check_output(command))
     statuses = [outcome["status"] for outcome in outcomes]
     assert statuses.count(-signal.SIGKILL if fault == "kill" else 1) >= len(outcomes) - 2
     newest = [max(outcome["saved"], default=0) for outcome in outcomes]
