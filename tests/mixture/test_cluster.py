@@ -10,7 +10,7 @@ import pytest
 from support.corpora import write_domains, write_jsonl
 from support.encoders import TOPICS, write_encoder
 from treadle.mixture.clustering import cluster, shards
-from treadle.mixture.clustering.description import telling_words
+from treadle.mixture.clustering.description import keywords
 from treadle.recipe.schema import Recipe
 from treadle.recipe.yaml_files import read_yaml
 
@@ -123,7 +123,7 @@ def test_padding_and_order_do_not_change_an_embedding(model):
 
 
 def test_words_of_a_script_without_spaces():
-    words = telling_words({"ja": ["このファイルを削除する the"] * 3, "en": ["the file"] * 3})
+    words = keywords({"ja": ["このファイルを削除する the"] * 3, "en": ["the file"] * 3})
     assert words["ja"][:2] == ["ファイル", "削除"]
 
 

@@ -1,4 +1,4 @@
-"""What each cluster is about: its size, its telling words and a few of its documents."""
+"""What each cluster is about: its size, its keywords and a few of its documents."""
 
 import json
 import math
@@ -20,7 +20,7 @@ _WORD = re.compile(r"[\u30a1-\u30fc]{3,12}|[\u4e00-\u9fff]{2,4}|[^\W\d_\u3040-\u
 
 def describe(files: Mapping[str, Path], documents: Mapping[str, int]) -> dict[str, dict[str, Any]]:
     texts = {name: _spread_sample(path, documents[name]) for name, path in files.items()}
-    words = telling_words(texts)
+    words = keywords(texts)
     return {
         name: {
             "path": path.name,
@@ -36,7 +36,7 @@ def describe(files: Mapping[str, Path], documents: Mapping[str, int]) -> dict[st
     }
 
 
-def telling_words(texts: Mapping[str, list[str]]) -> dict[str, list[str]]:
+def keywords(texts: Mapping[str, list[str]]) -> dict[str, list[str]]:
     """The words that many of a cluster's documents hold, and few of the others'."""
     holders = {
         name: Counter(word for text in own for word in set(_WORD.findall(text.lower())))
