@@ -11,7 +11,7 @@ from treadle.sections.marks import deciding_keys
 
 
 def benchmark_fingerprints(recipe: Recipe) -> dict[str, str]:
-    """By label: a hash of each task's options and of its files, wherever they lie."""
+    """A hash of each task's options and of its files, wherever they lie, by label."""
     fingerprints = {}
     for label, task in zip(task_labels(recipe.eval.tasks), recipe.eval.tasks, strict=True):
         options = task.model_dump(include=set(deciding_keys(task)) - {"path", "label"})

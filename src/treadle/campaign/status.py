@@ -74,7 +74,7 @@ class Status:
 
 
 def campaign_status(folder: CampaignFolder) -> Status:
-    """It writes nothing, and needs no driver."""
+    """The state of each run. It writes nothing, and needs no driver."""
     histories = unfinished_histories(folder)
     active = observe(folder, histories)
     receipts = folder.read_receipts()

@@ -172,7 +172,7 @@ class _Dataset:
 
 
 def _split_files(splits: dict[str, list[str]], split: str) -> list[str]:
-    """`datasets` also takes `train+test`, and `all`."""
+    """The files of a split. As in `datasets`, it may be `train+test` or `all`."""
     names = [name.strip() for name in split.split("+")]
     if split == "all":
         names = list(splits)

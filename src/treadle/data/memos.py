@@ -33,7 +33,7 @@ def stamps(files: Sequence[Path]) -> list[tuple[str, int, int, int]]:
 
 
 def version_of(files: Sequence[Path], cache_dir: str | None, *, partly_read: bool) -> Any:
-    """Their content, unless hashing it would be far more work than reading a part of them."""
+    """A hash of the files' content, unless hashing is far more work than reading a part of them."""
     if partly_read and sum(path.stat().st_size for path in files) > _MOST_HASHED_IN_VAIN:
         return stamps(files)
     return content_hash(files, cache_dir)

@@ -17,7 +17,10 @@ _SPLIT = re.compile(
 
 
 def held_out_splits(files: Sequence[Path]) -> list[Path]:
-    """Such as `c4-validation.00.gz` beside `c4-train.00.gz`, or `test/a/b` beside `train/c`."""
+    """The held-out files that lie beside training files.
+
+    Such as `c4-validation.00.gz` beside `c4-train.00.gz`, or `test/a/b` beside `train/c`.
+    """
     if not files:
         return []
     depth = len(os.path.commonprefix([path.parent.parts for path in files]))  # noqa: RUF071

@@ -54,7 +54,7 @@ class Survey:
 
     @property
     def first_table(self) -> DataFile | None:
-        """The one whose columns tell what the source holds."""
+        """The table whose columns tell what the source holds."""
         tables = (file for file in self.files if file.is_table)
         return min(tables, key=lambda file: file.doubt is Doubt.OBJECT, default=None)
 
@@ -64,12 +64,12 @@ class Survey:
 
     @property
     def dataset_files(self) -> list[Path]:
-        """Those that may belong to a split. In a tree of source code, only records of text do."""
+        """The files that may belong to a split. In a tree of source code, only records of text."""
         files = self.readable
         return [f.path for f in files if not self.is_tree or (f.is_table and not f.doubt)]
 
     def as_text(self, *, told: bool = False) -> Self:
-        """With each file in the format to read it in. `told` says that all of them are text."""
+        """The files, each in the format to read it in. `told` says that all of them are text."""
         if not self.is_tree:
             self._refuse_unreadable()
         readable = self.readable

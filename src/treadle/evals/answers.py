@@ -78,7 +78,7 @@ def answer_words(text: str, endings: Container[tuple[str, ...]] = ()) -> list[st
 
 
 def squad_words(text: str) -> list[str]:
-    """As SQuAD and the benchmarks after it have them: all punctuation goes, even from numbers."""
+    """A text's words as SQuAD and its successors have them: even numbers lose their punctuation."""
     folded = unicodedata.normalize("NFKC", text).casefold()
     words = "".join(c for c in folded if not _is_punctuation(c)).split()
     return [word for word in words if word not in _ARTICLES] or words or folded.split()
@@ -116,7 +116,7 @@ def last_number(text: str) -> str | None:
 
 
 def _numbers(text: str) -> list[str]:
-    """Without percent signs: GSM8K's questions name the unit, and its answers leave it out."""
+    """A text's numbers, without percent signs: GSM8K's answers leave the unit out."""
     found = _NUMBER.finditer(_folded(text))
     return [_spelled(number).removesuffix("%") for number in found if not number["letters"]]
 

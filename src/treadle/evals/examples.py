@@ -73,7 +73,7 @@ def list_cell(record: Record, name: str) -> tuple[str, ...]:
 
 
 def read_hellaswag(records: Sequence[Record]) -> list[Choice]:
-    """With the prompt and the cleaning that lm-eval has made the standard."""
+    """HellaSwag, with the prompt and the cleaning that lm-eval has made the standard."""
     examples = []
     for record in records:
         topic, start, rest = (
@@ -111,7 +111,7 @@ def read_simpleqa_wiki(records: Sequence[Record]) -> list[Question]:
 
 
 def read_gsm8k(records: Sequence[Record]) -> list[Question]:
-    """With lm-eval's prompt. A solved example shows the whole worked answer."""
+    """GSM8K, with lm-eval's prompt. A few-shot example shows the whole worked answer."""
     examples = []
     for record in records:
         question, answer = (text_cell(record, name) for name in ("question", "answer"))

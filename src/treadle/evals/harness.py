@@ -31,7 +31,7 @@ class HarnessModel(LM):  # type: ignore[misc]
 
     @property
     def tokenizer_name(self) -> str:
-        """lm-eval files its prompts under this."""
+        """The name under which lm-eval files its prompts."""
         return self._scorer.loaded.tokenizer.fingerprint
 
     def apply_chat_template(
@@ -110,7 +110,9 @@ def score_harness_task(scorer: Scorer, task: HarnessTask, label: str) -> dict[st
 
 @contextmanager
 def _contained() -> Iterator[None]:
-    """lm-eval seeds the global generators, and would fork a pool for one chunk of resamples.
+    """Keep lm-eval's side effects in.
+
+    lm-eval seeds the global generators, and would fork a pool for one chunk of resamples.
 
     A stop signal to the whole job would end that pool's workers, and leave it waiting for good.
     """

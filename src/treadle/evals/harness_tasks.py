@@ -12,7 +12,7 @@ from treadle.errors import InputError
 
 @cache
 def task_manager() -> Any:
-    """Indexing lm-eval's thousands of task files takes seconds, so it happens once."""
+    """lm-eval's index of tasks. Reading its thousands of files takes seconds, so it is cached."""
     from lm_eval.tasks import TaskManager
 
     return TaskManager()

@@ -47,7 +47,7 @@ class Scorer:
         return [tokenizer.opening_ids + ids for ids in tokenizer.encode_batch(texts)]
 
     def encode_rendered(self, texts: Sequence[str]) -> list[list[int]]:
-        """For texts from the chat template, which writes BOS and its other tokens itself."""
+        """The ids of texts from the chat template, which writes BOS and its other tokens itself."""
         return [self.loaded.tokenizer.encode_with_specials(text) for text in texts]
 
     def likelihoods(

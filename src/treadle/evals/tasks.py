@@ -124,7 +124,7 @@ class ExampleTask:
         return chosen(self.options, len(self.examples))
 
     def solved_before(self, number: int) -> list[Example]:
-        """Other examples of the same half: the same ones in every run, whatever the limit."""
+        """Few-shot examples from the same half: the same ones in every run, whatever the limit."""
         pool = _half(self.options, len(self.examples))
         drawn = random.Random(number).sample(pool, self.shots + 1)
         return [self.examples[other] for other in drawn if other != number][: self.shots]
@@ -195,7 +195,7 @@ def open_tasks(tasks: Sequence[Task]) -> dict[str, OpenTask]:
 
 
 def protocol_of(task: Task) -> Protocol | None:
-    """None for the loss, and for lm-eval's tasks."""
+    """A task's protocol: None for the loss, and for lm-eval's tasks."""
     if task.name == LOSS or task.name.startswith(HARNESS_PREFIX):
         return None
     if task.name in BENCHMARKS and (task.name, task.version) != ("gsm8k", 1):

@@ -134,7 +134,7 @@ def _recognises(values: Any) -> bool:
 
 
 def _translate(original: Original) -> list[Translation]:
-    """`runs` is large, so it is read as one value and not as keys."""
+    """The record's campaigns. `runs` is large, so it is read as one value and not as keys."""
     values = dict(original.values)
     top = Translation(original, values | {"campaigns": None, "runs": None}, _TOP, kind=None)
     if not isinstance(values["runs"], dict) or not isinstance(values["campaigns"], dict):
@@ -172,7 +172,7 @@ def _recipe(job: Translation) -> None:
 
 
 def _run_settings(job: Translation, key: str, run_id: Any) -> list[Any]:
-    """The rate, the betas and the seed."""
+    """A run's learning rate, betas and seed."""
     if (match := _RUN_ID.fullmatch(str(run_id)[:200])) is None:
         raise job.error(key, "should name a run, such as b1-0.9-b2-0.98-lr-0.004-s42")
     return [*(job.read(key, match[group], number) for group in (3, 1, 2)), int(match[4])]

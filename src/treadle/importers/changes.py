@@ -25,7 +25,7 @@ class UserChanges:
 
     @classmethod
     def parse(cls, overrides: Overrides) -> Self:
-        """`waive=KEY,KEY` and `relocate=OLD=NEW` may be given many times."""
+        """Read overrides. `waive=KEY,KEY` and `relocate=OLD=NEW` may be given many times."""
         single = [overrides] if isinstance(overrides, Mapping) else [[one] for one in overrides]
         keys: dict[str, Any] = {}
         waived, moves = [], {}

@@ -66,7 +66,7 @@ def _recognises(values: Any) -> bool:
 
 
 def _translate(original: Original) -> list[Translation]:
-    """The first record gives the settings, and the others must agree with it."""
+    """The search. The first record gives the settings, and the others must agree with it."""
     records = original.values
     budget_keys = [key for key in map(str, records[0]) if _BUDGET_KEY.fullmatch(key)]
     job = Translation(original, records[0], RULES, "search")

@@ -16,7 +16,7 @@ def as_list(value: Any) -> list[Any]:
 
 
 def note_batch(job: Translation, each: int, devices: int | None, assumed: int = 1) -> None:
-    """Other trainers state one device's batch, and treadle that of the whole update."""
+    """Warn that the original states one device's batch, and treadle the whole update's."""
     if devices:
         text = f"{each} for each of the original's {devices} devices; the same on any number."
     else:

@@ -48,7 +48,7 @@ class Conversion:
 def import_file(
     path: Path, out: Path, overrides: Overrides = (), *, overwrite: bool = False
 ) -> Conversion:
-    """`out` is a YAML file or a folder. Nothing is written unless everything can be."""
+    """Translate a file into `out`, a YAML file or a folder. It writes all or nothing."""
     values, found = read_file(path, FORMATS)
     if found is None:
         raise RecipeError(

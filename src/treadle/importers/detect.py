@@ -100,7 +100,7 @@ def read_recipe(path: str | os.PathLike[str], overrides: Overrides = ()) -> Reci
 
 
 def translate(path: Path, values: Any, found: ConfigFormat, changes: UserChanges) -> Imported:
-    """Raises if a key that changes the result is neither supported nor waived."""
+    """The file's translations. A key that is neither supported nor waived is refused."""
     places = Places(path.absolute().parent, changes.moves)
     translations = found.translate(Original(path, values, places))
     for job in translations:

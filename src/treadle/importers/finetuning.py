@@ -90,7 +90,7 @@ def _translate(original: Original) -> list[Translation]:
 
 
 def _is_trl(values: dict[str, Any]) -> bool:
-    """Whose defaults hold. The scripts of transformers train nothing without `do_train`."""
+    """Whether TRL's defaults hold. The scripts of transformers need `do_train` to train."""
     if values.keys() & TRANSFORMERS_SCRIPTS:
         return False
     is_trl_command = "dataset_name" in values and "do_train" not in values
@@ -304,7 +304,7 @@ def _lora(job: Translation) -> None:
 
 
 def _interval(job: Translation, key: str) -> int | None:
-    """In steps. Below 1, it is a part of the run."""
+    """An interval in steps. A value below 1 is a fraction of the run."""
     if job[key] >= 1:
         return int(job[key])
     return math.ceil(job[key] * job["max_steps"]) if job["max_steps"] > 0 else None

@@ -167,7 +167,7 @@ def _batch(job: Translation) -> None:
 
 
 def _data_parallel_size(job: Translation) -> tuple[int | None, list[str]]:
-    """And the keys that give it. None if only the launch decides it."""
+    """The data-parallel size, or None if only the launch decides it, and the keys that give it."""
     if job[key := "distributed.dp_size"]:
         return job[key], [key]
     if job.has("distributed.gpus_per_node"):

@@ -27,7 +27,7 @@ class Places:
     """The buckets, hosts and environment variables that paths start with."""
 
     def path(self, name: str) -> str:
-        """Absolute. A relative path lies beside the file, or else in the working folder."""
+        """An absolute path. A relative one lies beside the file, or else in the working folder."""
         for old in sorted(self.moves, key=len, reverse=True):
             start, rest = old.rstrip("/") + "/", name + "/"
             if rest.startswith(start):
@@ -51,7 +51,7 @@ def _absolute(folder: Path, name: str) -> str:
 
 
 def _is_there(path: str) -> bool:
-    """For a glob, whether its folder is."""
+    """Whether a path exists, or for a glob its folder."""
     literal = path.partition("*")[0].rpartition("/")[0] if "*" in path else path
     return os.path.exists(literal)  # noqa: PTH110 (Path.exists raises on a name that is too long.)
 

@@ -26,7 +26,7 @@ def read_file(path: Path, formats: Sequence[ConfigFormat]) -> tuple[Any, ConfigF
 def read_text(
     text: str, origin: str, formats: Sequence[ConfigFormat]
 ) -> tuple[Any, ConfigFormat | None]:
-    """The format is None for what is no other trainer's file, such as a treadle recipe."""
+    """A file's values and its format: None if it is no other trainer's, as a recipe is not."""
     if text.count("\n") + text.count(",") > 2 * MAX_VALUES:
         raise _over_the_limit(origin)
     try:

@@ -11,7 +11,7 @@ def exit_code(result: Result) -> int:
 
 
 class NextResult:
-    """Make one before the attempt starts. It overlooks what earlier attempts left."""
+    """The result of the next attempt, ignoring earlier ones. Make it before the attempt starts."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder

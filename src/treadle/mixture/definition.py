@@ -23,7 +23,7 @@ _FREE_DATA_KEYS = ("data.seq_len", "data.document_masking", "eval.every", "eval.
 
 
 def _text_keys(value: Any) -> Any:
-    """YAML reads the name in `1: 0.3` as a number."""
+    """A mapping with its keys as text: YAML reads the name in `1: 0.3` as a number."""
     return {str(key): item for key, item in value.items()} if isinstance(value, dict) else value
 
 

@@ -71,7 +71,7 @@ def negative_log_posterior(logs: Array, points: Array, targets: Array) -> tuple[
 
 
 def _prior_log_length(width: int) -> float:
-    """Distances grow with the root of the number of inputs, so the expected length does too."""
+    """The expected log length scale. Distances grow with the root of the number of inputs."""
     return float(np.log(3 * np.sqrt(width)))
 
 

@@ -69,7 +69,7 @@ class Outcome:
         return apportion(self.weights, self.setup.search.budget, self.setup.limits)
 
     def source_rows(self) -> list[tuple[Any, ...]]:
-        """Under SOURCE_COLUMNS."""
+        """A row for each source, under SOURCE_COLUMNS."""
         natural, weights = self.setup.named(self.setup.natural), self.weights
         delivered, tokens = self.delivered.get(self.winner, {}).get, self.tokens
         return [
@@ -108,7 +108,7 @@ class Outcome:
         return dump_yaml({"data": {"weights_count": "tokens", "sources": sources}})
 
     def megatron_data_path(self) -> str | None:
-        """None unless the sources are whole `.bin`/`.idx` pairs, as Megatron needs."""
+        """Megatron's `--data-path`, or None unless the sources are whole `.bin`/`.idx` pairs."""
         words = []
         for name, tokens in self.tokens.items():
             spec, files = self.setup.proxy.data.sources[name], self.setup.sources[name].text.files

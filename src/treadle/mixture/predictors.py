@@ -15,7 +15,7 @@ _Function = Callable[[Array], Array]
 
 @dataclass(frozen=True)
 class Predictor:
-    """Call it on [mixtures, sources] for the objective, of which less is better."""
+    """A fitted model from [mixtures, sources] to the objective, of which lower is better."""
 
     models: list[_Function]
     importance: Array
@@ -25,7 +25,7 @@ class Predictor:
         return self.scores(mixtures) @ self.importance
 
     def scores(self, mixtures: Array) -> Array:
-        """[mixtures, targets]."""
+        """The predicted scores, as [mixtures, targets]."""
         return np.column_stack([model(mixtures) for model in self.models])
 
 
@@ -84,7 +84,7 @@ def _fit_ridge(mixtures: Array, values: Array) -> _Function:
 
 
 def _fit_lightgbm(mixtures: Array, values: Array) -> _Function:
-    """RegMix's 1,000 rounds at a rate of 0.01, with CLIMB's small trees."""
+    """RegMix's 1,000 rounds at a learning rate of 0.01, with CLIMB's small trees."""
     import lightgbm
 
     settings = {

@@ -18,7 +18,7 @@ class Verdict:
         return fmean(self.scores[mixture].values()) if self.scores[mixture] else None
 
     def spread(self, mixture: str) -> float | None:
-        """From the best seed to the worst."""
+        """The gap between the best seed and the worst."""
         values = self.scores[mixture].values()
         return max(values) - min(values) if len(values) > 1 else None
 

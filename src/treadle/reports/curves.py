@@ -124,7 +124,7 @@ class Curves:
 
 
 def score_names(runs: Sequence[RunData]) -> list[str]:
-    """Such as `hellaswag/acc`."""
+    """The names of the benchmark scores, such as `hellaswag/acc`."""
     names = dict.fromkeys(name for run in runs for name in run.names_under(SCORE_PREFIX))
     return [name for name in names if is_score(name)]
 

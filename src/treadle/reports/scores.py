@@ -32,7 +32,7 @@ def read_scores(folder: RunFolder, step: int) -> dict[str, Any]:
 
 
 def is_score(key: str) -> bool:
-    """Counts and standard errors come with scores, and are not scores of their own."""
+    """Whether a key is a score, and not a count or a standard error that comes with one."""
     return key.rpartition("/")[2] not in ("count", "tokens") and not key.endswith("_stderr")
 
 

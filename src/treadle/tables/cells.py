@@ -31,7 +31,7 @@ def text_column(columns: Iterable[str], field: str | None) -> str | None:
 
 
 def list_columns(columns: Iterable[str]) -> str:
-    """For a message."""
+    """The columns' names, for a message."""
     return ", ".join(repr(column[:60]) for column in list(columns)[:40])
 
 

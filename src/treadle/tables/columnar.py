@@ -27,7 +27,7 @@ def read_parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def read_arrow_rows(path: Path) -> Iterator[dict[str, Any]]:
-    """Of a stream, as `save_to_disk` writes it, or of a file with a footer, as Feather is."""
+    """The rows of an Arrow stream, as from `save_to_disk`, or of a Feather file."""
     import pyarrow.ipc
 
     with _explained(path, "Arrow"), open_bytes(path) as file:

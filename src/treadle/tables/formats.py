@@ -16,7 +16,7 @@ _HEAD_BYTES = 1 << 16
 
 
 class Format(StrEnum):
-    """The values are what messages call such a file."""
+    """A kind of file. The values are what messages call it."""
 
     PROSE = "plain text"
     JSON = "JSON"

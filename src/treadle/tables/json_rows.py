@@ -32,7 +32,7 @@ class Ambiguous(dict[str, Any]):
 
 
 def repeated_keys(value: Any) -> Iterator[str]:
-    """At any depth."""
+    """The keys that are given twice, at any depth."""
     if isinstance(value, Ambiguous):
         yield from value.repeated
     if isinstance(value, dict | list):
@@ -112,7 +112,7 @@ def _values(
 
 
 def _refuse_repeats(path: Path, *holders: Any) -> None:
-    """In an object that holds rows, a repeated key hides some of them."""
+    """Refuse a repeated key in an object that holds rows, since it hides some of them."""
     for holder in holders:
         if isinstance(holder, Ambiguous):
             raise InputError(

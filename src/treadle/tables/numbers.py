@@ -9,7 +9,7 @@ _DECIMAL_COMMA = re.compile(r"[-+]?((0,\d+|\d+,(\d{1,2}|\d{4,}))%?|\d+,\d+e[-+]?
 
 
 def number_text(cell: object) -> str:
-    """In lower case, with ASCII digits and signs."""
+    """A number's text in lower case, with ASCII digits and signs."""
     return unicodedata.normalize("NFKC", cell_text(cell)).replace("−", "-").strip().lower()
 
 

@@ -17,7 +17,7 @@ _NAMED_FIRST = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", 
 
 
 def numbered_tokens(side: SideFiles) -> dict[int, AddedToken]:
-    """Those of `added_tokens_decoder` or added_tokens.json, by the ids that they claim."""
+    """The tokens of `added_tokens_decoder` or added_tokens.json, by the ids that they claim."""
     special = {token_text(token) for token in _named_tokens(side.config)}
     try:
         stated = {
@@ -33,7 +33,10 @@ def numbered_tokens(side: SideFiles) -> dict[int, AddedToken]:
 
 
 def add_stated_tokens(backend: Tokenizer, side: SideFiles, *, match_raw_text: bool) -> None:
-    """With `match_raw_text`, tokens are found before the normalizer has put in its spaces."""
+    """Add the tokens that the side files state.
+
+    With `match_raw_text`, tokens are found before the normalizer has put in its spaces.
+    """
     present = {token.content: token for token in backend.get_added_tokens_decoder().values()}
     numbered = numbered_tokens(side)
     if side.added_ids:  # The file has no flags, so the backend's own stand.

@@ -37,7 +37,7 @@ def byte_level_backend(vocab: dict[str, int], merges: Iterable[tuple[str, str]])
 
 
 def bytes_backend() -> Tokenizer:
-    """Each byte is its own id, and one more id ends a document."""
+    """The `bytes` tokenizer: each byte is its own id, and one more id ends a document."""
     backend = byte_level_backend({spell(bytes([byte])): byte for byte in range(256)}, [])
     backend.add_special_tokens([END_OF_TEXT])
     return backend

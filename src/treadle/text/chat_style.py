@@ -34,7 +34,7 @@ _RESULT, _END_RESULT = "<tool_response>", "</tool_response>"
 
 @dataclass(frozen=True)
 class _CallForm:
-    """Templates differ in how they want a call, and print nothing or nonsense for another way."""
+    """The form in which a template wants a tool call. It prints nothing or nonsense for others."""
 
     arguments_as_text: bool
     no_content: str | None

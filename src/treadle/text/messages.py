@@ -30,7 +30,7 @@ def is_learned(message: Message) -> bool:
 
 
 def with_reasoning_aliases(message: Message) -> Message:
-    """As transformers hands it to a template: with its reasoning under both usual names."""
+    """A message with its reasoning under both usual names, as transformers passes it on."""
     reasoning = next((message[key] for key in REASONING_KEYS if message.get(key)), None)
     return (
         {"thinking": reasoning, **message, "reasoning_content": reasoning} if reasoning else message
@@ -49,7 +49,7 @@ def split_reasoning(answer: Message) -> tuple[str | None, str]:
 
 
 def message_text(message: Message) -> str:
-    """For people: the content, with the reasoning and the calls."""
+    """A message for people to read: the content, with the reasoning and the calls."""
     thoughts = [f"{THINK}{message[key]}{END_THINK}" for key in REASONING_KEYS if message.get(key)]
     calls = [json.dumps(c["function"], ensure_ascii=False) for c in message.get("tool_calls", ())]
     return "\n".join(filter(None, [*thoughts[:1], message["content"], *calls]))

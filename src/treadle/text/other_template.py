@@ -19,7 +19,7 @@ _warn_once = cache(warn)
 
 
 def with_template_of(tokenizer: Tokenizer, name: str | None) -> Tokenizer:
-    """`name` is a Jinja file, a model or tokenizer that has a template, or `builtin`."""
+    """The tokenizer with the template of a Jinja file, a model, a tokenizer, or `builtin`."""
     if name is None:
         return tokenizer
     if name == BUILT_IN:

@@ -61,7 +61,7 @@ class Tokenizer:
 
     @cached_property
     def added_tokens(self) -> dict[str, int]:
-        """Those that are matched whole before the text is split, special or not."""
+        """The tokens that are matched whole before the text is split, special or not."""
         added = self.backend.get_added_tokens_decoder()
         return {token.content: id_ for id_, token in sorted(added.items())}
 
@@ -106,14 +106,14 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for tokenizers that give text the same ids, whatever their EOS or template."""
+        """A hash that is equal for tokenizers with the same ids, whatever their EOS or template."""
         # A text's ids stand for the rules, whose spelling changes between versions of `tokenizers`.
         merges = loads(self._json)["model"].get("merges")
         return json_sha256([self.backend.get_vocab(), merges, self.encode(PROBE)])
 
     @cached_property
     def cache_key(self) -> str:
-        """Changes with every rule, also with those that `fingerprint` misses."""
+        """A hash that changes with every rule, also with those that `fingerprint` misses."""
         rules = loads(self._json)
         return json_sha256(
             [rules[key] for key in ("added_tokens", "normalizer", "pre_tokenizer", "model")]
@@ -214,7 +214,7 @@ class Tokenizer:
         return Tokenizer(**values)  # Not a subclass, whose shortcuts would miss the new tokens.
 
     def within(self, rows: int) -> Self:
-        """Without the tokens that side files add beyond a model's `rows`, if it can do without."""
+        """The tokenizer less the tokens that side files add beyond `rows`, if it can do without."""
         surplus = self.added_from(rows)
         needed = f"{self.named_tokens.get('eos_token')} {self.chat_template}"
         if not surplus or any(

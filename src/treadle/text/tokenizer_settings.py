@@ -74,7 +74,7 @@ class SideFiles:
         return cls(folder, config, added_ids, model, generation)
 
     def chat_templates(self) -> dict[str, str]:
-        """By name. The usual one is "default"."""
+        """The chat templates by name. The usual one is "default"."""
         stated = self.config.get("chat_template")
         if isinstance(stated, list):
             stated = {t.get("name"): t.get("template") for t in stated if isinstance(t, dict)}

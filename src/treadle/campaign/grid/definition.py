@@ -59,7 +59,7 @@ class Horizons(_Lengths):
 
     @property
     def values(self) -> list[float]:
-        """Shortest first."""
+        """The lengths, shortest first."""
         return sorted({plain_number(value) for value in getattr(self, self.unit)})
 
 
@@ -110,7 +110,7 @@ class Execution(Section):
 
     @property
     def edition(self) -> int:
-        """That of the campaign or search itself. A new one may have an older run's recipe."""
+        """The edition of the campaign or search itself. A new one may have an older recipe."""
         return self._edition
 
     def in_edition(self, edition: int, recipe: Recipe) -> Self:

@@ -87,7 +87,7 @@ class CampaignPlan:
 
 
 def lay_out(campaign: Campaign, file: Path, warmup_length: Length | None = None) -> CampaignPlan:
-    """`file` is where the campaign came from: paths in the grid are relative to it."""
+    """Every run of a campaign. Paths in the grid are relative to `file`."""
     base = without_reports(campaign.base_recipe())
     settings = combinations(campaign.grid)
     recipes = [resolve_offline(_with_settings(base, setting, file)) for setting in settings]
@@ -153,7 +153,7 @@ def _obstacle(recipe: Recipe) -> str | None:
 
 
 def _identity(recipe: Recipe, settings: dict[str, Any], base: Recipe) -> str:
-    """The grid may also vary what a run's identity leaves out: the micro-batch, or a file."""
+    """A setting's hash, with what the grid varies beyond a run's identity, such as a file."""
     usual = _places(base)
     moved = [key for key, place in _places(recipe).items() if place != usual.get(key)]
     others = {

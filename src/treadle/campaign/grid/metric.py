@@ -61,14 +61,14 @@ class Metric:
         return self.kind in (VAL_LOSS, TEST_LOSS, "loss")
 
     def cost(self, value: float | None) -> float:
-        """Infinite for a value that is missing or not finite."""
+        """A value as a cost, lower being better. Infinite if it is missing or not finite."""
         return self.value(value) if value is not None and math.isfinite(value) else math.inf
 
     def value(self, cost: float) -> float:
         return 0.0 - cost if self.maximize and math.isfinite(cost) else cost
 
     def cost_of(self, run: RunFolder, result: Result) -> float:
-        """That of a run's final model."""
+        """The cost of a run's final model."""
         if result.status != "finished":
             return math.inf
         if self.task:

@@ -24,7 +24,7 @@ class Standing:
 
     @property
     def mean(self) -> float:
-        """Infinite if any seed diverged."""
+        """The mean over seeds: infinite if any diverged."""
         return math.fsum(self.losses.values()) / len(self.losses)
 
     @property
@@ -42,7 +42,7 @@ class Standing:
 def rank(
     space: Space, losses: Losses, horizon: int, settings: Iterable[int] | None = None
 ) -> list[Standing]:
-    """Best first. Only a setting with all its seeds can win, so the others follow those."""
+    """The settings' standings, best first. Those that lack a seed follow the others."""
     standings = []
     for setting in range(len(space.settings)) if settings is None else settings:
         ended = {p.seed: losses[p] for p in space.replicas(setting, horizon) if p in losses}
@@ -67,7 +67,7 @@ def pooled_spread(standings: Iterable[Standing]) -> float | None:
 
 
 def paired_spread(standings: Sequence[Standing]) -> float | None:
-    """The same, less what a seed does to all settings alike. They must share their seeds."""
+    """The spread, less what a seed does to all settings alike. They must share their seeds."""
     if len(standings) < 2 or len(seeds := standings[0].losses) < 2:
         return pooled_spread(standings)
     offsets = [[s.losses[seed] - s.mean for s in standings] for seed in seeds]

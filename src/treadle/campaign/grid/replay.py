@@ -100,7 +100,7 @@ def _spelling(value: Any) -> float | str:
 
 
 def _cost(record: Record, column: str, metric: Metric) -> float | None:
-    """None for a blank cell."""
+    """A cell's score as a cost, or None if it is blank."""
     value = record.values.get(column)
     text = "" if value is None else str(value).strip()
     if text.lower() in _DIVERGED:

@@ -77,7 +77,7 @@ class Space:
         return float(self.settings[setting].get(RATE_KEY) or 0)
 
     def tie_break(self, setting: int) -> tuple[float, ...]:
-        """Equal losses go to the lower rate, then to the lower or earlier value of each key."""
+        """Sort keys for equal losses: the learning rate, then the value of each key in turn."""
         return self._tie_breaks[setting]
 
     @cached_property

@@ -24,7 +24,7 @@ class Pair:
 
     @property
     def difference(self) -> float:
-        """Negative if the first campaign did better."""
+        """The difference in cost: negative if the first campaign did better."""
         return self.losses[0] - self.losses[1]
 
 
@@ -45,7 +45,7 @@ class PairedScore:
 
 
 def pair_runs(first: tuple[Progress, Policy], second: tuple[Progress, Policy]) -> list[Pair]:
-    """Runs that diverged on either side are left out."""
+    """The pairs of runs to compare, less those that diverged on either side."""
     (ours, our_policy), (theirs, their_policy) = first, second
     a, b = ours.space, theirs.space
     horizons = [horizon for horizon in a.horizons if a.unit == b.unit and horizon in b.horizons]

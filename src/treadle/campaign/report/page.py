@@ -115,7 +115,7 @@ def _rankings_table(results: _Results) -> Table:
 
 
 def _runs_table(results: _Results) -> Table:
-    """`replay` reads it as it is."""
+    """The table of all runs, which `replay` reads as it is."""
     space = results.grid.space
     rows = []
     for point, receipt in results.grid.ended(results.receipts):

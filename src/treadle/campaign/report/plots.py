@@ -142,7 +142,7 @@ def _other_keys(space: Space, setting: int, key: str) -> str:
 def _by_other_keys(
     space: Space, ranking: Sequence[Standing], key: str
 ) -> dict[str, list[Standing]]:
-    """Best group first."""
+    """The standings, grouped by the keys that are not drawn, best group first."""
     groups: dict[str, list[Standing]] = {}
     for standing in ranking:
         groups.setdefault(_other_keys(space, standing.setting, key), []).append(standing)

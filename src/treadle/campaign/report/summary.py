@@ -47,7 +47,7 @@ class Summary:
 
 
 def rough(gap: float | None) -> float | None:
-    """Two digits are all that a few seeds can support."""
+    """A number with two digits, which is all that a few seeds can support."""
     return None if gap is None else float(f"{gap:.2g}")
 
 

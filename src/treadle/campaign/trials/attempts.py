@@ -78,7 +78,7 @@ class History:
         write_record(folder.attempts(name), asdict(self))
 
     def log(self, folder: CampaignFolder, name: str) -> Path:
-        """That of the newest attempt."""
+        """The log of the newest attempt."""
         if self.attempts[-1].place == "slurm":
             return folder.slurm_job(name) / f"{self.attempts[-1].id}.log"
         return folder.log(name, len(self.attempts))

@@ -80,7 +80,7 @@ class CampaignFolder:
 
     @property
     def manifest(self) -> Path:
-        """Marks the folder as a campaign's, and gives its format."""
+        """The file that marks the folder as a campaign's, and gives its format."""
         return self.path / CAMPAIGN_MANIFEST
 
     def edition(self) -> int:
@@ -104,12 +104,12 @@ class CampaignFolder:
 
     @property
     def cancelled(self) -> Path:
-        """Exists from `cancel` until the next `run`."""
+        """A marker that exists from `cancel` until the next `run`."""
         return self.path / "cancelled"
 
     @property
     def unfinished(self) -> Path:
-        """Exists from the start of a trial until a driver has nothing left to do."""
+        """A marker that exists from a trial's start until a driver has nothing left to do."""
         return self.path / "unfinished"
 
     def run(self, name: str) -> RunFolder:

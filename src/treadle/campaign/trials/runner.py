@@ -77,7 +77,10 @@ def open_runner(
 
 
 class Runner:
-    """All that it knows is on disk before it acts, so a new one carries on where this one died."""
+    """Starts a campaign's trials and watches them.
+
+    All that it knows is on disk before it acts, so a new one carries on where this one died.
+    """
 
     def __init__(
         self,
@@ -250,7 +253,7 @@ class Runner:
             )
 
     def _pinned(self, trial: Trial) -> Recipe:
-        """With the hub's commits settled, since its job will be offline."""
+        """The trial's recipe with the hub's commits pinned, since its job will be offline."""
         commits = self.checks.facts(trial.recipe).commits
         if commits and saved_step(self.folder, trial.name):
             commits = hub_commits(Recipe.load(self.folder.run(trial.name).recipe))
@@ -272,7 +275,7 @@ class Runner:
         write_record(path, request)
 
     def _start(self, trial: Trial) -> bool:
-        """False if Slurm takes no more jobs for now."""
+        """Start an attempt. False if Slurm takes no more jobs for now."""
         name = trial.name
         self.folder.unfinished.touch()
         self._request(trial)

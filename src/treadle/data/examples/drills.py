@@ -35,7 +35,7 @@ class Drills:
         return cls(share, seq_len, np.array(line_ends, np.int64), np.array(numerals, np.int64))
 
     def added_to(self, row: Row) -> Row:
-        """Into the last answer, as far as there is room. It depends on the row's tokens alone."""
+        """The row with a drill in its last answer, if there is room. Only its tokens decide."""
         chance = np.random.default_rng(zlib.crc32(row.tokens.astype("<i4").tobytes()))
         if chance.random() >= self.share:
             return row
@@ -76,7 +76,10 @@ class Drills:
 
 
 def _of_a_phrase(answer: Ids, chance: np.random.Generator) -> list[tuple[int, Row]]:
-    """The way out is what follows the phrase. One repeat is often right, so it gets no target."""
+    """A drill that repeats a phrase.
+
+    The way out is what follows the phrase. One repeat is often right, so it gets no target.
+    """
     length = _between(chance, _PHRASE_TOKENS)
     if len(answer) <= length:
         return []

@@ -23,7 +23,7 @@ _MEDIA = ("images", "videos", "audios")
 
 @dataclass(frozen=True)
 class Columns:
-    """Either `chat` is set, or `question` and `answer`."""
+    """What a table's columns hold. Either `chat` is set, or `question` and `answer`."""
 
     chat: str | None = None
     question: str | None = None

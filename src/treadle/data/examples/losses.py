@@ -49,7 +49,10 @@ def warn_about_losses(reading: Reading, items: Sequence[TokenizedExample], seq_l
 
 
 def refuse_heavy_loss(reading: Reading, items: Sequence[TokenizedExample], data: Data) -> None:
-    """An answer that is cut short counts as lost: from many such, a model learns not to end."""
+    """Refuse a source that loses too many rows.
+
+    An answer that is cut short counts as lost: from many such, a model learns not to end.
+    """
     longest = max(item.length for item in items)
     too_long = f"an answer ends beyond data.seq_len ({data.seq_len}), and all fit in {longest}"
     overlong = {item.example.place: too_long for item in items if item.length > data.seq_len}

@@ -65,7 +65,7 @@ def read_examples(spec: SourceSpec, cache_dir: str | None = None) -> Reading:
 
 
 def layout_finder(first: Sequence[Record], spec: SourceSpec) -> Callable[[Record], Columns | None]:
-    """For the records of a table that begins with `first`."""
+    """A function that finds each record's columns, in a table that begins with `first`."""
 
     @cache  # JSON objects, and a dataset's configurations, need not all have the same keys.
     def of_columns(columns: tuple[str, ...]) -> Columns | None:

@@ -96,7 +96,7 @@ class RowReader:
         return self._record.values[column] if column else None
 
     def _check_keys(self) -> None:
-        """A key that is repeated matters only in a column that plays a part."""
+        """Refuse a repeated key, in the columns that are read."""
         values, layout = self._record.values, self._layout
         used = [c for c in values if c in (*layout.parts().values(), *layout.marks)]
         keys = [c for c in used if isinstance(values, Ambiguous) and c in values.repeated]

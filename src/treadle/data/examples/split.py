@@ -14,7 +14,7 @@ _LOST_IN_CAPITALS = re.compile("(?<=i)\u0307|(?<=[\u03b1-\u03c9])[\u0300-\u036f]
 
 
 def comparable(text: str) -> str:
-    """Equal for texts that differ only in case, spacing or closing punctuation."""
+    """A form of `text` without case, spacing or closing punctuation."""
     letters = unicodedata.normalize("NFD", _folded(text)).replace("\u0131", "i")
     return _LOST_IN_CAPITALS.sub("", letters)
 

@@ -14,7 +14,7 @@ def read_schemas(value: Any) -> list[dict[str, Any]]:
 
 
 def read_calls(value: Any) -> list[dict[str, Any]]:
-    """With their arguments as objects, which is how servers hand them to a template."""
+    """Tool calls with their arguments as objects, as servers hand them to a template."""
     if isinstance(value, str) and not _TAGGED_CALL.sub("", value).strip():
         value = _TAGGED_CALL.findall(value)
     calls = _functions(value, "a tool call is not an object with a name")

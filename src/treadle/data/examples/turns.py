@@ -162,7 +162,7 @@ def _content(body: Any, *, is_result: bool = False) -> dict[str, Any]:
 
 
 def _with_analysis_joined(turns: Chat) -> Chat:
-    """Harmony makes a message of each thought. For a template, it belongs to the next answer."""
+    """The chat with each of Harmony's thought messages joined to the next answer."""
     chat: Chat = []
     thoughts: Chat = []
     for turn in turns:
@@ -195,7 +195,7 @@ def _with_thoughts(answer: dict[str, Any], thoughts: Chat) -> dict[str, Any]:
 
 
 def _with_calls_joined(turns: Chat) -> Chat:
-    """ShareGPT makes a message of each call. For a template, calls belong to an answer."""
+    """The chat with each of ShareGPT's call messages joined to its answer."""
     chat: Chat = []
     for turn in turns:
         last = chat[-1] if chat else {}

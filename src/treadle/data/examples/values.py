@@ -39,13 +39,13 @@ def tidy_text(value: Any) -> str:
 
 
 def exact_text(value: Any) -> str:
-    """With the space around it."""
+    """A value as text, with the space around it."""
     tidy_text(value)  # For its refusals.
     return cell_text(value)
 
 
 def truth(value: Any) -> bool | None:
-    """None for a value that says neither yes nor no."""
+    """A value as yes or no, or None if it says neither."""
     return _TRUTHS.get(cell_text(value).strip().lower())
 
 
@@ -77,7 +77,7 @@ def parse_cell(text: str) -> Any:
 
 
 def without_nulls(value: Any) -> Any:
-    """Arrow gives each object of a column the keys of all the others, with null for a value."""
+    """A value without the nulls that Arrow puts in for the keys of a column's other objects."""
     if isinstance(value, dict) and not isinstance(value, JsonObject):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(without_nulls, value)) if isinstance(value, list) else value

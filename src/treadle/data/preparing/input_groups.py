@@ -63,7 +63,7 @@ class InputGroup:
 def file_parts(
     files: Sequence[DataFile], options: ReadOptions, limit: int | None, cache_dir: str | None = None
 ) -> list[InputGroup]:
-    """The division depends on the files alone, and not on how many processes share the work."""
+    """The files in groups, which do not depend on how many processes share the work."""
     sizes = [file.path.stat().st_size for file in files]
     shard_size = 1 << (sum(sizes) // _USUAL_SHARDS).bit_length()
     shard_size = min(max(shard_size, SMALLEST_SHARD), _LARGEST_SHARD)

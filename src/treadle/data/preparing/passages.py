@@ -42,7 +42,7 @@ def cut_document(blocks: Iterable[str]) -> Iterator[Passage]:
 
 
 def _next_cut(text: str, start: int) -> int:
-    """Lines decide by their own hash, so that text is cut alike wherever it is repeated."""
+    """Where a passage ends. Lines decide by their own hash, so repeated text is cut alike."""
     position = start + LONGEST_WHOLE
     line = text.find("\n", start + _SHORTEST, position) + 1
     while line and (end := text.find("\n", line, position) + 1):

@@ -141,7 +141,7 @@ def _can_read(tokenizer: Tokenizer, folder: Path, made_by: str) -> bool:
 
 
 def _refuse_text(found: Survey, prepared: dict[Path, Manifest], cache_dir: str | None) -> None:
-    """Text may lie beside token files only if they were prepared from it."""
+    """Refuse text beside token files, unless they were prepared from it."""
     text = found.text_beside_tokens()
     if not text:
         return

@@ -63,7 +63,7 @@ class Copies:
 
 
 def _held_out_hashes(text: Text) -> Iterator[Hashes]:
-    """Those of short documents, and of blocks that together cover each longer one."""
+    """The hashes of short documents, and of blocks that together cover each longer one."""
     for start in range(0, text.tokens, _READ_TOKENS):
         stretch = _Stretch(text, start, min(start + _READ_TOKENS + 2 * BLOCK, text.tokens))
         firsts, ends = stretch.short_documents()
@@ -99,7 +99,7 @@ class _Stretch:
         return self.openings, np.append(self.openings[1:], len(self.ids))
 
     def short_documents(self) -> tuple[Ids, Ids]:
-        """Those that lie wholly in the stretch. An EOS alone is none."""
+        """The documents that lie wholly in the stretch. An EOS alone is none."""
         firsts, ends = self.documents()
         chosen = (ends - firsts > 1) & (ends - firsts < BLOCK)
         chosen[0] &= not self._is_cut[0]
@@ -109,7 +109,7 @@ class _Stretch:
 
 @lru_cache
 def _powers(count: int) -> tuple[Hashes, Hashes]:
-    """Of the base and of its inverse, modulo 2**64."""
+    """The powers of the base and of its inverse, modulo 2**64."""
     factors = np.array([[_BASE], [pow(_BASE, -1, 1 << 64)]], np.uint64).repeat(count, axis=1)
     factors[:, 0] = 1
     powers, inverses = factors.cumprod(axis=1)

@@ -54,7 +54,7 @@ _CHECKED = TypeAdapter(Manifest)
 
 
 def find_manifest(folder: Path) -> Manifest | None:
-    """None unless `prepare` finished this folder."""
+    """The folder's manifest, or None unless `prepare` finished it."""
     path = folder / MANIFEST
     if not path.is_file() or "tokenizer_fingerprint" not in read_json(path):
         return None
@@ -66,7 +66,7 @@ def find_manifest(folder: Path) -> Manifest | None:
 
 
 def check_shards(folder: Path, shards: Iterable[Shard], cache_dir: str | None = None) -> None:
-    """Compare those that were touched or copied after the manifest with their checksums."""
+    """Compare the shards that were touched or copied after the manifest with their checksums."""
     written = (folder / MANIFEST).stat().st_mtime_ns
     for shard in shards:
         path = folder / f"{shard.name}.bin"

@@ -36,7 +36,7 @@ def write_index(path: Path, lengths: Sequence[int], dtype: np.dtype[Any]) -> Non
 
 @dataclass(frozen=True)
 class Index:
-    """Answers by bisection, so that an index of any size costs neither time nor memory."""
+    """A Megatron `.idx` file. It is bisected, so its size costs neither time nor memory."""
 
     path: Path
     dtype: np.dtype[Any]

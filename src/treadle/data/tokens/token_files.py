@@ -208,7 +208,10 @@ def _npy_header(path: Path) -> tuple[np.dtype[Any], int, int] | None:
 
 
 def _check_width(file: TokenFile) -> None:
-    """Ids of 32 bits, read as 16, would pass for text in which every second token is 0."""
+    """Refuse the wrong `dtype`.
+
+    Ids of 32 bits, read as 16, would pass for text in which every second token is 0.
+    """
     ids = file.read(0, min(file.tokens, 4096))
     if len(ids) >= 64 and not ids[1::2].any() and ids[::2].astype(bool).mean() > 0.5:
         raise InputError(

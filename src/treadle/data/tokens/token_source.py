@@ -51,7 +51,7 @@ class Text:
         return int(self._bounds[-1])
 
     def mean_document_tokens(self) -> float:
-        """Exact with an index. Otherwise it is estimated from the EOS tokens in samples."""
+        """A document's mean length: exact with an index, else estimated from samples' EOS."""
         return sum(file.tokens for file in self.files) / max(sum(map(self._count, self.files)), 1)
 
     def _count(self, file: TokenFile) -> float:

@@ -14,7 +14,7 @@ _LARGE_GPU = 192 * GIB  # The larger the card, the fewer the shards, and the mor
 
 
 def training_gib(recipe: Recipe, options: SlurmOptions) -> int:
-    """For each node of the job that trains a resolved recipe."""
+    """The host memory for each node of the job that trains a resolved recipe."""
     ranks = options.processes_per_node
     on_gpus = _uses_gpus(recipe, options)
     layout = choose_layout(recipe, options.processes, ranks, _LARGE_GPU if on_gpus else math.inf)
@@ -32,7 +32,7 @@ def training_gib(recipe: Recipe, options: SlurmOptions) -> int:
 
 
 def evaluation_gib(recipe: Recipe, options: SlurmOptions) -> int:
-    """For the job of one process that scores a checkpoint."""
+    """The host memory for the job of one process that scores a checkpoint."""
     process = _GPU_PROCESS if _uses_gpus(recipe, options) else _CPU_PROCESS
     return math.ceil((process + _MARGIN * _model_bytes(recipe)) / GIB)
 

@@ -43,7 +43,7 @@ _ABOUT_WHOLE_JOB = ("--nodelist", "--exclusive", "--dependency", "--begin", "--m
 
 @dataclass(frozen=True)
 class SlurmOptions:
-    """None leaves a choice to the cluster."""
+    """What a job asks of Slurm. None leaves a choice to the cluster."""
 
     partition: str | None = None
     account: str | None = None
@@ -105,7 +105,7 @@ class SlurmOptions:
         return in_options or any(map(os.environ.get, _MEMORY_VARIABLES))
 
     def warn_of_cpu_training(self) -> None:
-        """Otherwise it shows only after the wait in the queue."""
+        """Warn of a job without GPUs, which would otherwise show only after the queue."""
         if not self.has_gpus:
             warn(
                 "no GPU was asked for. Add --gpus N, unless you mean to train on CPUs or your "

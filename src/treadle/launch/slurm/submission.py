@@ -87,7 +87,7 @@ def poll(folders: Iterable[Path]) -> dict[Path, QueuedJob]:
 
 
 def _submitter(folder: Path) -> int:
-    """A colleague may have submitted a shared folder's job."""
+    """Who submitted the folder's job: in a shared folder it may be a colleague."""
     try:
         return pwd.getpwuid((folder / "job.json").stat().st_uid).pw_uid
     except (OSError, KeyError):

@@ -35,7 +35,7 @@ class Grouping:
 
 
 def find_grouping(shards: Sequence[Path], documents: int, settings: ClusterSettings) -> Grouping:
-    """Memory holds one shard and a sample of the embeddings, however many there are."""
+    """The clusters. Memory holds one shard and a sample of the embeddings, however many."""
     clusters, min_score, seed = settings.clusters, settings.min_score, settings.seed
     fine = settings.fine or max(clusters, min(1000, documents // 10))
     if documents < fine:
