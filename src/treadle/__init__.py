@@ -9,33 +9,50 @@ from typing import TYPE_CHECKING, Any
 from treadle.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from treadle.data.plugin_sources import Source
     from treadle.errors import CheckpointError, InputError, RecipeError, TreadleError
     from treadle.evals.evaluate import evaluate
     from treadle.formats.export import export
     from treadle.inference.loading import load
+    from treadle.optim.plugin_rule import Optimizer
+    from treadle.plugins.registry import load_plugin, offer
     from treadle.recipe.schema import Recipe
+    from treadle.sections.choices import Options
     from treadle.training.hooks.base import Hook
+    from treadle.training.objectives.base import Objective
     from treadle.training.run import train
 
 __all__ = [
     "CheckpointError",
     "Hook",
     "InputError",
+    "Objective",
+    "Optimizer",
+    "Options",
     "Recipe",
     "RecipeError",
+    "Source",
     "TreadleError",
     "evaluate",
     "export",
     "load",
+    "load_plugin",
+    "offer",
     "train",
 ]
 
 _HOMES = {
     "Hook": "training.hooks.base",
+    "Objective": "training.objectives.base",
+    "Optimizer": "optim.plugin_rule",
+    "Options": "sections.choices",
     "Recipe": "recipe.schema",
+    "Source": "data.plugin_sources",
     "evaluate": "evals.evaluate",
     "export": "formats.export",
     "load": "inference.loading",
+    "load_plugin": "plugins.registry",
+    "offer": "plugins.registry",
     "train": "training.run",
 }
 

@@ -25,6 +25,8 @@ from treadle.console import note
 from treadle.errors import InputError, RecipeError
 from treadle.files import remove_folder
 from treadle.launch.slurm.options import SlurmOptions
+from treadle.recipe.plugin_uses import with_versions
+from treadle.sections.fields import stated_values
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,9 @@ def _lay_out(
         campaign = campaign.in_edition(folder.edition(), campaign.base_recipe())
     # Until a run has a receipt, the user may still be mending the recipe.
     earlier = StoredGrid.load(folder) if folder and folder.receipted() else None
+    if earlier and earlier.plugins:  # As on a resume, a plug-in that has changed is refused.
+        recipe = with_versions(campaign.base_recipe(), earlier.plugins)
+        campaign = campaign.model_copy(update={"recipe": stated_values(recipe)})
     layout = lay_out(campaign, file, earlier.warmup_length if earlier else None)
     grid = StoredGrid.of(layout, earlier)
     if folder and earlier:

@@ -12,11 +12,13 @@ from treadle.campaign.grid.policies import Policy
 from treadle.campaign.report.summary import Summary, summarise
 from treadle.campaign.trials.folder import CampaignFolder
 from treadle.cli.output import JsonFlag, show
+from treadle.cli.plugin_flag import PluginFlag
 from treadle.cli.slurm_options import NO_SLURM, SlurmFlags, TrialNprocFlag
 from treadle.console import short_count
 from treadle.errors import EXIT_FAILED, InputError
 from treadle.launch.slurm.options import SlurmOptions
 from treadle.launch.slurm.script import render_script
+from treadle.plugins.registry import load_plugins
 from treadle.recipe.overrides import parse_overrides
 from treadle.reports.tables import text_table
 
@@ -38,6 +40,7 @@ def run(
     policy: PolicyName | None = None,
     slurm: SlurmFlags = NO_SLURM,
     nproc: TrialNprocFlag = None,
+    plugin: PluginFlag = (),
     json: JsonFlag = False,
 ) -> int:
     """Run a campaign, or continue where it stopped.
@@ -57,6 +60,7 @@ def run(
     policy
         Instead of the file's.
     """
+    load_plugins(plugin)
     campaign = _load(file, overrides, jobs=jobs, policy=policy)
     options, out = slurm.trial_options(nproc), out and out.expanduser()
     if slurm.dry_run:
@@ -133,6 +137,7 @@ def replay(
     /,
     *overrides: str,
     policy: PolicyName | None = None,
+    plugin: PluginFlag = (),
     json: JsonFlag = False,
 ) -> None:
     """Run a policy against recorded results, without training.
@@ -148,6 +153,7 @@ def replay(
     policy
         Instead of the file's.
     """
+    load_plugins(plugin)
     campaign = _load(file, overrides, policy=policy)
     from treadle.campaign.grid.layout import lay_out
     from treadle.campaign.grid.replay import replay as replay_table
@@ -160,10 +166,11 @@ def replay(
 
 
 @app.command(show=False)
-def work(folder: Path, name: str | None = None, /) -> int:
+def work(folder: Path, name: str | None = None, /, *, plugin: PluginFlag = ()) -> int:
     """What a campaign's jobs run: one trial, or those named on standard input."""
     from treadle.campaign.trials import worker
 
+    load_plugins(plugin)
     opened = CampaignFolder.open(folder)
     return worker.work(opened, name) if name else worker.serve(opened)
 

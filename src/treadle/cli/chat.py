@@ -6,7 +6,9 @@ from contextlib import suppress
 from typing import Literal
 
 from treadle.cli.output import JsonFlag, show
+from treadle.cli.plugin_flag import PluginFlag
 from treadle.console import note, warn
+from treadle.plugins.registry import load_plugins
 from treadle.text.printable import printable
 
 
@@ -23,6 +25,7 @@ def chat(
     device: str = "auto",
     precision: Literal["auto", "fp32", "bf16"] = "auto",
     revision: str | None = None,
+    plugin: PluginFlag = (),
     json: JsonFlag = False,
 ) -> None:
     """Talk to a model. Each line of standard input is a message; /new forgets the chat so far.
@@ -54,6 +57,7 @@ def chat(
     from treadle.inference.loading import load
     from treadle.model.generate import Sampling
 
+    load_plugins(plugin)
     sampling = Sampling(temperature, None, top_p, seed, repetition_penalty)
     loaded = load(model, device, precision, revision)
     if not loaded.tokenizer.chat_template:

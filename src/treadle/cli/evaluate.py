@@ -6,7 +6,9 @@ from typing import Annotated, Any, Literal
 from cyclopts import Parameter
 
 from treadle.cli.output import JsonFlag, show
+from treadle.cli.plugin_flag import PluginFlag
 from treadle.errors import InputError
+from treadle.plugins.registry import load_plugins
 from treadle.reports.scores import is_score
 from treadle.reports.tables import text_table
 from treadle.run_folder import RunFolder
@@ -31,6 +33,7 @@ def evaluate(
     revision: str | None = None,
     batch_tokens: int | None = None,
     record: Annotated[list[int] | None, Parameter(negative="")] = None,
+    plugin: PluginFlag = (),
     as_json: JsonFlag = False,
 ) -> None:
     """Score a model on held-out text or benchmarks.
@@ -74,6 +77,7 @@ def evaluate(
         With a run as MODEL: score the checkpoint of this step on the run's eval.tasks, and write
         evals/step-N.json. This is what a separate evaluation runs.
     """
+    load_plugins(plugin)
     options: dict[str, Any] = {
         "limit": limit,
         "shots": shots,

@@ -7,8 +7,10 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 from treadle.cli.output import JsonFlag, show
+from treadle.cli.plugin_flag import PluginFlag
 from treadle.errors import EXIT_FAILED, InputError
 from treadle.formats.verification import SAMPLE_TEXT
+from treadle.plugins.registry import load_plugins
 
 _MOST_CHARACTERS = 1_000_000
 
@@ -23,6 +25,7 @@ def export(
     verify: Annotated[bool, Parameter(negative="")] = False,
     verify_text: Path | None = None,
     revision: str | None = None,
+    plugin: PluginFlag = (),
     json: JsonFlag = False,
 ) -> int | None:
     """Write a model for transformers or llama.cpp, with its tokenizer and chat template.
@@ -45,6 +48,7 @@ def export(
     revision
         The branch, tag or commit of a hub model.
     """
+    load_plugins(plugin)
     text = _read_start(verify_text) if verify_text else SAMPLE_TEXT
 
     from treadle.formats.export import export as export_model

@@ -5,8 +5,10 @@ from typing import Any
 
 from treadle.cli.example_options import Ignored, template_variables
 from treadle.cli.output import JsonFlag
+from treadle.cli.plugin_flag import PluginFlag
 from treadle.cli.slurm_options import NO_SLURM, SlurmFlags
 from treadle.cli.train import NprocFlag, run_recipe
+from treadle.plugins.registry import load_plugins
 from treadle.recipe.data import LossOn
 
 
@@ -33,6 +35,7 @@ def finetune(
     nproc: NprocFlag = None,
     stop_at: int | None = None,
     slurm: SlurmFlags = NO_SLURM,
+    plugin: PluginFlag = (),
     json: JsonFlag = False,
 ) -> int:
     """Fine-tune a model on a file of questions or chats.
@@ -82,6 +85,7 @@ def finetune(
     from treadle.planning.finetune import finetune_recipe
     from treadle.planning.preflight import edition_at
 
+    load_plugins(plugin)
     slurm.options(nproc)  # A stray flag is refused before the file is read.
     columns = {"question": question, "answer": answer, "context": context, "system": system}
     rows = {"limit": limit, "config": config, "split": split}

@@ -6,7 +6,9 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 from treadle.cli.output import JsonFlag, show
+from treadle.cli.plugin_flag import PluginFlag
 from treadle.console import warn
+from treadle.plugins.registry import load_plugins
 from treadle.text.printable import printable
 
 
@@ -24,6 +26,7 @@ def generate(
     device: str = "auto",
     precision: Literal["auto", "fp32", "bf16"] = "auto",
     revision: str | None = None,
+    plugin: PluginFlag = (),
     json: JsonFlag = False,
 ) -> None:
     """Continue a prompt, and print it together with its continuation.
@@ -56,6 +59,7 @@ def generate(
     from treadle.inference.loading import load
     from treadle.model.generate import Sampling
 
+    load_plugins(plugin)
     sampling = Sampling(temperature, top_k, top_p, seed, repetition_penalty)
     loaded = load(model, device, precision, revision)
     ids = loaded.prompt_ids(prompt)

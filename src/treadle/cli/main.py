@@ -11,6 +11,7 @@ from cyclopts import App, CycloptsError
 
 from treadle.console import outliving
 from treadle.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_STOPPED, TreadleError
+from treadle.plugins.registry import own_plugins
 from treadle.version import __version__
 
 # A command returns its exit code, or None for 0.
@@ -55,7 +56,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
         sys.stdout.reconfigure(encoding="utf-8")  # Jobs often run under the C locale.
     try:
-        return build_app()(arguments, exit_on_error=False, print_error=False) or 0
+        with own_plugins():
+            return build_app()(arguments, exit_on_error=False, print_error=False) or 0
     except CycloptsError as error:
         command = " ".join(["treadle", *(error.command_chain or ())])
         hint = f"See `{command} --help`."

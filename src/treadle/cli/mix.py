@@ -8,12 +8,14 @@ from cyclopts import App, Parameter
 
 from treadle.campaign.trials.folder import CampaignFolder
 from treadle.cli.output import JsonFlag, show
+from treadle.cli.plugin_flag import PluginFlag
 from treadle.cli.slurm_options import NO_SLURM, SlurmFlags, TrialNprocFlag
 from treadle.console import short_count
 from treadle.errors import EXIT_FAILED, InputError
 from treadle.launch.slurm.options import SlurmOptions
 from treadle.mixture.clustering.settings import ClusterSettings
 from treadle.mixture.definition import PredictorName, Search
+from treadle.plugins.registry import load_plugins
 from treadle.reports.tables import text_table
 from treadle.sections.fields import parse_count
 
@@ -73,6 +75,7 @@ def search(
     jobs: int | None = None,
     slurm: SlurmFlags = NO_SLURM,
     nproc: TrialNprocFlag = None,
+    plugin: PluginFlag = (),
     json: JsonFlag = False,
 ) -> int:
     """Train proxies on many mixtures, choose one and confirm it; or continue doing so.
@@ -89,6 +92,7 @@ def search(
     jobs
         The most proxies at once.
     """
+    load_plugins(plugin)
     definition = Search.load(file)
     if jobs is not None:
         if jobs < 1:

@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from treadle.cli.output import JsonFlag, show
+from treadle.cli.plugin_flag import PluginFlag
 from treadle.console import short_count
 from treadle.errors import InputError
 from treadle.importers.detect import read_recipe
+from treadle.plugins.registry import load_plugins
 from treadle.recipe.starters import starter_recipe
 
 if TYPE_CHECKING:
@@ -36,6 +38,7 @@ def plan(
     lr_at: str = "",
     device_memory: float = 80.0,
     device_tflops: float | None = None,
+    plugin: PluginFlag = (),
     json: JsonFlag = False,
 ) -> None:
     """Say what a recipe will cost. It needs neither the data nor the device.
@@ -56,6 +59,7 @@ def plan(
         One device's peak rate, for the estimate of the time. Default: an H100's 989, and none
         for a CPU. An A100 has 312.
     """
+    load_plugins(plugin)
     loaded = read_recipe(recipe, overrides)
     from treadle.planning.plan import plan as make_plan
 

@@ -4,11 +4,13 @@ from dataclasses import asdict
 from pathlib import Path
 
 from treadle.cli.output import JsonFlag, show
+from treadle.cli.plugin_flag import PluginFlag
 from treadle.cli.step_rows import step_rows
+from treadle.plugins.registry import load_plugins
 from treadle.text.printable import printable
 
 
-def rows(run: Path, step: int, /, *, json: JsonFlag = False) -> None:
+def rows(run: Path, step: int, /, *, plugin: PluginFlag = (), json: JsonFlag = False) -> None:
     """Show the rows that one step of a run trained on.
 
     Parameters
@@ -18,6 +20,7 @@ def rows(run: Path, step: int, /, *, json: JsonFlag = False) -> None:
     step
         The update, counted from 1 as in metrics.jsonl.
     """
+    load_plugins(plugin)
     found = step_rows(run, step)
     text = "\n".join(
         f"--- row {row.number}: {row.source}, epoch {row.epoch}, index {row.index}\n"

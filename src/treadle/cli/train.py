@@ -8,6 +8,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from treadle.cli.output import JsonFlag, show
+from treadle.cli.plugin_flag import PluginFlag
 from treadle.cli.slurm_options import NO_SLURM, SlurmFlags, submit_and_show
 from treadle.console import outliving, short_count
 from treadle.errors import InputError
@@ -18,6 +19,7 @@ from treadle.launch.slurm.job import JOB_VARIABLE, job_folder
 from treadle.launch.slurm.submission import poll
 from treadle.launch.slurm.training import training_job
 from treadle.locks import busy_error, is_locked
+from treadle.plugins.registry import load_plugins
 from treadle.recipe.schema import Recipe
 from treadle.run_folder import Result, RunFolder
 
@@ -36,6 +38,7 @@ def train(
     stop_at: int | None = None,
     continue_from: Path | None = None,
     slurm: SlurmFlags = NO_SLURM,
+    plugin: PluginFlag = (),
     json: JsonFlag = False,
 ) -> int:
     """Train a recipe, or continue where it stopped.
@@ -53,6 +56,7 @@ def train(
     continue_from
         A checkpoint of another run, which this one continues exactly, as to a greater length.
     """
+    load_plugins(plugin)
     return run_recipe(
         read_recipe(recipe, overrides),
         out,

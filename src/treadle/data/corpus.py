@@ -17,6 +17,7 @@ from treadle.data.examples.source import (
 from treadle.data.hub_datasets import pin
 from treadle.data.inputs import total_bytes
 from treadle.data.order.shuffle import window_extents
+from treadle.data.plugin_sources import with_records_written
 from treadle.data.preparing.text_sources import (
     kind_of,
     open_text,
@@ -82,7 +83,7 @@ def open_corpus(recipe: Recipe, tokenizer: Tokenizer) -> Corpus:
 
 
 def _open_corpus(recipe: Recipe, tokenizer: Tokenizer) -> Corpus:
-    data = recipe.data
+    data = with_records_written(recipe.data)
     vocab_size = _vocab_size(data, tokenizer, recipe.model.vocab_size)
     keys = {name: f"data.sources.{name}" for name in data.sources}
     specs = {keys[name]: spec for name, spec in data.sources.items()}

@@ -1,6 +1,7 @@
 """Trying each fast path in a process of its own, so that a crash or a hang has a name."""
 
 import multiprocessing
+import os
 import signal
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -16,6 +17,7 @@ _MOST_SECONDS, _MOST_AT_ONCE = 600, 6
 
 def try_fast_paths() -> Iterator[Verdict]:
     """Each verdict as it comes."""
+    os.environ["PYTHONSAFEPATH"] = "1"  # Or the server would import from the working folder.
     multiprocessing.get_context("forkserver").set_forkserver_preload([__name__, "torch._dynamo"])
     at_once = min(_MOST_AT_ONCE, torch.get_num_threads())
     again = []

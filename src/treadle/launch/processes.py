@@ -23,6 +23,7 @@ from treadle.launch.outcome import NextResult
 from treadle.launch.rank import error_path
 from treadle.launch.signals import handling
 from treadle.locks import folder_lock
+from treadle.plugins.registry import plugin_files
 from treadle.recipe.schema import Recipe
 from treadle.run_folder import Result, RunFolder
 from treadle.training.stopping import STOP_SIGNALS
@@ -45,6 +46,7 @@ def train_in_processes(
     request = {
         "launcher": os.getpid(),
         "recipe": recipe.to_dict(),
+        "plugins": [plugin.file for plugin in plugin_files()],
         "out": out,
         "started": started,  # The monotonic clock is the machine's, not the process's.
         "stop_at": stop_at,

@@ -14,6 +14,7 @@ from pathlib import Path
 from treadle.errors import EXIT_FAILED, TreadleError
 from treadle.files import read_json, write_json
 from treadle.launch.slurm.training import side_job_spawner
+from treadle.plugins.registry import load_plugins
 from treadle.recipe.schema import Recipe
 from treadle.run_folder import Result
 from treadle.training.hooks.base import Hook, RunInfo
@@ -85,6 +86,7 @@ def _serve_launcher(mailbox: Path) -> None:
     request = read_json(mailbox / "request.json")
     _die_with(request["launcher"])
     try:
+        load_plugins(request["plugins"])
         train_as_rank(
             Recipe.from_dict(request["recipe"]),
             Path(request["out"]),

@@ -28,6 +28,7 @@ from treadle.planning.preflight import ResolvedRun, preflight
 from treadle.recipe.data import SourceSpec
 from treadle.recipe.housekeeping import Task
 from treadle.recipe.migration import stored_identity
+from treadle.recipe.plugin_uses import with_versions
 from treadle.recipe.schema import Recipe
 from treadle.recipe.unused import refuse_unreached
 from treadle.recipe.validation import validate
@@ -88,7 +89,8 @@ class Setup:
             task.model_dump(include=set(deciding_keys(task)) - {"path"})
             for task in self.proxy.eval.tasks
         ]
-        return {
+        plugins = self.proxy.plugins
+        return ({"version of a plug-in": json_sha256(plugins)} if plugins else {}) | {
             "recipe": json_sha256(stored_identity(self.proxy) | self.proxy_base),
             "pool": json_sha256({name: one.fingerprint for name, one in self.sources.items()}),
             "set of targets": json_sha256([tasks, digest.hexdigest()]),
@@ -147,6 +149,8 @@ def set_up(search: Search) -> Setup:
     prepared, judge_prepared = preflight(proxy), preflight(judge)
     for run in (prepared, judge_prepared):
         refuse_unreached(run.recipe, run.steps)
+    proxy = with_versions(proxy, prepared.recipe.plugins)
+    judge = with_versions(judge, judge_prepared.recipe.plugins)
     tokenizer = prepared.tokenizer
     if judge_prepared.tokenizer.fingerprint != tokenizer.fingerprint:
         raise RecipeError("confirm.overrides: that model has another tokenizer than the proxy.")

@@ -84,7 +84,7 @@ class _Driver:
         identity = self._setup.identity()
         identity |= {"seed": str(search.seed), "list of candidates": json_sha256(given)}
         for key, before in self._decide("identity", lambda: identity).items():
-            if identity[key] != before:
+            if identity.get(key) != before:
                 raise self._changed(key)
 
     def _changed(self, what: str) -> InputError:

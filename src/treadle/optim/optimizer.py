@@ -10,7 +10,9 @@ from torch import Tensor
 from treadle.model.steps import StepSettings
 from treadle.optim.adamw import AdamW
 from treadle.optim.muon import Muon
+from treadle.optim.plugin_rule import PluginRule
 from treadle.parallel.slices import ParameterSlice
+from treadle.plugins.choosing import chosen_class
 from treadle.recipe import training
 
 
@@ -42,6 +44,10 @@ class Optimizer:
         self._clip, self._group = settings.clip, group
         decayed = {part.name for part in parts if part.spec.kind in settings.decayed}
         self._rules: list[UpdateRule] = []
+        if settings.plugin_name:
+            offered = chosen_class("optimizer", settings)
+            self._rules.append(PluginRule(offered(), parts, decayed, group))
+            return
         if settings.name == "muon":
             assert settings.momentum is not None, "the recipe is not resolved"
             matrices = [part for part in parts if part.spec.kind == "matrices"]

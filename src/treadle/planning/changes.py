@@ -37,7 +37,8 @@ def compare(checkpoint: StoredCheckpoint, prepared: ResolvedRun) -> Changes:
         key: f"{key} was {_shown(old.get(key))}, now {_shown(new.get(key))}" for key in keys
     }
     mixture = _mixture_keys(checkpoint, prepared)
-    safe = (*_TIMELINE, *mixture, *keys_with(Role.SELECTION))
+    # Another version of a plug-in gets this far only if the recipe states it.
+    safe = (*_TIMELINE, *mixture, "plugins", *keys_with(Role.SELECTION))
     unsafe = [text for key, text in described.items() if not is_under(key, safe)]
     if not unsafe:  # Otherwise the settings explain the data's change.
         changed = _differing(checkpoint.manifest.fingerprints, prepared.fingerprints)

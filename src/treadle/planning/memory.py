@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from treadle.kernels.limits import expects_arena, expects_fusing
 from treadle.model.chunks import MASK_QUERIES, WHOLE_MASK_QUERIES, chunk_rows
 from treadle.parallel.layout import DeviceLayout
+from treadle.plugins.choosing import chosen_class
 from treadle.recipe.schema import Recipe
 from treadle.transforms.groups import matching_layers
 
@@ -116,6 +117,8 @@ def stored_values(recipe: Recipe) -> tuple[int, int, int]:
         trained += len(recipe.lora.row_ids) * shape.width * len(shape.vocabulary_tables())
         weights += trained
     optimizer = 2 * trained
+    if recipe.optimizer.plugin_name:
+        optimizer = len(chosen_class("optimizer", recipe.optimizer).state_names) * trained
     optimizer -= in_matrices if recipe.optimizer.name == "muon" else 0
     optimizer += in_matrices if recipe.quantize else 0
     return weights, trained, optimizer

@@ -23,6 +23,7 @@ from treadle.planning.vocabulary import as_identified, recipe_tokenizer, rows_to
 from treadle.recipe.migration import stored_identity
 from treadle.recipe.model import Carry, Init
 from treadle.recipe.overrides import flatten
+from treadle.recipe.plugin_uses import with_versions
 from treadle.recipe.schema import Recipe, with_edition
 from treadle.recipe.unused import refuse_unreached
 from treadle.run_folder import RunFolder
@@ -106,6 +107,8 @@ def preflight(
         recipe = _pin(recipe, saved.recipe)
     elif recipe.model.from_ and recipe.model.init != Init():
         raise RecipeError("model.init has no effect beside model.from. Leave one of them out.")
+    if continued := saved or _checkpoint_at(continue_from):
+        recipe = with_versions(recipe, continued.recipe.plugins)
     recipe, base, base_fingerprint = find_base(recipe, saved)
     recipe = resolve(recipe, base)
     shape = recipe.model.shape()
@@ -160,6 +163,12 @@ def edition_at(out: Path | None, continue_from: Path | None = None) -> int:
         if folder.has_saved_recipe() and folder.result.exists():
             return Recipe.load(folder.recipe).defaults
     return EDITION
+
+
+def _checkpoint_at(path: Path | None) -> StoredCheckpoint | None:
+    if path is None:
+        return None
+    return open_checkpoint(path) if is_checkpoint(path) else _newest_readable(RunFolder(path))
 
 
 def _newest_readable(folder: RunFolder) -> StoredCheckpoint | None:

@@ -12,6 +12,7 @@ from treadle.data.corpus import Corpus, prepared_tokenizer
 from treadle.errors import InputError, RecipeError
 from treadle.formats.find import StoredModel, find_model
 from treadle.planning.vocabulary import default_vocab_size
+from treadle.recipe.plugin_uses import with_plugins_settled
 from treadle.recipe.schema import Recipe
 from treadle.recipe.training import LENGTH_KEYS
 from treadle.recipe.unused import refuse_unused
@@ -61,6 +62,7 @@ def resolve_offline(recipe: Recipe, tell: Callable[[str], None] = note) -> Recip
 
 def with_shape(recipe: Recipe, shape: Shape) -> Recipe:
     """Write out the shape, and the defaults that follow from it."""
+    recipe = with_plugins_settled(recipe)
     refuse_unused(recipe)
     from_model = recipe.model.from_ is not None
     changes: dict[str, Any] = {f"model.{key}": v for key, v in shape.model_dump().items()}

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
+from treadle.sections.choices import Choice, PluginName
 from treadle.sections.fields import (
     Count,
     CountOrZero,
@@ -36,8 +37,11 @@ def known_encoding(name: str) -> str:
 Encoding = Annotated[str, AfterValidator(known_encoding)]
 
 
-class SourceSpec(Section):
+class SourceSpec(Choice):
     """Text, token files, or questions and chats. A bare path stands for `{path: ...}`."""
+
+    name_key = "kind"
+    built_in_keys = ("encoding", "sheet", "dtype")
 
     path: Annotated[LocalPath | list[LocalPath] | None, Role.PLACE] = None
     """Files, folders or globs."""
@@ -45,8 +49,9 @@ class SourceSpec(Section):
     """A Hugging Face dataset, instead of `path`."""
     weight: NonNegative | None = None
     """The source's part of the mixture, relative to the others. Default: its size."""
-    kind: Literal["auto", "text", "tokens", "examples"] = "auto"
-    """What the files hold; `examples` are questions and chats. `auto` looks."""
+    kind: Literal["auto", "text", "tokens", "examples"] | PluginName = "auto"
+    """What the files hold; `examples` are questions and chats. `auto` looks. A
+    [plug-in's](plugins.md) source brings keys of its own, and may need no `path`."""
     field: str | None = None
     """The JSON key or column that holds the text. Default: `text`, else `content`."""
     encoding: Annotated[Encoding | None, Role.PLACE] = None
@@ -88,7 +93,9 @@ class SourceSpec(Section):
 
     @model_validator(mode="after")
     def _one_place(self) -> Self:
-        if bool(self.path) == bool(self.hub):
+        if self.plugin_name and (self.hub or self.config or self.split or self.revision):
+            raise ValueError("a plug-in's source cannot be a hub dataset")
+        if bool(self.path) == bool(self.hub) and not self.plugin_name:
             raise ValueError("give either path or hub")
         if self.path and (self.config or self.split or self.revision):
             raise ValueError("config, split and revision apply only to a hub dataset")

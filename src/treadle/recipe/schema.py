@@ -15,6 +15,7 @@ from treadle.recipe.migration import migrated
 from treadle.recipe.model import Model
 from treadle.recipe.objective import Objective
 from treadle.recipe.overrides import Overrides, apply_overrides, flatten
+from treadle.recipe.plugin_uses import check_names
 from treadle.recipe.training import Optimizer, Schedule, Train
 from treadle.recipe.validation import dotted_keys, validate
 from treadle.recipe.yaml_files import dump_yaml, read_yaml
@@ -22,6 +23,7 @@ from treadle.sections.fields import PathOrHubId, Section, stated_values
 from treadle.sections.marks import EDITION, Added, Role, deciding_keys
 
 TokenText = Annotated[str, Field(pattern=r"\S", max_length=256)]
+PluginVersion = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+@sha256:[0-9a-f]{64}$")]
 
 _CONFLICTS = (
     ("gossip", "parallel.shard", "each worker keeps a whole model"),
@@ -77,6 +79,14 @@ class Recipe(Section):
     quantize: Quantize | None = None
     gossip: Gossip | None = None
     lora: Lora | None = None
+    plugins: Annotated[dict[str, PluginVersion], Added(2, before={})] = {}
+    """Written by treadle: the name and hash of the [plug-in](plugins.md) behind each name that
+    needs one. Another version is refused. Nothing is ever loaded from here."""
+
+    @model_validator(mode="after")
+    def _names_exist(self) -> Self:
+        check_names(self)
+        return self
 
     @model_validator(mode="after")
     def _features_combine(self) -> Self:

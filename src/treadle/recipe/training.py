@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from treadle.sections.choices import Choice, PluginName
 from treadle.sections.fields import (
     Auto,
     Count,
@@ -75,12 +76,15 @@ class Train(Section):
         return self
 
 
-class Optimizer(Section):
+class Optimizer(Choice):
     """How gradients become updates."""
 
-    name: Literal["auto", "adamw", "muon"] = "auto"
+    built_in_keys = ("beta1", "beta2", "eps", "momentum")
+
+    name: Literal["auto", "adamw", "muon"] | PluginName = "auto"
     """`muon` orthogonalises the updates of the blocks' matrices, scaled to AdamW's size, and leaves
-    the rest to AdamW. `auto` is `muon` from scratch and `adamw` from a model."""
+    the rest to AdamW. `auto` is `muon` from scratch and `adamw` from a model. A
+    [plug-in's](plugins.md) optimizer brings keys of its own."""
     lr: Annotated[NonNegative | None, Role.TIMELINE] = None
     """The peak rate. Default: 0.1 / sqrt(width) from scratch, 5e-5 from a model, 3e-4 with LoRA."""
     beta1: Beta = 0.9

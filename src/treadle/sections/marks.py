@@ -71,7 +71,17 @@ def deciding_keys(section: BaseModel, prefix: str = "") -> Iterator[str]:
             for own_name, inner in value.items():
                 yield from deciding_keys(inner, f"{key}.{own_name}.")
         else:
-            yield key
+            yield from _leaves(key, value)
+    for name, value in (section.model_extra or {}).items():  # A plug-in's options.
+        yield from _leaves(prefix + name, value)
+
+
+def _leaves(key: str, value: Any) -> Iterator[str]:
+    if isinstance(value, dict) and value:
+        for name, inner in value.items():
+            yield from _leaves(f"{key}.{name}", inner)
+    else:
+        yield key
 
 
 def _decides(field: FieldInfo, value: Any) -> bool:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -31,6 +31,8 @@ class StoredGrid:
     """The start of the runs' names, by the identity of every cell that the grid has ever had."""
     former_winners: frozenset[str] = frozenset()
     """The runs that won by an earlier metric. They keep their checkpoints."""
+    plugins: dict[str, str] = field(default_factory=dict)
+    """The versions that its runs have used, as a recipe records them."""
 
     def name(self, point: Point) -> str:
         return f"{self.stems[self.space.cell(point).identity]}-s{point.seed}"
@@ -65,7 +67,10 @@ class StoredGrid:
         if base.get("model.from") and not any(is_under("model.from", [k]) for k in space.grid):
             base["model.revision"] = layout.recipes[0].model.revision  # A hub branch may move.
         stems |= earlier.stems if earlier else {}
-        return cls(space, policy, base, layout.warmup_length, stems)
+        plugins = dict(earlier.plugins) if earlier else {}
+        for recipe in layout.recipes:
+            plugins |= recipe.plugins
+        return cls(space, policy, base, layout.warmup_length, stems, plugins=plugins)
 
     def succeeding(self, earlier: "StoredGrid", folder: CampaignFolder) -> Self:
         """With the winners so far, if it ranks by another metric than `earlier`."""
@@ -80,7 +85,7 @@ class StoredGrid:
 
     def require_same_recipe(self, earlier: "StoredGrid", folder: CampaignFolder) -> None:
         """An edited recipe would quietly train the whole grid again."""
-        varied = [*self.space.grid, *earlier.space.grid]
+        varied = [*self.space.grid, *earlier.space.grid, "plugins"]
         for key in sorted(self.base.keys() | earlier.base.keys()):
             before, now = earlier.base.get(key), self.base.get(key)
             if before != now and not is_under(key, varied):
@@ -99,6 +104,7 @@ class StoredGrid:
             "space": self.space.to_dict(),
             "stems": self.stems,
             "former_winners": sorted(self.former_winners),
+            "plugins": self.plugins,
         }
         write_record(folder.grid, record)
 
@@ -115,6 +121,7 @@ class StoredGrid:
                 tuple(stored["warmup_length"]),
                 stored["stems"],
                 frozenset(stored.get("former_winners", ())),
+                dict(stored.get("plugins", {})),
             )
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{folder.grid} is damaged: {error!r}.") from error

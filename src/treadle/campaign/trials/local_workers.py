@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from treadle.campaign.trials.folder import CampaignFolder
-from treadle.launch.frozen_code import frozen_command
+from treadle.launch.frozen_code import frozen_command, frozen_plugin_flags
 from treadle.launch.processes import core_count
 
 _CORES_FOR_A_JOB = 4
@@ -36,6 +36,7 @@ class LocalWorkers:
 
     def __init__(self, folder: CampaignFolder, code: Path, slots: int) -> None:
         self._command = [*frozen_command(code), "campaign", "work", str(folder.path)]
+        self._command += frozen_plugin_flags(code)
         self._gpus = visible_gpus()
         self._processes: dict[int, Process] = {}
         # Inside an allocation, a worker must not take itself for one of srun's ranks.

@@ -8,6 +8,7 @@ from treadle.campaign.trials.folder import Branch, CampaignFolder, Receipt
 from treadle.checkpoint.reader import open_checkpoint
 from treadle.files import json_sha256
 from treadle.formats.find import find_model
+from treadle.launch.frozen_code import frozen_plugin_flags
 from treadle.launch.slurm.job import Job
 from treadle.launch.slurm.memory import training_gib
 from treadle.launch.slurm.options import SlurmOptions
@@ -114,7 +115,7 @@ def stored_gib(recipe: Recipe) -> tuple[float, float]:
 def trial_job(
     folder: CampaignFolder, trial: Trial, options: SlurmOptions, code: Path | None = None
 ) -> Job:
-    arguments = ("campaign", "work", str(folder.path.resolve()), trial.name)
+    arguments = ("campaign", "work", str(folder.path.resolve()), trial.name, *frozen_plugin_flags())
     run = folder.run(trial.name).path.resolve()
     gib = training_gib(resolve_offline(trial.recipe), options)
     return Job(folder.slurm_job(trial.name), arguments, options, code=code, run=run, memory_gib=gib)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from treadle.console import note, warn
 from treadle.errors import TreadleError
+from treadle.launch.frozen_code import frozen_plugin_flags
 from treadle.launch.slurm.job import JOB_VARIABLE, Job, job_folder
 from treadle.launch.slurm.memory import evaluation_gib, training_gib
 from treadle.launch.slurm.options import SlurmOptions
@@ -29,6 +30,7 @@ def training_job(
         arguments += ["--stop-at", str(stop_at)]
     if continue_from is not None:
         arguments += ["--continue-from", str(continue_from.resolve())]
+    arguments += frozen_plugin_flags()
     files = {"recipe.yaml": recipe.to_yaml()}
     return Job(
         folder,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -31,6 +32,8 @@ class Objective(StepAction):
     A step minimises the sum of `loss` over all its micro-batches and ranks, divided by the sum of
     `count`. So a loss that is a sum over tokens, rows or groups does not depend on either.
     """
+
+    plugin_kind: ClassVar[str] = "objective"
 
     def __init__(self, context: Context) -> None:
         self.context = context

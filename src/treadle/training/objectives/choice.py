@@ -1,9 +1,12 @@
 """From `objective.name` to an objective."""
 
+from treadle.plugins.choosing import chosen_class
 from treadle.training.objectives.base import Context, Objective
 
 OBJECTIVES: dict[str, type[Objective]] = {"next_token": Objective}
 
 
 def build_objective(context: Context) -> Objective:
-    return OBJECTIVES[context.recipe.objective.name](context)
+    settings = context.recipe.objective
+    chosen = OBJECTIVES.get(settings.name) or chosen_class("objective", settings)
+    return chosen(context)
