@@ -22,7 +22,7 @@ from matrix_rate import MatrixRate
 from room import Room
 
 from treadle.devices.choice import pick_device, pick_dtype
-from treadle.kernels.cpu.trials import fp32_products_are_faster, processor_name
+from treadle.kernels.trials import fp32_products_are_faster, processor_name
 from treadle.recipe.model import Model
 
 SHAPE_KEYS = ("width", "layers", "heads", "kv_heads", "ffn", "vocab_size", "tie_embeddings")

@@ -36,9 +36,9 @@ def test_the_schema_knows_the_models_parameters():
     assert SHAPE.parameters == sum(map(math.prod, SHAPE.tensors().values()))
 
 
-@pytest.mark.parametrize("z_loss", [0, 0.1])
+@pytest.mark.parametrize(("z_loss", "cap"), [(0, None), (0.1, None), (0.1, 3.0)])
 @pytest.mark.parametrize("rows", [1, 700, 1300])
-def test_the_fused_loss_is_cross_entropy(monkeypatch, z_loss, rows):
+def test_the_fused_loss_is_cross_entropy(monkeypatch, z_loss, cap, rows):
     monkeypatch.setattr("treadle.model.loss.chunk_rows", lambda *_: 512)
     torch.manual_seed(0)
     hidden, head = (
@@ -48,9 +48,11 @@ def test_the_fused_loss_is_cross_entropy(monkeypatch, z_loss, rows):
     ids = torch.randint(50, (1, rows + 5))
     ids[0, 1:6] = -100
     fused = FusedLoss()
-    fused.z_loss = z_loss
+    fused.z_loss, fused.cap = z_loss, cap
     total = fused(hidden, head, Targets.of(ids.numpy(), scales=(0.25,)))
     logits = hidden[0] @ head.T
+    if cap:
+        logits = cap * torch.tanh(logits / cap)
     expected = F.cross_entropy(logits, ids[0], reduction="sum")
     penalty = logits.logsumexp(1)[ids[0] >= 0].square().sum()
     torch.testing.assert_close(total[0], expected)

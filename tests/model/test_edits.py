@@ -1,4 +1,6 @@
-"""The CPU's kernels give way to a block or an attention that was edited in Python."""
+"""The CPU's kernels give way to whatever was edited in Python."""
+
+from dataclasses import replace
 
 import pytest
 import torch
@@ -7,9 +9,11 @@ import torch.nn.functional as F
 import treadle
 from support.runs import metrics
 from support.tiny import tiny_recipe
-from treadle.kernels.cpu.comparison import as_far_as_they_agree
+from treadle.kernels.comparison import as_far_as_they_agree
 from treadle.kernels.selection import Kernels
-from treadle.model import decoder
+from treadle.model import decoder, operations
+from treadle.model.layers import Linear
+from treadle.model.operations import Operations
 from treadle.recipe.model import Model
 
 FUSED = Kernels(blocked_attention=True, fused=True)
@@ -21,14 +25,14 @@ def with_gelu(self, x):
 
 
 def within_a_window(queries, keys, values, mask):
-    sees = torch.ones(queries.shape[2], keys.shape[2], dtype=torch.bool).tril().triu(-255)
+    sees = torch.ones(queries.shape[2], keys.shape[2], dtype=torch.bool).tril().triu(-999)
     return F.scaled_dot_product_attention(queries, keys, values, sees, enable_gqa=True)
 
 
 @pytest.mark.parametrize(("layers", "head_dim"), [(1, 64), (36, 128), (80, 128)])
 def test_the_model_as_it_is_keeps_its_kernels(layers, head_dim):
     shape = SHAPE.model_copy(update={"layers": layers, "head_dim": head_dim, "rope_theta": 1e6})
-    assert as_far_as_they_agree(FUSED, shape, 4096) == FUSED
+    assert as_far_as_they_agree(FUSED, shape, 640) == FUSED
 
 
 def test_an_edit_to_one_late_block_ends_the_fusing(monkeypatch):
@@ -42,8 +46,49 @@ def test_an_edit_to_one_late_block_ends_the_fusing(monkeypatch):
 
 
 def test_an_edit_to_the_attention_ends_its_kernel_too(monkeypatch):
-    monkeypatch.setattr(decoder, "attend", within_a_window)
+    monkeypatch.setattr(operations, "attend", within_a_window)
     assert as_far_as_they_agree(FUSED, SHAPE, 1024) == Kernels()
+
+
+def test_an_edit_to_the_mask_is_seen_by_a_masked_run(monkeypatch):
+    monkeypatch.setattr(Operations, "mask", lambda *_: None)
+    assert as_far_as_they_agree(FUSED, SHAPE, 128) == FUSED
+    assert as_far_as_they_agree(FUSED, SHAPE, 128, masked=True) == Kernels()
+
+
+@pytest.mark.parametrize("matmuls", ["own_products", "onednn"])
+@pytest.mark.parametrize("others", [Kernels(), FUSED])
+def test_an_edit_to_the_matmul_ends_its_kernel(monkeypatch, capsys, matmuls, others):
+    kernels = replace(others, **{matmuls: True})
+    assert as_far_as_they_agree(kernels, SHAPE, 64) == kernels
+    monkeypatch.setattr(Operations, "linear", lambda _, x, weight: F.linear(x, weight.tanh()))
+    assert as_far_as_they_agree(kernels, SHAPE, 64) == replace(others, fused=False)
+    assert "without the CPU's matmul kernel" in capsys.readouterr().err
+
+
+def test_an_edit_to_the_norm_ends_the_fusing(monkeypatch):
+    monkeypatch.setattr(Operations, "norm", lambda _, x, gain, eps: F.layer_norm(x, gain.shape))
+    assert as_far_as_they_agree(FUSED, SHAPE, 64) == Kernels(blocked_attention=True)
+
+
+@pytest.mark.parametrize("change", ["subclass", "hook"])
+def test_only_known_modules_without_hooks_are_fused(change):
+    called = []
+
+    class Watched(Linear):
+        def forward(self, x):
+            called.append(True)
+            return super().forward(x)
+
+    model = decoder.Decoder(SHAPE)
+    mlp = model.blocks[1].mlp
+    if change == "subclass":
+        mlp.up_proj = Watched(SHAPE.width, SHAPE.ffn)
+    FUSED.install(model)
+    if change == "hook":
+        mlp.register_forward_pre_hook(lambda *_: called.append(True))
+    model.hidden(torch.zeros(1, 8, dtype=torch.long))
+    assert called == [True]
 
 
 def test_a_run_trains_the_edited_model(tmp_path, monkeypatch):

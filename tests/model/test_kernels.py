@@ -11,15 +11,15 @@ from treadle.kernels.cpu import rows
 from treadle.kernels.cpu.block_products import OwnProducts, Products
 from treadle.kernels.cpu.blocked_attention import blocked_attend, first_keys_mask
 from treadle.kernels.cpu.linears import mixed_linear, onednn_linear, own_linear
-from treadle.kernels.cpu.trials import fastest_kernels
 from treadle.kernels.selection import Kernels
+from treadle.kernels.trials import fastest_kernels
 from treadle.model.attention import attend
 from treadle.model.build import build_model
 from treadle.model.decoder import Decoder
 from treadle.model.init import RandomWeights
-from treadle.model.layers import linear
 from treadle.model.loss import Targets
 from treadle.model.masks import dense_mask
+from treadle.model.operations import Operations
 from treadle.parallel.gossip import pack_workers
 from treadle.recipe.data import Data
 from treadle.recipe.model import Init, Model
@@ -170,7 +170,7 @@ def test_the_fast_kernels_give_the_plain_gradients(gcc, masked, product):
 @pytest.mark.parametrize("fast", [own_linear, onednn_linear, mixed_linear])
 def test_the_fast_product_serves_packed_workers(gcc, fast):
     x, weight = torch.randn(6, 5, 8, requires_grad=True), torch.randn(3, 7, 8, requires_grad=True)
-    outputs = [multiply(x, weight) for multiply in (linear, fast)]
+    outputs = [multiply(x, weight) for multiply in (Operations().linear, fast)]
     results = ([y, *torch.autograd.grad(y.square().sum(), (x, weight))] for y in outputs)
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
@@ -270,7 +270,7 @@ def test_a_second_backward_pass_through_a_fused_block_is_refused(gcc):
     ],
 )
 def test_a_library_must_win_its_trial_clearly(gcc, monkeypatch, tmp_path, seconds, chosen):
-    monkeypatch.setattr("treadle.kernels.cpu.trials._seconds", lambda each, _: seconds.get(each, 1))
+    monkeypatch.setattr("treadle.kernels.trials._seconds", lambda each, _: seconds.get(each, 1))
     shape = Model(width=128, layers=1, heads=2).shape(64)
     data = Data(seq_len=32, sources={"text": "unread.txt"}, cache_dir=str(tmp_path))
     assert fastest_kernels(shape, data, 2, torch.float32) == chosen

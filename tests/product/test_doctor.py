@@ -37,7 +37,7 @@ def test_the_command_names_a_wrong_path_and_one_that_crashes(tmp_path):
     package = shutil.copytree(Path(treadle.__file__).parent, tmp_path / "treadle")
     spoiled = {
         "kernels/cpu/rows.py": ("totals[:, 0], totals[:, 1]", "totals[:, 0], totals[:, 1] * 1.01"),
-        "kernels/selection.py": ("is_mixed = self.plain", "__import__('os').abort(), self.plain"),
+        "kernels/selection.py": ('return "mixed" if', "return __import__('os').abort() if True or"),
     }
     for name, (right, wrong) in spoiled.items():
         source = (package / name).read_text()

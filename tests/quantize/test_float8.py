@@ -5,7 +5,7 @@ import treadle
 from support.runs import metrics
 from support.tiny import tiny_recipe
 from treadle.recipe.features import Float8
-from treadle.transforms.float8 import float8_multiply
+from treadle.transforms.float8 import Float8Operations
 
 
 def products(multiply, rows=64, inputs=64, outputs=64):
@@ -19,7 +19,7 @@ def products(multiply, rows=64, inputs=64, outputs=64):
 
 
 def errors(settings, **sizes):
-    ours = products(float8_multiply(Float8(**settings), emulate=True), **sizes)
+    ours = products(Float8Operations(Float8(**settings), emulate=True).linear, **sizes)
     exact = products(torch.nn.functional.linear, **sizes)
     return [(torch.dist(a, b) / b.norm()).item() for a, b in zip(ours, exact, strict=True)]
 
@@ -57,7 +57,7 @@ def test_operand_settings_give_the_scales_that_they_name(power_of_two):
 
     expected = products(lambda x, weight: cast(x) @ cast(weight).T)[0]
     torch.testing.assert_close(
-        products(float8_multiply(settings, emulate=True))[0], expected, atol=1e-4, rtol=1e-4
+        products(Float8Operations(settings, emulate=True).linear)[0], expected, atol=1e-4, rtol=1e-4
     )
 
 

@@ -72,9 +72,7 @@ def test_kernels_are_measured_once_and_then_remembered(tmp_path, monkeypatch):
     changes = {"model.width": 128, "data.seq_len": 128, "train.steps": 1, "train.device": "cpu"}
     recipe = tiny_recipe(tmp_path, changes | {"data.cache_dir": str(tmp_path / "cache")})
     first = treadle.train(recipe, tmp_path / "first")
-    monkeypatch.setattr(
-        "treadle.kernels.cpu.trials._seconds", lambda *_: pytest.fail("timed again")
-    )
+    monkeypatch.setattr("treadle.kernels.trials._seconds", lambda *_: pytest.fail("timed again"))
     assert treadle.train(recipe, tmp_path / "second").hardware == first.hardware
 
 
@@ -84,7 +82,7 @@ def test_kernels_are_measured_once_and_then_remembered(tmp_path, monkeypatch):
 def test_auto_precision_takes_the_faster_type(tmp_path, monkeypatch, asked, winner, chosen):
     monkeypatch.setattr("treadle.devices.choice._has_bf16", lambda _: True)
     monkeypatch.setattr(
-        "treadle.kernels.cpu.trials._winner", lambda first, others, *_: [first, *others][winner]
+        "treadle.kernels.trials._winner", lambda first, others, *_: [first, *others][winner]
     )
     changes = {"model.width": 128, "train.steps": 1, "train.device": "cpu"}
     changes |= {"train.precision": asked, "train.kernels": "plain"}

@@ -16,7 +16,7 @@ import torch
 from treadle.cache import cache_root
 from treadle.devices.gpus import cuda_works, has_nvidia_gpu, why_no_cuda
 from treadle.host_memory import host_memory_bytes
-from treadle.kernels.cpu.trials import processor_name
+from treadle.kernels.trials import processor_name
 from treadle.planning.memory import GIB
 from treadle.version import __version__
 

@@ -1,22 +1,20 @@
 """Which kernels a run uses in place of PyTorch's plain ones."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 
+from treadle.architecture.shape import Shape
 from treadle.console import note
-from treadle.kernels.cpu.block_products import OwnProducts, Products
-from treadle.kernels.cpu.blocked_attention import attention_library, blocked_attend, first_keys_mask
-from treadle.kernels.cpu.fused_block import fused_forward, fused_norm
-from treadle.kernels.cpu.linears import mixed_linear, onednn_linear, own_linear
-from treadle.kernels.cpu.matmul import add_product, multiplies, own_matmul
+from treadle.kernels.cpu.blocked_attention import attention_library
+from treadle.kernels.cpu.fused_block import is_fusable
+from treadle.kernels.cpu.linears import Library
+from treadle.kernels.cpu.matmul import multiplies
 from treadle.kernels.cpu.native import BuildError
-from treadle.kernels.cpu.onednn import onednn_matmul
-from treadle.kernels.cpu.rows import add_in_place, exponentiate, rows_library
+from treadle.kernels.cpu.operations import CpuOperations, FusedOperations
+from treadle.kernels.cpu.rows import rows_library
+from treadle.kernels.cuda.operations import CudaOperations
 from treadle.model.decoder import Decoder
-from treadle.model.layers import Linear, Multiply
-from treadle.model.masks import block_mask
 
 _told_of_failure = False
 
@@ -49,33 +47,28 @@ class Kernels:
             return False
         return not self.onednn or torch.backends.mkldnn.is_available()
 
-    def install(self, model: Decoder) -> None:
-        products = Products(model.dtype, torch.matmul, torch.matmul)
+    def install(self, model: Decoder, device_type: str = "cpu") -> None:
+        if device_type == "cuda":
+            model.use(CudaOperations(flex_attention=self.flex_attention))
+        elif self.fused:
+            ops = FusedOperations(self._library, model.dtype, is_tied=model.lm_head is None)
+            model.use(ops)
+            ops.fuse(model.blocks)
+        elif device_type == "cpu":
+            model.use(CpuOperations(self._library, blocked_attention=self.blocked_attention))
+
+    @property
+    def _library(self) -> Library | None:
         if self.own_products:
-            products = OwnProducts(model.dtype)
-            model.loss.matmul, model.loss.add_product = own_matmul, add_product
-            _set_linear(model, own_linear)
-        elif self.onednn:
-            is_mixed = self.plain_weight_gradients
-            for_weights = torch.matmul if is_mixed else onednn_matmul
-            products = Products(model.dtype, onednn_matmul, for_weights)
-            model.loss.matmul = onednn_matmul
-            model.loss.head_gradient_matmul = torch.mm if is_mixed else onednn_matmul
-            _set_linear(model, mixed_linear if is_mixed else onednn_linear)
-        if self.flex_attention:
-            model.mask_of = block_mask
-        if self.blocked_attention:
-            model.mask_of = first_keys_mask
-            for block in model.blocks:
-                block.self_attn.attend = blocked_attend
-        if self.fused:
-            model.loss.exponentiate, model.loss.add = exponentiate, add_in_place
-            model.loss.adds_to_grad = True
-            model.model.embed_tokens.adds_to_head = model.lm_head is None
-            norm = model.model.norm
-            norm.forward = partial(fused_norm, model.dtype, norm)  # type: ignore[method-assign]
-            for block in model.blocks:
-                block.forward = partial(fused_forward, products, block)  # type: ignore[method-assign]
+            return "own"
+        if self.onednn:
+            return "mixed" if self.plain_weight_gradients else "onednn"
+        return None
+
+
+def has_fusable_blocks(shape: Shape) -> bool:
+    with torch.device("meta"):
+        return all(map(is_fusable, Decoder(shape).model.layers))
 
 
 def _tell_of_failure(error: BuildError) -> None:
@@ -83,9 +76,3 @@ def _tell_of_failure(error: BuildError) -> None:
     if not _told_of_failure:
         note(f"This run falls back on slower kernels. {error}")
     _told_of_failure = True
-
-
-def _set_linear(model: Decoder, multiply: Multiply) -> None:
-    for layer in model.modules():
-        if isinstance(layer, Linear):
-            layer.multiply = multiply

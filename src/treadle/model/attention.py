@@ -17,7 +17,6 @@ from treadle.model.chunks import MASK_QUERIES
 from treadle.model.masks import LongMask, Mask, dense_mask
 
 Rotation = tuple[Tensor, Tensor]
-Attend = Callable[[Tensor, Tensor, Tensor, Mask], Tensor]
 
 FLEX_HEAD_DIMS = (16, 32, 64, 128, 256)
 MOST_GRAPHS = 256

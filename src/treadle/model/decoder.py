@@ -4,24 +4,18 @@ The residual stream and the norms are fp32. Matrix products run in `dtype`.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from treadle.architecture.shape import Shape
-from treadle.model.attention import (
-    Attend,
-    Cache,
-    Rotation,
-    attend,
-    rope_frequencies,
-    rotate,
-    rotation_at,
-)
+from treadle.model.attention import Cache, Rotation, rope_frequencies, rotate, rotation_at
 from treadle.model.layers import Embedding, Layer, Linear, RMSNorm
 from treadle.model.loss import FusedLoss, Targets
-from treadle.model.masks import Mask, dense_mask, positions_in_documents
+from treadle.model.masks import Mask, positions_in_documents
+from treadle.model.operations import Operations
 
 Auxiliary = dict[str, Tensor]
 """[sequences, length, ...] values for an objective. A block may return them after its output."""
@@ -41,7 +35,7 @@ class Attention(nn.Module):
         self.o_proj = Linear(queries, shape.width)
         self.q_norm = RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity()
-        self.attend: Attend = attend
+        self.ops = Operations()
 
     def forward(self, x: Tensor, rotation: Rotation, mask: Mask, cache: Cache | None) -> Tensor:
         by_head = (*x.shape[:2], -1, self.head_dim)
@@ -51,7 +45,7 @@ class Attention(nn.Module):
         queries, keys, values = (part.transpose(1, 2) for part in (queries, keys, values))
         if cache is not None:
             keys, values = cache.extend(self.layer, keys, values)
-        attended = self.attend(queries, keys, values, mask)
+        attended = self.ops.attend(queries, keys, values, mask)
         output: Tensor = self.o_proj(attended.transpose(1, 2).flatten(2))
         return output
 
@@ -121,8 +115,15 @@ class Decoder(nn.Module):
         self.model = Trunk(shape, dtype)
         self.lm_head = None if shape.tie_embeddings else Layer(shape.vocab_size, shape.width)
         self.loss = FusedLoss()
-        self.mask_of: Callable[[Tensor, torch.dtype], Mask] = dense_mask
+        self.ops = Operations()
         self._frequencies = rope_frequencies(shape)
+
+    def use(self, ops: Operations) -> None:
+        """Have every part compute with a back end's operations."""
+        parts: list[Any] = [*self.modules(), self.loss]
+        for part in parts:
+            if hasattr(part, "ops"):
+                part.ops = ops
 
     @property
     def blocks(self) -> list[Block]:
@@ -162,7 +163,7 @@ class Decoder(nn.Module):
         if cache is not None:
             mask = cache.admit(tokens, documents, self.dtype)
         elif documents is not None:
-            mask = self.mask_of(documents, self.dtype)
+            mask = self.ops.mask(documents, self.dtype)
             positions = positions_in_documents(documents) if positions is None else positions
         if positions is None:
             positions = torch.arange(start, start + tokens.shape[1], device=tokens.device)[None]

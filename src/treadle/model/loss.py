@@ -1,7 +1,6 @@
 """The head and the cross-entropy, fused so that only one chunk of logits exists at a time."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from treadle.model.chunks import chunk_rows
-
-Matmul = Callable[[Tensor, Tensor], Tensor]
-
-_CACHED_VALUES = 1 << 19
+from treadle.model.operations import Operations
 
 
 @dataclass(frozen=True)
@@ -49,42 +45,6 @@ class Targets:
         return flat.index_select(0, self.positions) if len(self.positions) < len(flat) else flat
 
 
-def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Overwrite each row with exp(row - its maximum). Return those, the maxima and the sums."""
-    powers = logits.float()
-    tops = powers.amax(dim=1, keepdim=True)
-    powers.sub_(tops).mul_(math.log2(math.e)).exp2_()  # On some CPUs four times as fast as exp.
-    return logits.copy_(powers), tops[:, 0], powers.sum(dim=1)
-
-
-def _exponentiate_for_triton(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Writing in place would cost a third loop, and a float constant a kernel in C++."""
-    tops = logits.amax(dim=1, keepdim=True).float()
-    powers = (logits - tops).exp_()
-    return powers.to(logits.dtype), tops[:, 0], powers.sum(dim=1)
-
-
-def _rows_in_cache(matrix: Tensor) -> int:
-    """Where no compiler fuses the passes, a CPU takes only as many rows as stay in its cache."""
-    return max(1, _CACHED_VALUES // matrix.shape[1]) if matrix.is_cpu else len(matrix)
-
-
-def _exponentiate_in_cache(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    _, tops, sums = zip(*map(_exponentiate, logits.split(_rows_in_cache(logits))), strict=True)
-    return logits, torch.cat(tops), torch.cat(sums)
-
-
-def _add(total: Tensor, part: Tensor) -> None:
-    total.add_(part)
-
-
-def _add_in_cache(total: Tensor, part: Tensor) -> None:
-    """An eager CPU would first make a whole fp32 copy of `part`."""
-    rows = _rows_in_cache(total)
-    for pair in zip(total.split(rows), part.split(rows), strict=True):
-        _add(*pair)
-
-
 class WholeVocabulary:
     """Tensor parallelism replaces this with one that knows the other ranks' parts."""
 
@@ -104,19 +64,10 @@ class FusedLoss:
 
     def __init__(self) -> None:
         self.z_loss = 0.0
-        self.matmul: Matmul = torch.mm
-        self.head_gradient_matmul: Matmul = torch.mm
-        self.adds_to_grad = False
-        """Whether a whole loss adds to a `grad` that the head already has, to save a copy."""
+        self.cap: float | None = None
+        """The logits are cap * tanh(logits / cap)."""
         self.vocabulary = WholeVocabulary()
-        self.exponentiate = _exponentiate_in_cache
-        self.add = _add_in_cache
-        self.add_product: Callable[[Tensor, Tensor, Tensor], None] = self._add_product
-
-    def compile(self, device_type: str) -> None:
-        exponentiate = _exponentiate_for_triton if device_type == "cuda" else _exponentiate
-        self.exponentiate = torch.compile(exponentiate, dynamic=True)
-        self.add = torch.compile(_add, dynamic=False)
+        self.ops = Operations()
 
     def __call__(self, hidden: Tensor, head: Tensor, targets: Targets) -> Tensor:
         states, learns = targets.select(hidden), torch.is_grad_enabled()
@@ -147,32 +98,33 @@ class FusedLoss:
     def _of_chunk(
         self, states: Tensor, head: Tensor, ids: Tensor, gradients: "_ChunkGradients | None"
     ) -> Tensor:
-        logits = self.matmul(states, head.T)
+        logits = self.ops.matmul(states, head.T)
         is_here = (ids >= 0) & (ids < len(head))
         # Indexed, because on a CPU `scatter_` takes all of a bf16 tensor to fp32 and back.
         cells = torch.arange(len(ids), device=ids.device), ids * is_here
         at_target = logits[cells].float()
-        logits, tops, sums = self.exponentiate(logits)
+        if self.cap is not None:
+            at_target = self.cap * torch.tanh(at_target / self.cap)
+        if gradients is None:
+            tops, sums = self.ops.sum_exponentials(logits, self.cap)
+        else:
+            logits, tops, sums = self.ops.exponentiate(logits, self.cap)
         log_sum, chosen = self.vocabulary.combine(tops + sums.log(), at_target * is_here)
         if gradients is not None:
             # The logits' gradient is factor * exponential - one-hot. Each row's factor is applied
             # to the narrow side of the products, which saves a pass over the logits.
             factor = (tops - log_sum).exp() * (1 + 2 * gradients.z_loss * log_sum)
             factor = factor.clamp(min=1e-20)
-            at_target = (at_target - tops).exp() - is_here / factor
-            logits[cells] = at_target.to(logits.dtype)
+            of_target = (at_target - tops).exp() - is_here / factor
+            if self.cap is not None:
+                of_target *= 1 - (at_target / self.cap).square()
+            logits[cells] = of_target.to(logits.dtype)
             factor = factor[:, None] * gradients.scale
             if gradients.states is not None:
-                torch.mul(self.matmul(logits, head), factor, out=gradients.states)
+                torch.mul(self.ops.matmul(logits, head), factor, out=gradients.states)
             if gradients.head is not None:
-                self.add_product(gradients.head, logits.T, (states * factor).to(states.dtype))
+                self.ops.add_matmul(gradients.head, logits.T, (states * factor).to(states.dtype))
         return log_sum - chosen
-
-    def _add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
-        if self.head_gradient_matmul is torch.mm and left.dtype == total.dtype:
-            total.addmm_(left, right)
-        else:
-            self.add(total, self.head_gradient_matmul(left, right))
 
 
 @dataclass(frozen=True)
@@ -214,9 +166,9 @@ class _Fused(torch.autograd.Function):
             raise ValueError("weights are constants: detach them, or multiply `log_probs`")
         of_states = torch.empty_like(states, dtype=torch.float32) if learns else None
         head_learns = learns and ctx.needs_input_grad[1]
-        earlier = head.grad if head_learns and loss.adds_to_grad and targets.is_whole_loss else None
-        in_place = earlier is not None and earlier.dtype == torch.float32
-        of_heads = earlier if in_place else None
+        earlier = loss.ops.gradient_so_far(head) if head_learns and targets.is_whole_loss else None
+        in_place = earlier is not None
+        of_heads = earlier
         if head_learns and not in_place:
             of_heads = torch.zeros_like(head, dtype=torch.float32)
         gradients = _Gradients(of_states, of_heads, targets.scales, weights, loss.z_loss)

@@ -33,7 +33,7 @@ def build_worker(recipe: Recipe, choices: HardwarePlan, world: World) -> Worker:
         if recipe.lora:
             add_lora(model, recipe.lora)
     model.loss.z_loss = recipe.train.z_loss
-    choices.kernels.install(model)
+    choices.kernels.install(model, world.device.type)
     if recipe.float8:
         actions.append(Float8Products(model, recipe.float8, world.device))
     place = _place_gossiping if recipe.gossip else _place_together
@@ -104,7 +104,7 @@ def _recompute_and_compile(
     if choices.compile:
         from torch._functorch import config as partitioner
 
-        model.loss.compile(device_type)
+        model.ops.compile_loss()
         override(torch._dynamo.config, "recompile_limit", MOST_GRAPHS)  # A campaign needs many.
         budget = train.activation_memory_budget
         override(partitioner, "activation_memory_budget", 1.0 if budget is None else budget)

@@ -15,10 +15,10 @@ from treadle.console import note
 from treadle.devices.choice import pick_dtype
 from treadle.errors import RecipeError
 from treadle.host_memory import host_memory_bytes
-from treadle.kernels.cpu.comparison import as_far_as_they_agree
-from treadle.kernels.cpu.trials import fastest_kernels, fp32_is_faster, processor_name
+from treadle.kernels.comparison import as_far_as_they_agree
 from treadle.kernels.limits import has_plain_layers
-from treadle.kernels.selection import Kernels
+from treadle.kernels.selection import Kernels, has_fusable_blocks
+from treadle.kernels.trials import fastest_kernels, fp32_is_faster, processor_name
 from treadle.model.attention import FLEX_HEAD_DIMS
 from treadle.parallel.layout import DeviceLayout, choose_layout
 from treadle.parallel.world import World
@@ -111,7 +111,8 @@ def choose(prepared: ResolvedRun, world: World, recorded: dict[str, Any] | None)
 
 
 def _checked(kernels: Kernels, prepared: ResolvedRun) -> Kernels:
-    return as_far_as_they_agree(kernels, prepared.shape, prepared.recipe.data.seq_len)
+    seq_len = prepared.recipe.data.seq_len
+    return as_far_as_they_agree(kernels, prepared.shape, seq_len, masked=prepared.is_masked)
 
 
 def _takes_flex(prepared: ResolvedRun, device: torch.device) -> bool:
@@ -136,6 +137,7 @@ def _can_fuse(
     return (
         kernels.blocked_attention
         and has_plain_layers(prepared.recipe, layout)
+        and has_fusable_blocks(prepared.shape)
         and replace(kernels, fused=True).are_available(dtype, prepared.shape.head_dim)
     )
 

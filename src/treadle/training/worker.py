@@ -1,8 +1,7 @@
 """A process's model, optimizers and rows: one worker, or several packed."""
 
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -11,7 +10,6 @@ from torch import Tensor
 
 from treadle.kernels.cpu.heap import return_freed_memory
 from treadle.model.decoder import Decoder
-from treadle.model.masks import block_mask, dense_mask
 from treadle.model.steps import StepAction, StepSettings
 from treadle.optim.optimizer import Optimizer
 from treadle.parallel.sharding import set_last_micro_batch
@@ -80,7 +78,7 @@ class Worker:
         work = self._last_work
         assert work is not None
         try:
-            with eagerly(self.model):
+            with self.model.ops.uncompiled():
                 self.accumulate(StepBatch(work.passes[:1], work.scales, work.tokens))
             yield
         finally:
@@ -89,17 +87,3 @@ class Worker:
 
 def _scaled(sums: Tensor, scales: tuple[float, ...]) -> Tensor:
     return torch.stack([total * scale for total, scale in zip(sums, scales, strict=True)])
-
-
-@contextmanager
-def eagerly(model: Decoder) -> Iterator[None]:
-    """Run compiled blocks as they were written, so that a side task compiles nothing new."""
-    may_be_compiled = "torch._dynamo" in sys.modules  # Importing it takes seconds.
-    mask_of = model.mask_of
-    if mask_of is block_mask:  # Uncompiled, FlexAttention holds every score.
-        model.mask_of = dense_mask
-    try:
-        with torch.compiler.set_stance("force_eager") if may_be_compiled else nullcontext():
-            yield
-    finally:
-        model.mask_of = mask_of

@@ -9,7 +9,8 @@ from torch import Tensor
 from treadle.console import note, without_logged_warnings
 from treadle.errors import RecipeError
 from treadle.model.decoder import Decoder
-from treadle.model.layers import Linear, Multiply
+from treadle.model.layers import Linear
+from treadle.model.operations import Operations
 from treadle.model.steps import StepAction, StepSettings
 from treadle.recipe.features import Float8
 from treadle.transforms.groups import matching_layers
@@ -30,19 +31,19 @@ class Float8Products(StepAction):
         native = has_float8(device)
         if not native:
             note("This device has no float8 hardware, so float8 is emulated, which is slower.")
-        self._float8 = float8_multiply(settings, emulate=not native)
+        self._float8 = Float8Operations(settings, emulate=not native)
         specs = matching_layers(model.shape, settings.filter, "float8.filter")
         layers = (model.get_submodule(spec.path) for spec in specs)
-        self._plain = {layer: layer.multiply for layer in layers if isinstance(layer, Linear)}
+        self._plain = {layer: layer.ops for layer in layers if isinstance(layer, Linear)}
 
     def before_forward(self, controls: StepSettings) -> None:
         for layer, plain in self._plain.items():
-            layer.multiply = self._float8 if controls.float8 else plain
+            layer.ops = self._float8 if controls.float8 else plain
 
     def after_update(self, controls: StepSettings) -> None:
         """Validation is of the model as it is exported, and free of its batches' scales."""
         for layer, plain in self._plain.items():
-            layer.multiply = plain
+            layer.ops = plain
 
 
 def has_float8(device: torch.device) -> bool:
@@ -55,7 +56,7 @@ def check_float8(settings: Float8, device: torch.device, dtype: torch.dtype) -> 
         return
     x, weight = (torch.ones(64, 64, device=device, dtype=dtype, requires_grad=True) for _ in "xw")
     try:
-        product = float8_multiply(settings, emulate=False)(x, weight)
+        product = Float8Operations(settings, emulate=False).linear(x, weight)
         torch.autograd.grad(product, (x, weight), torch.ones_like(product))
     except (RuntimeError, ValueError) as error:
         raise RecipeError(
@@ -63,19 +64,20 @@ def check_float8(settings: Float8, device: torch.device, dtype: torch.dtype) -> 
         ) from error
 
 
-def float8_multiply(settings: Float8, *, emulate: bool) -> Multiply:
-    config = torchao_config(settings, emulate=emulate)
-    from torchao.float8.float8_linear import Float8Linear, matmul_with_hp_or_float8_args
+class Float8Operations(Operations):
+    def __init__(self, settings: Float8, *, emulate: bool) -> None:
+        self._config = torchao_config(settings, emulate=emulate)
+        from torchao.float8.float8_linear import Float8Linear, matmul_with_hp_or_float8_args
 
-    products = Float8Linear(_TILE, _TILE, config=config, device="meta").linear_mm_config
+        self._matmul = matmul_with_hp_or_float8_args
+        layer = Float8Linear(_TILE, _TILE, config=self._config, device="meta")
+        self._matmuls = layer.linear_mm_config
 
-    def multiply(x: Tensor, weight: Tensor) -> Tensor:
+    def linear(self, x: Tensor, weight: Tensor) -> Tensor:
         rows = x.flatten(0, -2)
-        y = matmul_with_hp_or_float8_args.apply(_padded(rows), _padded(weight).T, products, config)
+        y = self._matmul.apply(_padded(rows), _padded(weight).T, self._matmuls, self._config)
         result: Tensor = y[: len(rows), : len(weight)].reshape(*x.shape[:-1], -1)
         return result
-
-    return multiply
 
 
 def _padded(matrix: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """The matrix products of a fused block. Weights that share an input count as stacked."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
@@ -10,7 +10,8 @@ from torch import Tensor
 from treadle.kernels.cpu import rows
 from treadle.kernels.cpu.calls import queued
 from treadle.kernels.cpu.matmul import add_product, own_matmul, unrounded_matmul
-from treadle.model.layers import Multiply
+
+Multiply = Callable[[Tensor, Tensor], Tensor]
 
 
 def heights(weights: Sequence[Tensor]) -> list[int]:

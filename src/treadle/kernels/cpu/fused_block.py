@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 
@@ -17,9 +17,30 @@ from treadle.kernels.cpu.block_products import Products, heights
 from treadle.kernels.cpu.blocked_attention import JoinedAttention
 from treadle.kernels.cpu.calls import call
 from treadle.model.attention import Cache, Rotation
-from treadle.model.decoder import Block
+from treadle.model.decoder import Attention, Block, FeedForward
 from treadle.model.layers import Linear, RMSNorm
 from treadle.model.masks import Mask
+
+_FUSABLE = {
+    "": Block,
+    "input_layernorm": RMSNorm,
+    "self_attn": Attention,
+    **{f"self_attn.{name}_proj": Linear for name in "qkvo"},
+    "post_attention_layernorm": RMSNorm,
+    "mlp": FeedForward,
+    **{f"mlp.{name}_proj": Linear for name in ("gate", "up", "down")},
+}
+
+
+def is_fusable(block: nn.Module) -> bool:
+    """Only exactly these modules are: a subclass may do what the C++ knows nothing of."""
+    types = {name: type(module) for name, module in block.named_modules()}
+    return {name: each for name, each in types.items() if each is not nn.Identity} == _FUSABLE
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
 
 
 class _Gate:
@@ -41,7 +62,7 @@ def fused_forward(
 ) -> Tensor:
     """The same as `Block.forward`, which takes over where a layer's hook must see it called."""
     attention, mlp = block.self_attn, block.mlp
-    if cache is not None or attention.q_proj._forward_hooks:
+    if cache is not None or any(_has_hooks(each) for each in block.modules() if each is not block):
         return Block.forward(block, x, rotation, mask, cache)
 
     def add_branch(x: Tensor, norm: RMSNorm, mixer: _Mixer, *layers: Linear) -> Tensor:
@@ -58,9 +79,9 @@ def fused_forward(
     return add_branch(x, block.post_attention_layernorm, _Gate(), *projections_of_mlp)
 
 
-def fused_norm(dtype: torch.dtype, norm: RMSNorm, x: Tensor) -> Tensor:
-    """The same as `RMSNorm.forward`, rounded to `dtype`."""
-    return _norm(dtype, norm.eps, x, norm.weight.float())
+def fused_norm(dtype: torch.dtype, eps: float, x: Tensor, gain: Tensor) -> Tensor:
+    """The same as `Operations.norm`, rounded to `dtype`."""
+    return _norm(dtype, eps, x, gain)
 
 
 def _as_rows(x: Tensor, weight: Tensor) -> Tensor:

@@ -1,14 +1,15 @@
-"""Stand-ins for `layers.linear` that multiply through another library."""
+"""Stand-ins for `Operations.linear` that multiply through another library."""
 
-from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from treadle.kernels.cpu.matmul import own_matmul
 from treadle.kernels.cpu.onednn import onednn_matmul
-from treadle.model.layers import linear
+
+Library = Literal["own", "onednn", "mixed"]
+"""`mixed` is oneDNN but for the weight's gradient, for which that would copy a transpose."""
 
 
 @torch.library.custom_op("treadle::matmul", mutates_args=())
@@ -39,14 +40,19 @@ def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 _opaque_matmul.register_autograd(_matmul_backward, setup_context=_keep_operands)
 
 
+def library_linear(x: Tensor, weight: Tensor, library: Library) -> Tensor:
+    rows = x.reshape(*weight.shape[:-2], -1, x.shape[-1])
+    output: Tensor = _opaque_matmul(rows, weight.mT, library)
+    return output.view(*x.shape[:-1], -1)
+
+
 def own_linear(x: Tensor, weight: Tensor) -> Tensor:
-    return linear(x, weight, partial(_opaque_matmul, library="own"))
+    return library_linear(x, weight, "own")
 
 
 def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
-    return linear(x, weight, partial(_opaque_matmul, library="onednn"))
+    return library_linear(x, weight, "onednn")
 
 
 def mixed_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """The weight's gradient stays with the default library, which need not copy a transpose."""
-    return linear(x, weight, partial(_opaque_matmul, library="mixed"))
+    return library_linear(x, weight, "mixed")

@@ -20,7 +20,7 @@ from treadle.training.choices import HardwarePlan
 from treadle.training.feed import Packing
 from treadle.training.hooks.base import Hook, StepReport
 from treadle.training.objectives.means import Means
-from treadle.training.worker import Worker, eagerly
+from treadle.training.worker import Worker
 
 _ROWS_AT_ONCE = 1024
 
@@ -82,7 +82,7 @@ class Validator(Hook):
     def measure(self, sources: Mapping[str, Source], max_rows: int | None = None) -> HeldOutLoss:
         model, of_model = self._model()
         totals, means = {}, Means()
-        with torch.no_grad(), eagerly(model):
+        with torch.no_grad(), model.ops.uncompiled():
             for name, rows in groupby(
                 sorted(validation_rows(sources, max_rows)), lambda row: row[0]
             ):
@@ -105,7 +105,7 @@ class Validator(Hook):
             return self._worker.model, {}
         with torch.device("meta"):
             mean = Decoder(self._prepared.shape, self._choices.dtype)
-        self._choices.kernels.install(mean)
+        self._choices.kernels.install(mean, self._worker.world.device.type)
         mean.to_empty(device=self._worker.world.device)
         return mean, {"worker_distance": exchange.average_into(mean)}
 

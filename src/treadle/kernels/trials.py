@@ -22,7 +22,7 @@ from treadle.kernels.cpu.linears import mixed_linear, onednn_linear, own_linear
 from treadle.kernels.limits import SHORTEST_SEQUENCE, SMALLEST_WIDTH
 from treadle.kernels.selection import Kernels
 from treadle.model.attention import attend
-from treadle.model.layers import linear
+from treadle.model.operations import Operations
 from treadle.recipe.data import Data
 
 _CLEAR_WIN = 1.1  # Below this, noise would decide.
@@ -32,6 +32,8 @@ _TRIAL_SIDE = 768
 _FEWEST_TRIALS, _MOST_TRIALS, _ENOUGH_SECONDS = 3, 15, 2.0
 
 Kernel = Callable[..., Tensor]
+
+linear = Operations().linear
 
 _PRODUCTS: dict[Kernel, Kernels] = {
     own_linear: Kernels(own_products=True),

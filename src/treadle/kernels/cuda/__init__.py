@@ -1,0 +1,1 @@
+"""What stands in for the plain operations on an NVIDIA GPU."""
