@@ -58,7 +58,7 @@ def run_info(folder, overrides=(), *, start_step=0, rank=0, world_size=1):
     run = RunFolder(folder / "run")
     run.path.mkdir(exist_ok=True)
     return RunInfo(
-        recipe, run, SHAPE, recipe.train.steps, start_step, rank, world_size, "cpu", "fp32"
+        recipe, run, SHAPE, recipe.train.steps, start_step, rank, world_size, "cpu", "fp32", None
     )
 
 

@@ -42,6 +42,10 @@ class RunState:
     """Counts the sets of rows that the periodic validation has had."""
     best: list[Ranked] = field(default_factory=list)
     """The best checkpoints, the lowest loss first."""
+    hook_states: dict[str, str] = field(default_factory=dict)
+    """Each hook's `state_dict` as JSON text, in which an infinite number survives."""
+    ended_by: str | None = None
+    """The reason that a hook gave for finishing the run at this step."""
 
 
 @dataclass(frozen=True)

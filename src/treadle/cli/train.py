@@ -118,6 +118,7 @@ def show_result(result: Result, out: Path, as_json: bool) -> int:
     if result.status == "finished":
         loss = "" if result.val_loss is None else f", val_loss {result.val_loss:.4f}"
         lines = [f"Finished: {progress}{loss}.", f"Model: {folder.model}"]
+        lines += [f"A hook ended it: {result.reason}"] if result.reason else []
         lines += [f"Report: {folder.report}"] if folder.report.exists() else []
     else:
         lines = [f"{result.status.capitalize()} after {progress}: {result.reason}"]

@@ -20,6 +20,10 @@ class Cadence:
         if recipe.schedule.name == "wsd":  # From here the run can be extended.
             self._pinned.add(prepared.timeline.last_step_independent_of_length())
 
+    def end_at(self, step: int) -> None:
+        """The run finishes before its time."""
+        self._steps = step
+
     def validates(self, step: int) -> bool:
         due = step == self._steps or step % self._recipe.eval.every == 0
         return due and self._has_validation

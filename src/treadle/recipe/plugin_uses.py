@@ -32,10 +32,19 @@ class Use:
         return f"{self.kind}/{self.name}"
 
 
+class _Hook(Choice):
+    """An entry of `hooks`, whose name is its key."""
+
+    name_key = "hook"
+    hook: str
+
+
 def _choices(recipe: "Recipe") -> Iterator[Use]:
     """A new kind of plug-in needs a line here, and a base class with its `plugin_kind`."""
     yield Use("objective", "objective", recipe.objective)
     yield Use("optimizer", "optimizer", recipe.optimizer)
+    for name, options in recipe.hooks.items():
+        yield Use("hook", f"hooks.{name}", _Hook.model_validate(options | {"hook": name}))
     data = recipe.data
     for key, sources in (("data.sources", data.sources), ("data.withhold", data.withhold)):
         yield from (Use("source", f"{key}.{name}", spec) for name, spec in sources.items())
@@ -51,7 +60,7 @@ def plugin_uses(recipe: "Recipe") -> list[Use]:
 def check_names(recipe: "Recipe") -> None:
     """A name must be built in, offered, or recorded: a stored recipe opens without its plug-ins."""
     for use in _choices(recipe):
-        place = f"{use.key}.{use.section.name_key}"
+        place = use.key if use.kind == "hook" else f"{use.key}.{use.section.name_key}"
         if not use.section.plugin_name:
             if found := loaded_offer(use.kind, use.name):
                 raise ValueError(

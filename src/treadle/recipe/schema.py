@@ -19,6 +19,7 @@ from treadle.recipe.plugin_uses import check_names
 from treadle.recipe.training import Optimizer, Schedule, Train
 from treadle.recipe.validation import dotted_keys, validate
 from treadle.recipe.yaml_files import dump_yaml, read_yaml
+from treadle.sections.choices import PluginName
 from treadle.sections.fields import PathOrHubId, Section, stated_values
 from treadle.sections.marks import EDITION, Added, Role, deciding_keys
 
@@ -79,6 +80,8 @@ class Recipe(Section):
     quantize: Quantize | None = None
     gossip: Gossip | None = None
     lora: Lora | None = None
+    hooks: Annotated[dict[PluginName, dict[str, Any]], Added(2, before={})] = {}
+    """[Plug-ins'](plugins.md) hooks by name, each with its options."""
     plugins: Annotated[dict[str, PluginVersion], Added(2, before={})] = {}
     """Written by treadle: the name and hash of the [plug-in](plugins.md) behind each name that
     needs one. Another version is refused. Nothing is ever loaded from here."""

@@ -43,5 +43,5 @@ def run_steps(
         )
         for hook in hooks:
             hook.on_step(report)
-        if is_last:
+        if report.is_last:
             return

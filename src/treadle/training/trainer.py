@@ -29,6 +29,7 @@ from treadle.training.hooks.best import validated_on_other_rows
 from treadle.training.hooks.checkpointing import Checkpointer
 from treadle.training.hooks.health import DivergedError, Health
 from treadle.training.hooks.metrics import MetricsLog
+from treadle.training.hooks.users import UserHooks, named_hooks
 from treadle.training.hooks.validation import Validator
 from treadle.training.loop import run_steps
 from treadle.training.restore import load_tensors, set_first_tensors
@@ -101,20 +102,24 @@ class Trainer:
         recipe, cadence = prepared.recipe, self._cadence
         run = RunInfo(
             recipe, self._folder, prepared.shape, prepared.steps, state.step,
-            world.rank, world.size, str(world.device), self._choices.precision,
+            world.rank, world.size, str(world.device), self._choices.precision, worker.model,
         )  # fmt: skip
         with ExitStack() as opened:
             sinks = [opened.enter_context(closing(sink)) for sink in open_sinks(run)]
             log = MetricsLog(run, prepared, cadence, state, self._stream, worker, sinks)
+            health = Health(state, cadence, min(recipe.train.max_bad_steps, prepared.steps))
+            users = UserHooks(named_hooks(recipe, user_hooks), world, state, cadence, health)
             hooks = [
-                Health(state, cadence, min(recipe.train.max_bad_steps, prepared.steps)),
+                health,
                 *watch_hooks(run, worker.model, worker.rerun),
                 self._validator,
-                *user_hooks,
+                users,
                 BenchmarkHook(run, cadence, spawn, sinks),
                 log,
             ]
-            saver = Checkpointer(self._folder, prepared, cadence, worker, hooks, self._manifest())
+            saver = Checkpointer(
+                self._folder, prepared, cadence, worker, hooks, self._manifest(), users.keep_states
+            )
             feed = Feed(
                 self._stream,
                 state.row_offset,
@@ -147,11 +152,11 @@ class Trainer:
             return saver.agree(step, wants_to_stop=stopper.reason(step) is not None)
 
         try:
-            if not stopper.is_past(state.step):
+            if not (stopper.is_past(state.step) or state.ended_by):
                 run_steps(
                     self._worker, feed, self._prepared.timeline, state, [*hooks, saver], should_stop
                 )
-            if state.step < self._prepared.steps:
+            if state.step < self._prepared.steps and not state.ended_by:
                 reason = next(filter(None, world.gather(stopper.reason(state.step))))
                 return self._results.of("stopped", reason=reason)
             if not world.on_main(self._folder.checkpoint(state.step).exists):
@@ -169,7 +174,7 @@ class Trainer:
         final = self._verified(step)
         if step != self._state.step:
             self._load(final)
-        details: dict[str, Any] = {"model_step": step}
+        details: dict[str, Any] = {"model_step": step, "reason": self._state.ended_by}
         if prepared.corpus.validation:
             held_out = self._validator.in_full(step)
             if not math.isfinite(held_out.loss):

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from treadle.architecture.shape import Shape
 from treadle.recipe.schema import Recipe
 from treadle.run_folder import Result, RunFolder
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, nn
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class RunInfo:
     device: str
     """As torch names it: `cpu`, `mps`, `cuda:0`."""
     precision: str
+    model: "nn.Module"
+    """The one that is trained. Where it is sharded, its parameters are DTensors."""
 
 
 @dataclass
@@ -51,10 +53,14 @@ class StepReport:
     """The run ends, or stops, after this step."""
     metrics: dict[str, float] = field(default_factory=dict)
     """What hooks add here goes into this step's line of `metrics.jsonl`, and makes it have one."""
+    stop_reason: str | None = None
+    """Set it, on any rank, to finish the run with this step."""
 
 
 class Hook:
     """Override what you need. Hooks run on every rank."""
+
+    plugin_kind: ClassVar[str] = "hook"
 
     def on_start(self, run: RunInfo) -> None:
         """Before this process's first step."""
@@ -67,6 +73,13 @@ class Hook:
 
     def on_end(self, result: Result) -> None:
         """After the last checkpoint and `model/` are written, however the run ended."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What checkpoints keep: numbers, texts, lists and dicts. That of rank 0 counts."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """After `on_start`, when a run resumes."""
 
 
 class Sink(Protocol):

@@ -3,7 +3,7 @@
 import math
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import replace
@@ -34,11 +34,12 @@ class Checkpointer(Hook):
         worker: Worker,
         listeners: Sequence[Hook],
         manifest: Manifest,
+        keep_states: Callable[[], None],
     ) -> None:
         """`manifest` holds the run's own state, which is copied at each save."""
         self._folder, self._prepared, self._state = folder, prepared, manifest.state
         self._worker, self._listeners, self._manifest = worker, listeners, manifest
-        self._cadence = cadence
+        self._cadence, self._keep_states = cadence, keep_states
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._saving: Future[int] | None = None
         self._saved_at = time.monotonic()
@@ -80,6 +81,7 @@ class Checkpointer(Hook):
             raise DivergedError("the weights or the optimizer's moments overflowed")
         with self._worker.world.busy():
             copies = [replace(p, values=p.values.to("cpu", copy=in_background)) for p in pieces]
+        self._keep_states()
         manifest = deepcopy(self._manifest)
         self._saving = self._thread.submit(self._write, copies, manifest)
         if not in_background:

@@ -22,12 +22,14 @@ class Health(Hook):
         self._unread: list[Tensor] = []
 
     def on_step(self, report: StepReport) -> None:
-        state = self._state
-        state.train_seconds += report.seconds
+        self._state.train_seconds += report.seconds
         self._unread.append(report.grad_norm)
-        if not (
-            report.is_last or self._cadence.logs(report.step) or self._cadence.saves(report.step)
-        ):
+        if report.is_last or self._cadence.logs(report.step) or self._cadence.saves(report.step):
+            self.count_steps()
+
+    def count_steps(self) -> None:
+        state = self._state
+        if not self._unread:
             return
         started = perf_counter()
         are_good = torch.stack(self._unread).isfinite().tolist()
