@@ -10,7 +10,7 @@ from treadle.errors import InputError
 from treadle.mixture.definition import Search
 from treadle.mixture.preparation import read_candidates
 from treadle.mixture.proposals import choose_mixture, effect_curves, propose_round, sample_mixtures
-from treadle.mixture.verdict import Verdict
+from treadle.mixture.verdict import MixtureVerdict
 from treadle.mixture.weights import apportion, limit_shares, normalise, token_limits, within_caps
 
 SOURCES = st.lists(st.tuples(st.floats(0, 1), st.integers(1, 10**12)), min_size=2, max_size=30)
@@ -98,9 +98,9 @@ def test_an_effect_keeps_the_other_proportions():
 )
 def test_a_gain_counts_only_beyond_the_seed_spread(natural, outcome):
     scores = {"chosen": {1: 2.0, 2: 2.1}, "natural": dict(enumerate(natural)), "uniform": {}}
-    assert Verdict(scores).against("natural")["outcome"] == outcome
+    assert MixtureVerdict(scores).against("natural")["outcome"] == outcome
 
 
 def test_a_lead_between_seeds_that_all_agree_is_not_called_real():
-    verdict = Verdict({"chosen": {1: 1.0, 2: 1.0}, "natural": {1: 1.001, 2: 1.001}})
+    verdict = MixtureVerdict({"chosen": {1: 1.0, 2: 1.0}, "natural": {1: 1.001, 2: 1.001}})
     assert verdict.against("natural")["outcome"] == "unknown"

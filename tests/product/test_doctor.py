@@ -10,7 +10,7 @@ import torch
 
 import treadle
 from support.tiny import tiny_recipe
-from treadle.devices import gpus
+from treadle.devices import gpus, listing
 from treadle.doctor.fast_paths import FastPath
 from treadle.doctor.machine import describe_machine
 from treadle.doctor.trial import try_path
@@ -69,13 +69,13 @@ def unusable_gpu(tmp_path, monkeypatch):
     if torch.cuda.is_available():
         pytest.skip("PyTorch can use this machine's GPU")
     lister = tmp_path / "nvidia-smi"
-    lister.write_text("#!/bin/sh\necho 'GPU 0: NVIDIA L4 (UUID: GPU-0)'\n")
+    lister.write_text("#!/bin/sh\necho GPU-0\n")
     lister.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    gpus.has_nvidia_gpu.cache_clear()
+    listing.has_nvidia_gpu.cache_clear()
     yield
-    gpus.has_nvidia_gpu.cache_clear()
+    listing.has_nvidia_gpu.cache_clear()
 
 
 def test_a_gpu_that_torch_cannot_use_is_named(tmp_path, cli, unusable_gpu):

@@ -43,7 +43,7 @@ def run(
     plugin: PluginFlag = (),
     json: JsonFlag = False,
 ) -> int:
-    """Run a campaign, or continue where it stopped.
+    """Run a campaign (a hyperparameter sweep), or continue where it stopped.
 
     With --dry-run, show the runs, tokens and disk under each policy, and start nothing.
 
@@ -58,7 +58,7 @@ def run(
     jobs
         The most runs at once.
     policy
-        Instead of the file's.
+        Which runs to train, instead of the file's policy.
     """
     load_plugins(plugin)
     campaign = _load(file, overrides, jobs=jobs, policy=policy)
@@ -151,7 +151,7 @@ def replay(
     overrides
         Changes to the campaign or to its recipe, as KEY=VALUE.
     policy
-        Instead of the file's.
+        Which runs to train, instead of the file's policy.
     """
     load_plugins(plugin)
     campaign = _load(file, overrides, policy=policy)

@@ -68,11 +68,13 @@ def chat(
         if line == "/new":
             conversation.reset()
             continue
-        # At a terminal, Ctrl-C breaks off the reply and leaves the chat open.
-        with suppress(*[KeyboardInterrupt] * sys.stdin.isatty()):
+        try:
             for piece in conversation.reply(line):
                 if not json:
                     print(printable(piece), end="", flush=True)
+        except KeyboardInterrupt:  # At a terminal, Ctrl-C breaks off only the reply.
+            if not sys.stdin.isatty():
+                raise
         transcript += conversation.messages[-2:]
         if not json:
             print(flush=True)
@@ -91,7 +93,9 @@ def _messages() -> Iterator[str]:
         note("Type a message. /new starts over; /quit or Ctrl-D ends.")
         with suppress(ImportError):
             import readline  # noqa: F401  Importing it gives input() editing and a history.
-    with suppress(EOFError, *[KeyboardInterrupt] * at_terminal):
-        while (line := input("> " * (at_terminal and sys.stdout.isatty())).strip()) != "/quit":
+    prompt = "> " if at_terminal and sys.stdout.isatty() else ""
+    endings = (EOFError, KeyboardInterrupt) if at_terminal else (EOFError,)
+    with suppress(*endings):
+        while (line := input(prompt).strip()) != "/quit":
             if line:
                 yield line

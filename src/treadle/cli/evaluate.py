@@ -49,7 +49,7 @@ def evaluate(
     limit
         Score only the first N examples of each task.
     shots
-        Solved examples before each question. Default: 5 for nq, simpleqa and gsm8k, else 0.
+        Few-shot examples for each question. Default: 5 for nq, simpleqa and gsm8k, else 0.
     seq_len
         Tokens in a row of the loss task. Default: that of the model's run, else 1024.
     document_masking
@@ -60,7 +60,7 @@ def evaluate(
     max_tokens
         The most tokens in a reply, with its reasoning. Default: the task's own.
     encoding
-        That of the tasks' files, such as cp1254. Default: UTF-8, else the one that is detected.
+        The encoding of the tasks' files, such as cp1254. Default: UTF-8, else detected.
     sheet
         The sheet of an xlsx file. Default: each visible one that has the columns.
     per_example

@@ -40,7 +40,7 @@ def export(
         A new path, or an earlier export that is to be replaced.
     type
         f32, bf16 or f16, and for GGUF also q8_0, q5_0, q4_0, tq2_0 or tq1_0. auto keeps the
-        stored type for hf. For GGUF it is f16, or the smallest type that holds a few-level model.
+        stored type for hf. For GGUF it is f16, or the smallest type that holds a QAT model.
     verify
         Load the export in transformers or llama.cpp, and compare it with treadle.
     verify_text

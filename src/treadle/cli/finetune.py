@@ -68,13 +68,13 @@ def finetune(
     loss_on
         Train on the answers (the default), or on every token.
     loop_drills
-        The part of the examples, up to 1, that also teach the model to leave a loop.
+        The fraction of the examples that also teach the model to stop repeating itself.
     encoding
-        That of the file, such as cp1254. Default: UTF-8, else the one that is detected.
+        The file's encoding, such as cp1254. Default: UTF-8, else the one that is detected.
     sheet
         The sheet of an xlsx file. Default: each visible one that has the columns.
     limit
-        Use only the first this many examples.
+        Use only the first N examples.
     config
         The hub dataset's configuration, or `all` to combine them.
     split

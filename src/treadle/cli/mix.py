@@ -36,7 +36,7 @@ def cluster(
     regroup: _Switch = False,
     json: JsonFlag = False,
 ) -> None:
-    """Split a pile of documents into sources, by what they are about.
+    """Cluster documents into sources, by their embeddings.
 
     Parameters
     ----------
@@ -58,7 +58,7 @@ def cluster(
         for name, one in result["clusters"].items()
     ]
     lines = [
-        text_table(["source", "documents", "bytes", "telling words"], rows),
+        text_table(["source", "documents", "bytes", "keywords"], rows),
         f"Pruned {result['pruned']:,} of {result['documents']:,} documents."
         * bool(result["pruned"]),
         f"Samples: {out / 'clusters.json'}\nFor a recipe: {out / 'sources.yaml'}",
@@ -78,7 +78,7 @@ def search(
     plugin: PluginFlag = (),
     json: JsonFlag = False,
 ) -> int:
-    """Train proxies on many mixtures, choose one and confirm it; or continue doing so.
+    """Train proxy models on many data mixtures, choose one and confirm it; or go on doing so.
 
     With --dry-run, tokenize the pool and show its sizes, its overlap with the targets and the
     cost, but train nothing.
@@ -167,7 +167,7 @@ def fit(
     sizes
         A table with the columns source and tokens, to cap the repeats within the budget.
     max_epochs
-        That cap. Default: 4.
+        The most epochs over any source, with --sizes. Default: 4.
     """
     from treadle.mixture.fit import fit_tables
 

@@ -52,11 +52,11 @@ def plan(
     devices
         How many devices the run will have.
     lr_at
-        Steps whose rate to show, separated by commas. The first update is step 1.
+        Steps whose learning rate to show, separated by commas. The first is step 1.
     device_memory
         One device's memory in GiB.
     device_tflops
-        One device's peak rate, for the estimate of the time. Default: an H100's 989, and none
+        One device's peak TFLOP/s, to estimate the time. Default: an H100's 989, and none
         for a CPU. An A100 has 312.
     """
     load_plugins(plugin)
@@ -83,7 +83,7 @@ def _describe(plan: "Plan", devices: int) -> str:
         "steps": f"{plan.steps:,}" if plan.steps else _UNKNOWN,
         "tokens": f"{plan.tokens:,} ({short_count(plan.tokens)})" if plan.tokens else _UNKNOWN,
         "tokens per step": f"{plan.tokens_per_step:,}",
-        "rate": ", ".join(f"{lr:.4g} at step {step}" for step, lr in plan.lr_at.items())
+        "learning rate": ", ".join(f"{lr:.4g} at step {step}" for step, lr in plan.lr_at.items())
         or _UNKNOWN,
         "layout": f"{plan.layout}, micro-batch {plan.micro_batch_size}",
         "memory per device": f"{plan.memory_per_device_gib:.3g} GiB ({memory})",

@@ -5,7 +5,8 @@ from functools import cache
 import torch
 
 from treadle.console import warn
-from treadle.devices.gpus import cuda_works, has_nvidia_gpu, why_no_cuda
+from treadle.devices.gpus import cuda_works, why_no_cuda
+from treadle.devices.listing import has_nvidia_gpu
 from treadle.errors import InputError
 
 

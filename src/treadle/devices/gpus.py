@@ -1,12 +1,10 @@
 """Why PyTorch cannot use the GPU of this machine."""
 
 import os
-import shutil
-import subprocess
-from functools import cache
-from pathlib import Path
 
 import torch
+
+from treadle.devices.listing import are_gpus_hidden
 
 
 def cuda_works() -> bool:
@@ -16,7 +14,7 @@ def cuda_works() -> bool:
 def why_no_cuda() -> str:
     if not torch.backends.cuda.is_built():
         return f"PyTorch {torch.__version__} is a build without CUDA. Install one with it."
-    if _are_hidden():
+    if are_gpus_hidden():
         return f"CUDA_VISIBLE_DEVICES is '{os.environ['CUDA_VISIBLE_DEVICES']}', which hides all."
     try:
         torch.cuda.init()
@@ -27,23 +25,6 @@ def why_no_cuda() -> str:
         f"The GPU has compute capability {major}.{minor}, and PyTorch {torch.__version__} starts "
         f"at {oldest}.{tenths}. Install a build for an older CUDA."
     )
-
-
-@cache
-def has_nvidia_gpu() -> bool:
-    """Whatever PyTorch thinks of it. One that the user has hidden does not count."""
-    if _are_hidden():
-        return False
-    if any(os.access(device, os.R_OK) for device in Path("/dev").glob("nvidia[0-9]*")):
-        return True  # Also where a broken driver keeps nvidia-smi from listing it.
-    if not shutil.which("nvidia-smi"):
-        return False
-    listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, check=False)
-    return listing.stdout.startswith(b"GPU ")
-
-
-def _are_hidden() -> bool:
-    return os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
 
 
 def _oldest_supported() -> tuple[int, int]:

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 
 from treadle.cache import cache_root
-from treadle.devices.gpus import cuda_works, has_nvidia_gpu, why_no_cuda
+from treadle.devices.gpus import cuda_works, why_no_cuda
+from treadle.devices.listing import has_nvidia_gpu
 from treadle.host_memory import host_memory_bytes
 from treadle.kernels.trials import processor_name
 from treadle.planning.memory import GIB

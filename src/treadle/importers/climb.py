@@ -48,7 +48,7 @@ RULES: Rules = {
     "global_batch_size": copy(count, "train.batch_size"),
     "micro_batch_size": copy(count, "train.micro_batch_size"),
     "lr": copy(positive, "optimizer.lr"),
-    "min_lr": read(number, 0.0, "the rate is constant"),
+    "min_lr": read(number, 0.0, "the learning rate is constant"),
     "lr_decay_style": read(text, "linear"),
     "lr_decay_iters": read(count),
     "lr_warmup_fraction": read(number),

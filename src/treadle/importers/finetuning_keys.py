@@ -76,7 +76,7 @@ _TRAINING_ARGUMENTS: Rules = {
     "train_sampling_strategy": only(text, "random", reason="batches are drawn at random"),
     "resume_from_checkpoint": read(text, unused="a run always continues from its own checkpoint"),
     "bf16": read(flag, False),
-    "fp16": only(flag, False, reason="products are bf16 or fp32"),
+    "fp16": only(flag, False, reason="matmuls are bf16 or fp32"),
     "tf32": copy(flag, "train.tf32"),
     "gradient_checkpointing": read(flag, False),
     "activation_checkpointing": read(flag, False),

@@ -1,4 +1,4 @@
-"""Configs of OLMo's trainer, and the few-level weights of its fork."""
+"""Configs of OLMo's trainer, and the quantization-aware training of its fork."""
 
 import math
 import re

@@ -8,7 +8,7 @@ from typing import Any
 from treadle.mixture.analysis import Analysis
 from treadle.mixture.overlap import Overlap
 from treadle.mixture.preparation import Setup
-from treadle.mixture.verdict import BASELINES, CHOSEN, Verdict
+from treadle.mixture.verdict import BASELINES, CHOSEN, MixtureVerdict
 from treadle.mixture.weights import apportion
 from treadle.recipe.yaml_files import dump_yaml
 
@@ -43,7 +43,7 @@ class Outcome:
     overlap: Overlap
     rounds: list[Round]
     analysis: Analysis
-    verdict: Verdict
+    verdict: MixtureVerdict
     verdict_by_target: dict[str, list[float]]
     """Each confirmed mixture's score on each target, as a mean over the seeds."""
     delivered: dict[str, dict[str, float]]

@@ -178,7 +178,7 @@ def set_up(search: Search) -> Setup:
 
 
 def with_weights(recipe: Recipe, weights: dict[str, float] | None) -> Recipe:
-    """Weights are shares of the tokens. None mixes by size."""
+    """The recipe with these shares of the tokens. None mixes by size."""
     values = stated_values(recipe)
     values["data"]["weights_count"] = "tokens"
     for name, source in values["data"]["sources"].items():  # A name may hold a dot.

@@ -27,7 +27,7 @@ from treadle.mixture.predictors import spearman
 from treadle.mixture.preparation import Setup, with_weights
 from treadle.mixture.proposals import propose_round
 from treadle.mixture.targets import costs, importance
-from treadle.mixture.verdict import Verdict
+from treadle.mixture.verdict import MixtureVerdict
 from treadle.recipe.migration import stored_identity
 from treadle.reports.scores import read_task_scores
 
@@ -178,7 +178,9 @@ class _Driver:
         best = self._decide(f"choice-{key}", lambda: analysis.weights)
         return replace(analysis, best=np.array([best[name] for name in setup.sources]))
 
-    def _confirm(self, analysis: Analysis) -> tuple[Verdict, dict[str, list[float]], _Weights]:
+    def _confirm(
+        self, analysis: Analysis
+    ) -> tuple[MixtureVerdict, dict[str, list[float]], _Weights]:
         setup, seeds, targets = self._setup, self._search.confirm.seeds, self._search.targets
         mixtures = setup.confirmed(analysis.weights)
         trials = {}
@@ -202,7 +204,7 @@ class _Driver:
                 last = result.run.read_metrics()[-1]
                 delivered[mixture] = {s: last.get(f"share/{s}", 0.0) for s in setup.sources}
         shares = importance(targets)
-        verdict = Verdict(
+        verdict = MixtureVerdict(
             {name: {s: float(c @ shares) for s, c in runs.items()} for name, runs in scored.items()}
         )
         by_target = {

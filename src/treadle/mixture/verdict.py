@@ -10,7 +10,7 @@ BASELINES = ("natural", "uniform")
 
 
 @dataclass(frozen=True)
-class Verdict:
+class MixtureVerdict:
     scores: Mapping[str, Mapping[int, float]]
     """The objective on the halves that the search never saw, by mixture and then seed."""
 

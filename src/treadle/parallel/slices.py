@@ -11,7 +11,7 @@ from treadle.architecture.parameters import ParameterSpec
 from treadle.model.weights import WEIGHTS, Region
 
 LATENT = "latent"
-"""The role of the float values behind few-level weights."""
+"""The role of the float values behind quantized weights."""
 
 
 @dataclass(eq=False)

@@ -51,11 +51,11 @@ def plan(
     device_memory_gib: float = 80.0,
     device_tflops: float | None = None,
 ) -> Plan:
-    """The defaults describe an H100. A recipe for a CPU or MPS gets a time only with a rate."""
+    """The defaults describe an H100. A recipe for a CPU or MPS gets a time only given its speed."""
     if device_tflops is None and recipe.train.device in ("auto", "cuda"):
         device_tflops = _H100_TFLOPS
     if devices < 1 or not device_memory_gib > 0 or not (device_tflops is None or device_tflops > 0):
-        raise InputError("The number of devices, their memory and their rate must be positive.")
+        raise InputError("The number of devices, their memory and their speed must be positive.")
     notes: list[str] = []
     recipe = resolve_offline(recipe, notes.append)
     check_transforms(recipe)

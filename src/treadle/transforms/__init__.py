@@ -1,1 +1,1 @@
-"""Changes to how a model holds or multiplies its weights: LoRA, float8 and few levels."""
+"""Changes to how a model holds or multiplies its weights: LoRA, float8 and QAT."""

@@ -1,4 +1,4 @@
-"""Few-level weights.
+"""Quantization-aware training: weights that take only a few levels.
 
 The model's parameters hold the quantized values, and the optimizer updates float values behind
 them. The gradient of the former is applied to the latter, which is the straight-through

@@ -82,11 +82,11 @@ class Race(Section):
     noise_margin: NonNegative = 2.0
     """The margin widens to this many of the standard deviations measured between seeds."""
     keep_fraction: Share = 0.5
-    """The best part of the settings that goes on to the next horizon."""
+    """The best fraction of the settings that goes on to the next horizon."""
     keep_at_least: Count = 6
     """The fewest settings that `keep_fraction` leaves."""
     lr_ceiling: bool = True
-    """Also drop the rates above the winner's, if the grid has `optimizer.lr`."""
+    """Also drop the learning rates above the winner's, if the grid has `optimizer.lr`."""
 
 
 class Disk(Section):

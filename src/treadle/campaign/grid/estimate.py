@@ -24,7 +24,7 @@ class Cost:
 
 
 def estimate(layout: CampaignPlan, jobs: int) -> dict[PolicyName, tuple[Cost, Cost]]:
-    """Each policy's cost if the lowest rate wins by far, and if the highest just wins."""
+    """Each policy's cost if the lowest learning rate wins by far, and if the highest just wins."""
     space = layout.space
     places = sorted(range(len(space.settings)), key=space.tie_break)
     place = {setting: index for index, setting in enumerate(places)}

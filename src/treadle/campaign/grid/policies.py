@@ -110,4 +110,8 @@ class _HorizonRound:
 def _under_ceiling(space: Space, settings: list[int], winner: Standing | None) -> list[int]:
     if winner is None:
         return []
-    return [setting for setting in settings if space.rate(setting) <= space.rate(winner.setting)]
+    return [
+        setting
+        for setting in settings
+        if space.learning_rate(setting) <= space.learning_rate(winner.setting)
+    ]

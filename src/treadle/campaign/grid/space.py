@@ -73,7 +73,7 @@ class Space:
         """The cost of the whole grid from scratch."""
         return sum(map(self.tokens, self.points()))
 
-    def rate(self, setting: int) -> float:
+    def learning_rate(self, setting: int) -> float:
         return float(self.settings[setting].get(RATE_KEY) or 0)
 
     def tie_break(self, setting: int) -> tuple[float, ...]:
@@ -86,7 +86,7 @@ class Space:
             values if all(map(is_number, values)) else range(len(values))
             for values in self.grid.values()
         ]
-        return [(self.rate(i), *order) for i, order in enumerate(itertools.product(*axes))]
+        return [(self.learning_rate(i), *order) for i, order in enumerate(itertools.product(*axes))]
 
     def describe(self, point: Point) -> str:
         parts = (

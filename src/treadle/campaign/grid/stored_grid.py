@@ -42,7 +42,7 @@ class StoredGrid:
         return {self.name(point): point for point in self.space.points()}
 
     def ended(self, receipts: Mapping[str, Receipt]) -> Iterator[tuple[Point, Receipt]]:
-        """Runs of values that have left the grid are no longer part of it."""
+        """The grid's runs that have ended, less those of values that have left it."""
         return ((point, receipts[name]) for name, point in self.points.items() if name in receipts)
 
     def progress(self, folder: CampaignFolder, receipts: Mapping[str, Receipt]) -> Progress:
@@ -73,7 +73,7 @@ class StoredGrid:
         return cls(space, policy, base, layout.warmup_length, stems, plugins=plugins)
 
     def succeeding(self, earlier: "StoredGrid", folder: CampaignFolder) -> Self:
-        """With the winners so far, if it ranks by another metric than `earlier`."""
+        """This grid, with the winners so far if it ranks by another metric than `earlier`."""
         names, space = set(earlier.former_winners), earlier.space
         if space.metric != self.space.metric:
             with suppress(InputError):  # A metric that some run lacks has named no winner.
@@ -84,7 +84,7 @@ class StoredGrid:
         return replace(self, former_winners=frozenset(names))
 
     def require_same_recipe(self, earlier: "StoredGrid", folder: CampaignFolder) -> None:
-        """An edited recipe would quietly train the whole grid again."""
+        """Refuse an edited recipe, which would quietly train the whole grid again."""
         varied = [*self.space.grid, *earlier.space.grid, "plugins"]
         for key in sorted(self.base.keys() | earlier.base.keys()):
             before, now = earlier.base.get(key), self.base.get(key)

@@ -28,7 +28,7 @@ _MOST_HEAT_COLUMNS = 12
 
 
 def main_key(space: Space) -> str | None:
-    """The key along which losses are drawn: the rate, or else the one with the most values."""
+    """The key along which losses are drawn: the learning rate, else the one with most values."""
     varied = [key for key, values in space.grid.items() if len(values) > 1]
     longest = max(varied, key=lambda key: len(space.grid[key]), default=None)
     return RATE_KEY if RATE_KEY in varied else longest

@@ -2,29 +2,18 @@
 
 import os
 import select
-import shutil
 import subprocess
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from treadle.campaign.trials.folder import CampaignFolder
+from treadle.devices.listing import visible_gpus
 from treadle.launch.frozen_code import frozen_command, frozen_plugin_flags
 from treadle.launch.processes import core_count
 
 _CORES_FOR_A_JOB = 4
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}  # The driver has fetched it all.
 Process = subprocess.Popen[bytes]
-
-
-def visible_gpus() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES names them. Asking torch would cost the driver a CUDA context."""
-    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [name for name in map(str.strip, chosen.split(",")) if name not in ("", "-1")]
-    if shutil.which("nvidia-smi") is None:
-        return []
-    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-    answer = subprocess.run(query, capture_output=True, text=True, check=False)
-    return answer.stdout.split() if answer.returncode == 0 else []
 
 
 def default_jobs() -> int:

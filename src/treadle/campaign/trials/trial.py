@@ -90,7 +90,7 @@ def hub_commits(resolved: Recipe) -> dict[str, str]:
 
 
 def without_reports(recipe: Recipe) -> Recipe:
-    """Unless it asks for them. A short run's report and samples can outlast its training."""
+    """The recipe without a report or samples unless it asks: they can outlast a short run."""
     off = {"report": False, "samples": 0}
     asked = recipe.logging.model_fields_set
     return recipe.with_overrides({f"logging.{key}": off[key] for key in off.keys() - asked})

@@ -1,4 +1,4 @@
-"""GGUF's tensor types, and packing a few-level matrix into them without quantizing it again."""
+"""GGUF's tensor types, and packing a QAT matrix into them without quantizing it again."""
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES

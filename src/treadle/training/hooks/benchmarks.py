@@ -81,8 +81,10 @@ class BenchmarkHook(Hook):
             _warn_unscored(_arguments(folder, steps), str(error))
         arrived = {step for step in self._unjoined if folder.scores(step).exists()}
         self._unjoined -= arrived
+        if not arrived:
+            return
         try:
-            for record in join_scores(folder) if arrived else ():
+            for record in join_scores(folder):
                 for sink in self._sinks:
                     sink.write(record)
         except (InputError, OSError) as error:
