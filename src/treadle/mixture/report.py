@@ -44,7 +44,7 @@ def _verdict(outcome: Outcome) -> Html:
         for name, by_target in outcome.verdict_by_target.items()
     ]
     return section(
-        "MixtureVerdict",
+        "Verdict",
         *(paragraph(tag("strong", sentence)) for sentence in verdict.sentences()),
         table(["Mixture", "Seeds", "Objective", "Best to worst seed", *targets], rows),
         paragraph(
