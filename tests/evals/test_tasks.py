@@ -4,7 +4,7 @@ from support.evals import hellaswag_rows, write_rows
 from support.paths import reference
 from treadle.errors import InputError
 from treadle.evals import hub_rows
-from treadle.evals.examples import Choice
+from treadle.evals.examples import MultipleChoice
 from treadle.evals.tasks import open_task, task_labels
 from treadle.recipe.housekeeping import Task
 
@@ -41,7 +41,7 @@ def from_text(tmp_path, file, text):
 )
 def test_multiple_choice_reads_alike_however_it_is_spelled(tmp_path, file, text):
     assert from_text(tmp_path, file, text) == [
-        Choice("Question: Sky?\nAnswer:", ("red", "blue"), 1)
+        MultipleChoice("Question: Sky?\nAnswer:", ("red", "blue"), 1)
     ]
 
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from treadle.evals.answers import Judge
-from treadle.evals.examples import Choice, Question
+from treadle.evals.examples import MultipleChoice, Question
 from treadle.evals.metrics import Scores, means, ratio
 from treadle.evals.scorer import REASONING_TOKENS, Scorer
 from treadle.evals.tasks import ExampleTask
@@ -16,7 +16,9 @@ def score_examples(scorer: Scorer, task: ExampleTask) -> Scores:
     examples = {number: task.examples[number] for number in task.numbers}
     questions = {n: example for n, example in examples.items() if isinstance(example, Question)}
     if not questions:
-        return _choose(scorer, task, {n: e for n, e in examples.items() if isinstance(e, Choice)})
+        return _choose(
+            scorer, task, {n: e for n, e in examples.items() if isinstance(e, MultipleChoice)}
+        )
     if task.protocol.judge is None:
         return _measure_answers(scorer, task, questions)
     return _answer(scorer, task, questions, task.protocol.judge)
@@ -26,7 +28,7 @@ def _best(values: Sequence[float]) -> int:
     return values.index(max(values))
 
 
-def _choose(scorer: Scorer, task: ExampleTask, examples: dict[int, Choice]) -> Scores:
+def _choose(scorer: Scorer, task: ExampleTask, examples: dict[int, MultipleChoice]) -> Scores:
     requests = [(task.prompt(n), [f" {o}" for o in e.options]) for n, e in examples.items()]
     found = scorer.likelihoods(requests)
     rows = []

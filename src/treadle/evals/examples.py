@@ -14,7 +14,7 @@ from treadle.tables.records import Record
 
 
 @dataclass(frozen=True)
-class Choice:
+class MultipleChoice:
     """The model should find `options[gold]` the likeliest text after the prompt and a space."""
 
     prompt: str
@@ -42,7 +42,7 @@ class Question:
         return self.answers[0]
 
 
-Example = Choice | Question
+Example = MultipleChoice | Question
 
 
 def cell(record: Record, name: str) -> Any:
@@ -72,7 +72,7 @@ def list_cell(record: Record, name: str) -> tuple[str, ...]:
     return texts
 
 
-def read_hellaswag(records: Sequence[Record]) -> list[Choice]:
+def read_hellaswag(records: Sequence[Record]) -> list[MultipleChoice]:
     """HellaSwag, with the prompt and the cleaning that lm-eval has made the standard."""
     examples = []
     for record in records:
@@ -87,7 +87,7 @@ def read_hellaswag(records: Sequence[Record]) -> list[Choice]:
                 "endings from 0."
             )
         prompt = _without_markup(f"{topic}: {start} {rest.capitalize()}")
-        examples.append(Choice(prompt, endings, int(label)))
+        examples.append(MultipleChoice(prompt, endings, int(label)))
     return examples
 
 

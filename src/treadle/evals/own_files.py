@@ -10,7 +10,7 @@ from treadle.data.examples.layouts import QUESTION_COLUMNS, Columns, find_layout
 from treadle.data.examples.reading import layout_finder
 from treadle.data.examples.row_reader import RowReader
 from treadle.errors import InputError
-from treadle.evals.examples import Choice, Question, cell, list_cell, text_cell
+from treadle.evals.examples import MultipleChoice, Question, cell, list_cell, text_cell
 from treadle.recipe.data import SourceSpec
 from treadle.tables.cells import cell_text, column_key, find_column, list_columns, typed_text
 from treadle.tables.records import Record
@@ -30,7 +30,7 @@ def is_header(columns: Sequence[str]) -> bool:
     return _has_options(columns) or find_layout(columns, _USUAL_COLUMNS) is not None
 
 
-def read_own_file(records: Sequence[Record]) -> list[Choice] | list[Question]:
+def read_own_file(records: Sequence[Record]) -> list[MultipleChoice] | list[Question]:
     columns = list(records[0].values)
     if not is_header(columns):
         raise InputError(
@@ -80,7 +80,7 @@ def _question(record: Record, layout: Columns | None) -> Question:
     return Question(f"{prompt}Answer:", answers, chat, example.variables)
 
 
-def _choices(records: Sequence[Record]) -> list[Choice]:
+def _choices(records: Sequence[Record]) -> list[MultipleChoice]:
     columns = list(records[0].values)
     question = find_column(columns, *_CHOICE_QUESTIONS) or "question"
     context = find_column([c for c in columns if c != question], "context", "passage")
@@ -90,7 +90,7 @@ def _choices(records: Sequence[Record]) -> list[Choice]:
     for record, its_options, gold in zip(records, options, golds, strict=True):
         passage = typed_text(record.values.get(context or ""))
         prompt = f"{passage}\nQuestion: {typed_text(text_cell(record, question))}\nAnswer:".lstrip()
-        examples.append(Choice(prompt, tuple(its_options.values()), gold))
+        examples.append(MultipleChoice(prompt, tuple(its_options.values()), gold))
     return examples
 
 

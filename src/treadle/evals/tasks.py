@@ -16,8 +16,8 @@ from treadle.errors import InputError
 from treadle.evals import own_files
 from treadle.evals.answers import Judge, judge_as_squad, judge_final_answer, judge_gsm8k
 from treadle.evals.examples import (
-    Choice,
     Example,
+    MultipleChoice,
     read_gsm8k,
     read_hellaswag,
     read_nq,
@@ -283,7 +283,7 @@ def _open_examples(task: Task, protocol: Protocol) -> ExampleTask:
             f"{task.path or task.hub or protocol.hub} has no example for {task.name}. It needs a "
             "header, then a question on each row."
         )
-    if isinstance(examples[0], Choice):
+    if isinstance(examples[0], MultipleChoice):
         _refuse_options(task, "chat", "max_tokens")
     chosen(task, len(examples))
     others = len(_half(task, len(examples))) - 1

@@ -25,7 +25,7 @@ _COMMANDS = {"recipe": "train", "search": "mix search", "campaign": "campaign ru
 
 
 @dataclass(frozen=True)
-class Output:
+class ImportedFile:
     kind: str
     """`recipe`, `search` or `campaign`."""
     path: Path
@@ -40,7 +40,7 @@ class Output:
 @dataclass(frozen=True)
 class Conversion:
     format: str
-    outputs: list[Output]
+    outputs: list[ImportedFile]
     keys: list[Account]
     notes: list[str]
 
@@ -87,7 +87,9 @@ def _holds(path: Path, text: str) -> bool:
     return path.is_file() and path.read_bytes() == text.encode()
 
 
-def _draft(imported: Imported, job: Translation, path: Path) -> tuple[Output, dict[Path, str]]:
+def _draft(
+    imported: Imported, job: Translation, path: Path
+) -> tuple[ImportedFile, dict[Path, str]]:
     kind, recipe, notes = str(job.kind), imported.recipe(job), imported.notes(job)
     noted = [one.key for one in notes if one.key]
     values = stated(recipe, noted)
@@ -114,7 +116,9 @@ def _draft(imported: Imported, job: Translation, path: Path) -> tuple[Output, di
         texts[table] = _csv_text(job.table)
     steps = recipe.train.steps if kind != "campaign" else None
     tokens = steps and steps * recipe.train.batch_size * recipe.data.seq_len
-    return Output(kind, path, table, len(job.table.rows) if job.table else None, tokens), texts
+    return ImportedFile(
+        kind, path, table, len(job.table.rows) if job.table else None, tokens
+    ), texts
 
 
 def _outer_values(imported: Imported, job: Translation, table: Path | None) -> dict[str, Any]:

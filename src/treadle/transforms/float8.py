@@ -96,12 +96,13 @@ def torchao_config(settings: Float8, *, emulate: bool) -> Any:
         changes["round_scales_to_power_of_2"] = settings.power_of_two_scales
     for first_use, second_use in _SECOND_USES.items():
         operand = getattr(settings, first_use)
-        for field in (f"cast_config_{first_use}", f"cast_config_{second_use}") if operand else ():
-            cast = getattr(config, field)
-            if operand.dtype:
-                cast = dataclasses.replace(cast, target_dtype=_TYPES[operand.dtype])
-            if operand.granularity and cast.scaling_type is not ScalingType.DISABLED:
-                granularity = ScalingGranularity(operand.granularity)
-                cast = dataclasses.replace(cast, scaling_granularity=granularity)
-            changes[field] = cast
+        if operand:
+            for field in (f"cast_config_{first_use}", f"cast_config_{second_use}"):
+                cast = getattr(config, field)
+                if operand.dtype:
+                    cast = dataclasses.replace(cast, target_dtype=_TYPES[operand.dtype])
+                if operand.granularity and cast.scaling_type is not ScalingType.DISABLED:
+                    granularity = ScalingGranularity(operand.granularity)
+                    cast = dataclasses.replace(cast, scaling_granularity=granularity)
+                changes[field] = cast
     return dataclasses.replace(config, **changes)

@@ -44,10 +44,11 @@ class _Unread:
 
     def spans(self, start: int, end: int) -> Iterator[Span]:
         end, size = min(end, self.size), self.piece_size
-        for piece in range(start // size, -(-end // size)) if start < end else ():
-            shift = self.start_of(piece) - piece * size
-            low, high = max(start, piece * size) + shift, min(end, (piece + 1) * size) + shift
-            yield from self.parent.spans(low, high) if self.parent else [(low, high)]
+        if start < end:
+            for piece in range(start // size, -(-end // size)):
+                shift = self.start_of(piece) - piece * size
+                low, high = max(start, piece * size) + shift, min(end, (piece + 1) * size) + shift
+                yield from self.parent.spans(low, high) if self.parent else [(low, high)]
 
     def after(self, start: int) -> "_Unread":
         size = self.size - start
