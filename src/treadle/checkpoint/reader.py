@@ -17,7 +17,7 @@ from treadle.checkpoint.manifest import MANIFEST, Manifest
 from treadle.console import warn
 from treadle.errors import CheckpointError
 from treadle.files import file_sha256, remove_folder
-from treadle.model.weights import WEIGHTS
+from treadle.model.weights import AVERAGE, WEIGHTS
 from treadle.recipe.features import ROW_SCALE
 from treadle.recipe.schema import Recipe
 
@@ -134,7 +134,7 @@ class StoredCheckpoint:
             raise CheckpointError(f"The checkpoint {self.path} is damaged: {error}") from error
 
     def model_weights(self) -> "Weights":
-        """The plain model: LoRA merged, and gossiping workers averaged."""
+        """The plain model: LoRA merged, and steps and gossiping workers averaged."""
         return _ModelWeights(self)
 
 
@@ -152,9 +152,10 @@ class _ModelWeights:
 
     def read(self, name: str, region: "Region" = ()) -> "Tensor":
         stored = self.checkpoint
-        total = stored.read(tensor_key(0, WEIGHTS, name), region)
+        role = AVERAGE if stored.recipe.train.average else WEIGHTS
+        total = stored.read(tensor_key(0, role, name), region)
         for worker in range(1, stored.workers):
-            total += stored.read(tensor_key(worker, WEIGHTS, name), region)
+            total += stored.read(tensor_key(worker, role, name), region)
         spec, lora = stored.shape.table()[name], stored.recipe.lora
         if lora and spec.kind == "matrices":
             inner, outer = (tensor_key(0, WEIGHTS, f.name) for f in spec.lora_factors(lora.rank))

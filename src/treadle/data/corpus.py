@@ -49,7 +49,7 @@ class Corpus:
     weights: dict[str, float]
     """Each source's share of the rows."""
     validation: dict[str, Source]
-    """By the name of the source that it was taken from, or under "validation"."""
+    """By the name of the source that it was taken from, or of its set, or under "validation"."""
     test: dict[str, Source]
     has_examples: bool
     tokens: dict[str, int]
@@ -87,7 +87,7 @@ def _open_corpus(recipe: Recipe, tokenizer: Tokenizer) -> Corpus:
     vocab_size = _vocab_size(data, tokenizer, recipe.model.vocab_size)
     keys = {name: f"data.sources.{name}" for name in data.sources}
     specs = {keys[name]: spec for name, spec in data.sources.items()}
-    specs |= {f"data.{role}": spec for role in (VALIDATION, TEST) if (spec := getattr(data, role))}
+    specs |= data.scored
     withholds = {f"data.withhold.{name}": spec for name, spec in data.withhold.items()}
     specs |= withholds
     holds = {}
@@ -109,28 +109,32 @@ def _open_corpus(recipe: Recipe, tokenizer: Tokenizer) -> Corpus:
                 _check_has_bos(texts[key])
     _check_text_options(data, texts, is_raw="text" in holds.values())
 
-    named = (key for key in (f"data.{VALIDATION}", f"data.{TEST}", *withholds) if key in texts)
+    named = (key for key in (*data.scored, *withholds) if key in texts)
     held = {key: hold_out_all(texts[key]) for key in named}
-    if data.validation is None:
+    if not data.given_validation:
         for key in (key for key in keys.values() if key in texts):
             by_passages = data.validation_by == "passages"
             held[key] = hold_out_part(texts[key], data.validation_fraction, by_passages=by_passages)
     withheld = Withheld(list(held.values()))
 
-    def whole(role: str) -> dict[str, Source]:
-        key = f"data.{role}"
+    def whole(key: str) -> Source:
         with _about(key):
             if key in texts:
-                return {role: _held_out_rows(texts[key], data)}
-            return {role: open_all_examples(specs[key], data, tokenizer)} if key in specs else {}
+                return _held_out_rows(texts[key], data)
+            return open_all_examples(specs[key], data, tokenizer)
 
-    named_validation, test = whole(VALIDATION), whole(TEST)
+    scored = {key: whole(key) for key in data.scored}
+    names = list(data.validation_sets) or [VALIDATION]
+    named_validation = {
+        name: scored[key] for name, key in zip(names, data.given_validation, strict=False)
+    }
+    test = {TEST: scored[f"data.{TEST}"]} if data.test else {}
     of_examples = {
         name: _less_held_out_files(specs[key], data)
         for name, key in keys.items()
         if key not in texts
     }
-    given = [*named_validation.values(), *test.values()]
+    given = list(scored.values())
     splits = open_examples(of_examples, data, tokenizer, given if data.mask_held_out else ())
 
     sources: dict[str, Source] = {}
@@ -164,7 +168,7 @@ def _open_corpus(recipe: Recipe, tokenizer: Tokenizer) -> Corpus:
             name = key.removeprefix("data.").removeprefix("sources.")
             spec = of_examples[name] if key in trained else spec
             files = [] if spec.hub else survey_source(spec, data.cache_dir).as_examples()
-            main = trained[key] if key in trained else (named_validation | test)[name]
+            main = trained[key] if key in trained else scored[key]
             read = describe_examples(spec, files, [main, part])
         summary.append(f"{key}: {read}{describe_held_out(part)}.")
         summary += [f"  {line}" for line in first_lines(remarks.get(key, ()))]
@@ -251,7 +255,7 @@ def _refuse_held_out_splits(spec: SourceSpec, data: Data, holds: str) -> None:
     else:
         files = survey_source(spec, data.cache_dir).dataset_files
     if held_out_splits(files):
-        others = filter(None, (data.validation, data.test, *data.withhold.values()))
+        others = (*data.scored.values(), *data.withhold.values())
         named = (path for other in others for path in source_files(other, data.cache_dir))
         held_out = [p.with_suffix(".bin") if p.suffix == ".idx" else p for p in named]
         refuse_held_out_splits(spec.paths, files, token_cache(data.cache_dir), held_out)
@@ -259,7 +263,7 @@ def _refuse_held_out_splits(spec: SourceSpec, data: Data, holds: str) -> None:
 
 def _less_held_out_files(spec: SourceSpec, data: Data) -> SourceSpec:
     """A folder or glob of examples, without the files that are named as held out."""
-    held_out = (other for other in (data.validation, data.test) if other)
+    held_out = data.scored.values()
     named = {path.resolve() for other in held_out for path in source_files(other, data.cache_dir)}
     files = [] if spec.hub else survey_source(spec, data.cache_dir).as_examples()
     rest = [str(path) for path in files if path.resolve() not in named]

@@ -13,6 +13,8 @@ class StepSettings:
     float8: bool
     consensus: float
     """The strength of gossip's mixing, from 0 to 1."""
+    share_of_average: float = 1.0
+    """The share that the new weights get in `train.average`. At 1, the model is those weights."""
 
 
 class StepAction:

@@ -7,6 +7,8 @@ if TYPE_CHECKING:
 
 WEIGHTS = "weights"
 """In a checkpoint, the role of what the model computes with."""
+AVERAGE = "average"
+"""The role of their average over steps, which is the model of a run that keeps one."""
 Region = tuple[slice, ...]
 """A box within a tensor: one slice, with a start and a stop, for each leading dimension."""
 

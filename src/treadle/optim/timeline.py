@@ -38,6 +38,15 @@ class Timeline:
         self._in_float8 = self._last_step_within(recipe.float8.until if recipe.float8 else None)
         full_mixing = self._consensus.start_fraction if self._consensus else 1
         self._fully_mixed = math.ceil(_part(full_mixing, steps))
+        self._average = average = recipe.train.average
+        self._first_averaged = steps
+        if average and average.last:
+            self._first_averaged -= (average.last - 1) * average.every
+        if self._first_averaged < 1:
+            raise RecipeError(
+                f"train.average: last and every reach back beyond the start of a run of {steps} "
+                "steps. Lower one of them."
+            )
 
     def _last_step_within(self, fraction: float | None) -> int:
         return self.steps if fraction is None else math.floor(_part(fraction, self.steps))
@@ -49,7 +58,7 @@ class Timeline:
             consensus = (lr / self._largest_late_lr) ** self._consensus.power
         weight_decay = self._recipe.optimizer.weight_decay if step <= self._decaying else 0.0
         float8 = self._recipe.float8 is not None and step <= self._in_float8
-        return StepSettings(step, lr, weight_decay, float8, consensus)
+        return StepSettings(step, lr, weight_decay, float8, consensus, self._share_of_average(step))
 
     def last_step_independent_of_length(self) -> int:
         """The last step up to which a longer run of the same recipe does exactly the same."""
@@ -62,7 +71,7 @@ class Timeline:
             ends = {"wsd": self._decay_start, "cosine": self._warmup, "linear": self._warmup}
             last_t = ends.get(schedule.name, math.inf)
         phases = (self._undropped, self._decaying, self._in_float8, self._fully_mixed)
-        return math.floor(min(last_t + 1 - schedule.counts_from, *phases))
+        return math.floor(min(last_t + 1 - schedule.counts_from, *phases, self._first_averaged))
 
     @cached_property
     def _largest_late_lr(self) -> float:
@@ -73,6 +82,16 @@ class Timeline:
                 "nothing to scale by. Lower start_fraction."
             )
         return largest
+
+    def _share_of_average(self, step: int) -> float:
+        average = self._average
+        if average and average.decay:
+            # Adam's bias correction, so that the initial weights have no part in it.
+            return (1 - average.decay) / (1 - average.decay**step)
+        if average is None or step <= self._first_averaged:
+            return 1.0
+        earlier, rest = divmod(step - self._first_averaged, average.every)
+        return 0.0 if rest else 1 / (earlier + 1)
 
     def _lr(self, step: int) -> float:
         drop = self._schedule.drop_to if step > self._undropped else 1.0

@@ -17,7 +17,7 @@ class Cadence:
         self.overdue_step = 0
         """The last step at which the ranks agreed that the clock asks for a checkpoint."""
         self._pinned = set(recipe.checkpoint.keep_at)
-        if recipe.schedule.name == "wsd":  # From here the run can be extended.
+        if recipe.has_late_phase:  # From here the run can be extended.
             self._pinned.add(prepared.timeline.last_step_independent_of_length())
 
     def end_at(self, step: int) -> None:

@@ -47,7 +47,7 @@ def finetune_recipe(
     tokenizer = recipe_tokenizer(recipe)
 
     data = recipe.data
-    specs = filter(None, [*data.sources.values(), data.validation, data.test])
+    specs = [*data.sources.values(), *data.scored.values()]
     of_examples = [spec for spec in specs if holds_examples(spec, data.cache_dir)]
     longest = max((longest_example(spec, data, tokenizer) for spec in of_examples), default=1)
     most = longest_row(stored.context, stored.sliding_window)
@@ -77,16 +77,19 @@ def finetune_recipe(
 
 
 def _read_held_out_alike(values: dict[str, Any]) -> dict[str, Any]:
-    """Give `data.validation` and `data.test` the training file's columns, and its dataset."""
+    """Give the validation and test data the training file's columns, and its dataset."""
     data = values["data"]
     sources = data.get("sources") if isinstance(data, dict) else None
     training = sources.get(SOURCE) if isinstance(sources, dict) else None
     if not isinstance(training, dict):
         return values
-    for name in ("validation", "test"):
-        if data.get(name) is not None:
-            spec = data[name] if isinstance(data[name], dict) else {"path": data[name]}
+    places = [(data, "validation"), (data, "test")]
+    if isinstance(sets := data.get("validation_sets"), dict):
+        places += [(sets, name) for name in sets]
+    for section, name in places:
+        if (given := section.get(name)) is not None:
+            spec = given if isinstance(given, dict) else {"path": given}
             place = () if spec.keys() & {"path", "hub"} else ("hub", "config", "revision")
             shared = (*READING_KEYS, *place)
-            data[name] = {key: training[key] for key in shared if key in training} | spec
+            section[name] = {key: training[key] for key in shared if key in training} | spec
     return values

@@ -121,6 +121,7 @@ def stored_values(recipe: Recipe) -> tuple[int, int, int]:
         optimizer = len(chosen_class("optimizer", recipe.optimizer).state_names) * trained
     optimizer -= in_matrices if recipe.optimizer.name == "muon" else 0
     optimizer += in_matrices if recipe.quantize else 0
+    optimizer += weights if recipe.train.average else 0
     return weights, trained, optimizer
 
 

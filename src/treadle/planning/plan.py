@@ -166,7 +166,7 @@ def _fits(recipe: Recipe, overrides: list[str], devices: int, memory: float) -> 
 
 def _checkpoints_at_most(recipe: Recipe, steps: int | None) -> int:
     settings = recipe.checkpoint
-    pinned = len(settings.keep_at) + (recipe.schedule.name == "wsd")
+    pinned = len(settings.keep_at) + recipe.has_late_phase
     pinned += (steps or 0) // settings.keep_every if settings.keep_every else 0
     periodic = math.ceil(steps / settings.every) if steps else settings.keep + 1
     kept = min(periodic, settings.keep + 1) + pinned

@@ -77,6 +77,12 @@ class ResolvedRun:
         return {BASE: self.base_fingerprint} if self.base_fingerprint and is_hashed else {}
 
     @property
+    def best_metric(self) -> str:
+        """The metric that ranks the best checkpoints."""
+        name = self.recipe.eval.best_by
+        return f"val_loss/{name}" if name and len(self.corpus.validation) > 1 else "val_loss"
+
+    @property
     def is_masked(self) -> bool:
         """Whether its passes may have a document mask."""
         return self.recipe.data.document_masking or self.corpus.has_examples
@@ -134,6 +140,8 @@ def preflight(
             "train.final_model: best and checkpoint.keep_best need validation data, and there is "
             "none. Give data.validation, or raise data.validation_fraction."
         )
+    if recipe.eval.best_by not in (None, *corpus.validation):
+        raise RecipeError(f"eval.best_by: choose one of {', '.join(corpus.validation)}.")
     steps = count_steps(recipe, corpus)
     assert steps is not None
     # A begun run may be cut short, and a campaign's short runs are the start of its long ones.

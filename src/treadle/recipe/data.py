@@ -123,6 +123,9 @@ class Data(Section):
     """Tokens in a row; for examples, the most that one may have."""
     validation: SourceSpec | None = None
     """Held-out data, with the keys of a source. Default: a small part of each source."""
+    validation_sets: Annotated[dict[str, SourceSpec], Added(2, before={})] = {}
+    """Several sets of held-out data, by name, instead of `validation`. Each has a loss of its own,
+    and `val_loss` is the mean of those."""
     validation_fraction: Annotated[float | None, BeforeValidator(parse_share)] = Field(
         None, ge=0, lt=1
     )
@@ -151,6 +154,18 @@ class Data(Section):
     cache_dir: Annotated[LocalPath | None, Role.HOUSEKEEPING] = None
     """Where raw files are kept once tokenized. Default: $TREADLE_CACHE, else ~/.cache/treadle."""
 
+    @property
+    def given_validation(self) -> dict[str, SourceSpec]:
+        """The validation data that is no part of a source, by its key in the recipe."""
+        if self.validation:
+            return {"data.validation": self.validation}
+        return {f"data.validation_sets.{name}": spec for name, spec in self.validation_sets.items()}
+
+    @property
+    def scored(self) -> dict[str, SourceSpec]:
+        """That, and the test data."""
+        return self.given_validation | ({"data.test": self.test} if self.test else {})
+
     @model_validator(mode="after")
     def _usable_weights(self) -> Self:
         unweighted = [name for name, source in self.sources.items() if source.weight is None]
@@ -158,10 +173,13 @@ class Data(Section):
             raise ValueError(f"give every source a weight, or none; '{unweighted[0]}' has none")
         if not unweighted and not any(source.weight for source in self.sources.values()):
             raise ValueError("every source has weight 0; at least one must be positive")
-        if self.validation is not None and self.validation_fraction is not None:
-            raise ValueError("give validation or validation_fraction, not both")
-        if self.validation is not None and self.validation_by != "tokens":
-            raise ValueError("give validation or validation_by, not both")
-        if any(spec and spec.loop_drills for spec in (self.validation, self.test)):
+        if self.validation and self.validation_sets:
+            raise ValueError("give validation or validation_sets, not both")
+        given = "validation_sets" if self.validation_sets else "validation"
+        if self.given_validation and self.validation_fraction is not None:
+            raise ValueError(f"give {given} or validation_fraction, not both")
+        if self.given_validation and self.validation_by != "tokens":
+            raise ValueError(f"give {given} or validation_by, not both")
+        if any(spec.loop_drills for spec in self.scored.values()):
             raise ValueError("loop_drills applies to sources, not to validation or test data")
         return self

@@ -91,7 +91,10 @@ class Eval(Section):
     every: Annotated[Count, Role.SELECTION] = 100
     """Validate every n steps."""
     max_rows: Annotated[Count, Role.SELECTION] = 256
-    """The most rows of a periodic validation. The final one uses all."""
+    """The most rows of a periodic validation, or of each of `data.validation_sets`. The final one
+    uses all."""
+    best_by: Annotated[str | None, Role.SELECTION, Added(2, before=None)] = None
+    """The validation set, or source, whose loss ranks the best checkpoints. Default: all."""
     tasks: list[Task] = []
     """Benchmarks to score on the way and at the end."""
     tasks_every: Count | None = None

@@ -15,9 +15,11 @@ Overrides = Sequence[str] | Mapping[str, Any]
 _ALTERNATIVES = (
     LENGTH_KEYS,
     ("warmup_steps", "warmup_fraction"),
-    ("validation", "validation_fraction"),
+    ("validation", "validation_sets", "validation_fraction"),
     ("path", "hub"),
 )
+# The keys inside these are the user's own names.
+_NAMED = (["data", "sources"], ["data", "validation_sets"], ["data", "withhold"])
 # Naming another place drops what the file says about the old one.
 _DEPENDENTS = {
     "from": ("revision", "init"),
@@ -57,7 +59,7 @@ def apply_overrides(values: Mapping[str, Any], overrides: Overrides) -> dict[str
                     raise RecipeError(f"Cannot set {key}: {parent} is a value, not a section.")
                 section[parent] = {"path": inner}
             section = section[parent]
-        if value is not None and parents != ["data", "sources"]:
+        if value is not None and parents not in _NAMED:
             outdated = [other for group in _ALTERNATIVES if last in group for other in group]
             if section.get(last) != value:
                 dependents = _DEPENDENTS.get(last, ())

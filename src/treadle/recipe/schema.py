@@ -34,6 +34,8 @@ _CONFLICTS = (
     ("gossip", "quantize", "the mean of few-level weights is not a few-level model"),
     ("gossip", "float8", "torchao has no batched float8 product"),
     ("gossip", "lora", "the mean of low-rank factors is not the mean of their products"),
+    ("train.average", "lora", "the mean of low-rank factors is not the mean of their products"),
+    ("train.average", "quantize", "the mean of few-level weights is not a few-level model"),
     ("lora", "quantize", "merging the additions would move the weights off their levels"),
     ("lora", "parallel.tensor", "the low-rank factors are not split"),
 )
@@ -113,6 +115,11 @@ class Recipe(Section):
     def best_checkpoints(self) -> int:
         """How many checkpoints are kept for their validation loss."""
         return max(self.checkpoint.keep_best, int(self.train.final_model == "best"))
+
+    @property
+    def has_late_phase(self) -> bool:
+        """Whether a run is as a longer one would be, up to a decay or a mean at its end."""
+        return self.schedule.name == "wsd" or bool(self.train.average and self.train.average.last)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], overrides: Overrides = ()) -> Self:

@@ -22,6 +22,25 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 ParameterKind = Literal["matrices", "embedding", "head", "norms", "biases"]
 
 
+class Average(Section):
+    """An average of the weights over steps: what is validated, scored and written to `model/`."""
+
+    decay: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """For an exponential moving average (EMA): what each earlier step counts, beside the next."""
+    last: Count | None = None
+    """For a plain mean: how many steps' weights, counted back from the run's end."""
+    every: Count = 1
+    """With `last`: the distance between those steps."""
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if (self.decay is None) == (self.last is None):
+            raise ValueError("give decay or last, and not both")
+        if self.decay and self.every != 1:
+            raise ValueError("every goes with last; a moving average takes in every step")
+        return self
+
+
 class Train(Section):
     """The length of the run and the work of one step."""
 
@@ -65,6 +84,9 @@ class Train(Section):
     """Save and stop, with exit code 75, this long after the command starts: `45m`, `4h`."""
     final_model: Literal["last", "best"] = "last"
     """Whether `model/` holds the last weights or those with the lowest validation loss."""
+    average: Annotated[Average | None, Role.TIMELINE, Role.NOT_COMPILED, Added(2, before=None)] = (
+        None
+    )
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:

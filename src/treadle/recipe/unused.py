@@ -18,8 +18,13 @@ def refuse_unused(recipe: Recipe) -> None:
             "momentum is Muon's; AdamW's is beta1",
         ),
         *(
-            (f"data.{role}.weight", spec and spec.weight is not None, "only sources are mixed")
-            for role, spec in (("validation", data.validation), ("test", data.test))
+            (f"{key}.weight", spec.weight is not None, "only sources are mixed")
+            for key, spec in data.scored.items()
+        ),
+        (
+            "eval.best_by",
+            recipe.eval.best_by is not None and not recipe.best_checkpoints,
+            "it applies to train.final_model: best and checkpoint.keep_best",
         ),
         (
             "data.weights_count",

@@ -72,6 +72,7 @@ class Curves:
         series = [
             *self._series(self._runs[0], "loss", "training", "line", 0),
             *self._series(self._runs[0], "val_loss", "validation", "joined", 1),
+            *self._series(self._runs[0], "unaveraged_val_loss", "not averaged", "joined", 2),
         ]
         return [line_plot("Loss", series, x_label=self._x, y_label="nats per token")]
 
@@ -113,9 +114,7 @@ class Curves:
     def _series(self, run: RunData, key: str, label: str, style: Style, color: int) -> list[Series]:
         """One line, which breaks where the validation's rows changed."""
         lines = []
-        for _, group in groupby(
-            run.having(key), lambda r: key.startswith("val_") and r.get("val_set")
-        ):
+        for _, group in groupby(run.having(key), lambda r: "val_" in key and r.get("val_set")):
             records = list(group)
             errors = [record.get(f"{key}_stderr") for record in records]
             x, y = [record[self._x] for record in records], [record[key] for record in records]

@@ -25,6 +25,7 @@ def write_run_report(folders: Sequence[Path], out: Path) -> dict[str, dict[str, 
         runs[0].name if alone else f"{len(runs)} runs",
         _overview(runs[0]) if alone else _comparison(runs),
         page.section("Training", curves.training(), _final_validation_hint(runs)),
+        page.section("Validation sets", _validation_sets(runs)),
         page.section("Answers", *_under_names(runs, [_answers(run) for run in runs])),
         page.section("Samples", *_under_names(runs, [_samples(run) for run in runs])),
         page.section("Benchmarks", _scores(runs), curves.benchmarks()),
@@ -134,6 +135,16 @@ def _sources(runs: Sequence[RunData]) -> Html:
         for name in run.names_under("share/")
     ]
     return _table(runs, ["source", "delivered share", "epochs", "validation loss"], rows)
+
+
+def _validation_sets(runs: Sequence[RunData]) -> Html:
+    rows = [
+        [run.name, name, _loss(run, name)]
+        for run in runs
+        if any(key.startswith("data.validation_sets.") for key in run.settings)
+        for name in run.names_under("val_loss/")
+    ]
+    return _table(runs, ["set", "validation loss"], rows)
 
 
 def _loss(run: RunData, source: str) -> Any:

@@ -20,6 +20,7 @@ from treadle.training.feed import DataParallelRanks
 from treadle.training.objectives.base import Context
 from treadle.training.objectives.choice import build_objective
 from treadle.training.worker import Worker
+from treadle.transforms.average import WeightAverage
 from treadle.transforms.float8 import Float8Products
 from treadle.transforms.levels import FewLevels
 from treadle.transforms.lora import add_lora
@@ -42,6 +43,8 @@ def build_worker(recipe: Recipe, choices: HardwarePlan, world: World) -> Worker:
     group = None if readers.are_independent else world.everyone
     if recipe.quantize:
         actions.append(FewLevels(parts, recipe.quantize, group))
+    if recipe.train.average:
+        actions.append(WeightAverage(parts))
     optimizers = [
         Optimizer([p for p in parts if p.worker == worker], recipe.optimizer, choices.dtype, group)
         for worker in sorted({part.worker for part in parts})

@@ -9,7 +9,7 @@ from treadle.data.order.stream import Stream
 from treadle.formats.find import StoredModel
 from treadle.formats.token_rows import GrownWeights
 from treadle.model.init import RandomWeights
-from treadle.model.weights import WEIGHTS, Weights
+from treadle.model.weights import AVERAGE, WEIGHTS, Weights
 from treadle.parallel.slices import LATENT
 from treadle.parallel.world import World
 from treadle.planning.preflight import ResolvedRun
@@ -23,7 +23,7 @@ def load_tensors(worker: Worker, checkpoint: StoredCheckpoint) -> None:
     for part in worker.parts:
         for role, tensor in part.tensors().items():
             key = tensor_key(part.worker, role, part.name)
-            if role == LATENT and not checkpoint.has(key):
+            if role in (LATENT, AVERAGE) and not checkpoint.has(key):
                 key = tensor_key(part.worker, WEIGHTS, part.name)
             if part.weight.numel():
                 tensor.copy_(checkpoint.read(key, part.region[: tensor.dim()]))
@@ -46,6 +46,8 @@ def set_first_tensors(worker: Worker, prepared: ResolvedRun) -> None:
         part.master.copy_(
             (trained if part.name in in_base else random).read(part.name, part.region)
         )
+        if AVERAGE in part.state:
+            part.state[AVERAGE].copy_(part.master)
     if base and earlier and earlier.recipe.quantize and recipe.quantize:
         if not base.is_checkpoint:
             earlier.verify(world.rank, world.size)

@@ -82,7 +82,7 @@ class Trainer:
         state, ranked = self._state, []
         for _, step in state.best if self._prepared.corpus.validation else ():
             self._load(self._verified(step))
-            loss = self._validator.sample().loss
+            loss = self._validator.sample().metrics()[self._prepared.best_metric]
             note(f"Step {step} has a loss of {loss:.4f} on the new validation rows.")
             if math.isfinite(loss):
                 ranked.append(Ranked(loss, step))

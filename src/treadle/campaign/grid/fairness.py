@@ -24,7 +24,7 @@ def choose_metric(campaign: Campaign, recipes: Sequence[Recipe]) -> Metric:
 
 def with_same_held_out_text(recipes: list[Recipe]) -> list[Recipe]:
     """A share of the tokens would be more passages for one tokenizer than for another."""
-    if any(one.data.validation for one in recipes) or not _tokenizers_differ(recipes):
+    if any(one.data.given_validation for one in recipes) or not _tokenizers_differ(recipes):
         return recipes
     return [one.with_overrides({"data.validation_by": "passages"}) for one in recipes]
 
@@ -72,6 +72,9 @@ def _scored_text(recipe: Recipe, metric: Metric) -> str | None:
     data = recipe.data
     if named := data.test if metric.name == TEST_LOSS else data.validation:
         return named.model_dump_json()
+    if data.validation_sets and metric.name != TEST_LOSS:
+        sets = data.validation_sets.items()
+        return json_sha256({n: s.model_dump_json() for n, s in sets if metric.source in (None, n)})
     parts = {
         name: source.model_dump(mode="json", exclude={"weight", "loop_drills"})
         for name, source in data.sources.items()

@@ -144,7 +144,7 @@ def open_examples(
     }
     others = (source for source in withheld if isinstance(source, ExampleSource))
     prompts = {_prompt(example) for source in others for example in source.examples()}
-    fraction = 0 if data.validation else data.validation_fraction
+    fraction = 0 if data.given_validation else data.validation_fraction
     questions = {name: _split_keys(source) for name, source in sources.items()}
     held_out = set[str]().union(*(held_out_questions(q, fraction) for q in questions.values()))
     splits = {}

@@ -18,7 +18,8 @@ def validated_on_other_rows(checkpoint: StoredCheckpoint, prepared: ResolvedRun)
     )
     rows = sum(map(len, prepared.corpus.validation.values()))
     counts = {min(rows, recipe.eval.max_rows) for recipe in (checkpoint.recipe, prepared.recipe)}
-    return bool(before) and (before != now or len(counts) > 1)
+    is_ranked_otherwise = checkpoint.recipe.eval.best_by != prepared.recipe.eval.best_by
+    return bool(before) and (before != now or len(counts) > 1 or is_ranked_otherwise)
 
 
 def bring_best(start: StoredCheckpoint, folder: RunFolder) -> None:

@@ -102,7 +102,7 @@ class Checkpointer(Hook):
 
     def _is_among_best(self, report: StepReport) -> bool:
         """Enters the step into the ranking."""
-        loss = report.metrics.get("val_loss", math.nan)
+        loss = report.metrics.get(self._prepared.best_metric, math.nan)
         if math.isfinite(loss):
             ranked = sorted([*self._state.best, Ranked(loss, report.step)])
             self._state.best = ranked[: self._prepared.recipe.best_checkpoints]

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from itertools import groupby
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -21,6 +23,7 @@ from treadle.training.feed import Packing
 from treadle.training.hooks.base import Hook, StepReport
 from treadle.training.objectives.means import Means
 from treadle.training.worker import Worker
+from treadle.transforms.average import averaged
 
 _ROWS_AT_ONCE = 1024
 
@@ -44,6 +47,18 @@ class HeldOutLoss:
         }
 
 
+def _mean_of(sets: list[HeldOutLoss]) -> HeldOutLoss:
+    """Each set counts alike, whatever its size."""
+    bits = [one.bits_per_byte for one in sets if one.bits_per_byte is not None]
+    keys = dict.fromkeys(key for one in sets for key in one.of_model)
+    return HeldOutLoss(
+        fmean(one.loss for one in sets),
+        fmean(bits) if bits else None,
+        {name: loss for one in sets for name, loss in one.by_source.items()},
+        {key: fmean(one.of_model[key] for one in sets if key in one.of_model) for key in keys},
+    )
+
+
 class Validator(Hook):
     def __init__(
         self,
@@ -65,6 +80,9 @@ class Validator(Hook):
         if self._cadence.validates(report.step):
             self._newest = {report.step: self.sample()}
             report.metrics |= self._newest[report.step].metrics()
+            if self._prepared.timeline.at(report.step).share_of_average < 1:
+                rows = self._prepared.recipe.eval.max_rows
+                report.metrics["unaveraged_val_loss"] = self._validate(rows).loss
             if self._state.val_set > 1:
                 report.metrics["val_set"] = self._state.val_set
 
@@ -74,12 +92,28 @@ class Validator(Hook):
         sample_is_all = sum(map(len, sources.values())) <= self._prepared.recipe.eval.max_rows
         if sample_is_all and step in self._newest:
             return self._newest[step]
-        return self.measure(sources)
+        with self._as_final_model():
+            return self._validate(None)
 
     def sample(self) -> HeldOutLoss:
-        return self.measure(self._prepared.corpus.validation, self._prepared.recipe.eval.max_rows)
+        with self._as_final_model():
+            return self._validate(self._prepared.recipe.eval.max_rows)
 
-    def measure(self, sources: Mapping[str, Source], max_rows: int | None = None) -> HeldOutLoss:
+    def measure(self, sources: Mapping[str, Source]) -> HeldOutLoss:
+        with self._as_final_model():
+            return self._measure(sources, None)
+
+    def _as_final_model(self) -> AbstractContextManager[None]:
+        self._worker.finish_transfers()
+        return averaged(self._worker.parts)
+
+    def _validate(self, max_rows: int | None) -> HeldOutLoss:
+        sources = self._prepared.corpus.validation
+        if self._prepared.recipe.data.validation_sets:
+            return _mean_of([self._measure({name: sources[name]}, max_rows) for name in sources])
+        return self._measure(sources, max_rows)
+
+    def _measure(self, sources: Mapping[str, Source], max_rows: int | None) -> HeldOutLoss:
         model, of_model = self._model()
         totals, means = {}, Means()
         with torch.no_grad(), model.ops.uncompiled():
