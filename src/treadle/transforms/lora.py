@@ -1,5 +1,8 @@
 """LoRA: frozen weights plus a trained product of two thin matrices."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -10,7 +13,11 @@ from treadle.recipe.features import ROW_SCALE, Lora
 from treadle.transforms.groups import matching_layers
 
 
-class _LoraLinear(Linear):
+class _Adapter:
+    is_on = True
+
+
+class _LoraLinear(Linear, _Adapter):
     def __init__(self, base: Linear, settings: Lora) -> None:
         outputs, inputs = base.weight.shape
         super().__init__(inputs, outputs)
@@ -20,11 +27,13 @@ class _LoraLinear(Linear):
         self.scale = settings.scale
 
     def forward(self, x: Tensor) -> Tensor:
+        if not self.is_on:
+            return super().forward(x)
         thin = F.linear(x, self.lora_a.to(x.dtype)) * self.scale
         return super().forward(x) + F.linear(thin, self.lora_b.to(x.dtype))
 
 
-class _LoraTable(Embedding):
+class _LoraTable(Embedding, _Adapter):
     """A frozen embedding or head, with a trained addition to a few of its rows."""
 
     def __init__(self, base: Layer, ids: list[int]) -> None:
@@ -34,14 +43,31 @@ class _LoraTable(Embedding):
         self._ids = torch.tensor(ids, device="cpu")
 
     def forward(self, tokens: Tensor) -> Tensor:
+        if not self.is_on:
+            return super().forward(tokens)
         self._ids = ids = self._ids.to(tokens.device)
         slots = torch.bucketize(tokens.contiguous(), ids).clamp(max=len(ids) - 1)
         added = F.embedding(slots, self.lora_rows) * (ids[slots] == tokens)[..., None]
         return super().forward(tokens) + ROW_SCALE * added
 
     def table(self) -> Tensor:
+        if not self.is_on:
+            return self.weight
         self._ids = self._ids.to(self.weight.device)
         return self.weight.index_add(0, self._ids, self.lora_rows, alpha=ROW_SCALE)
+
+
+@contextmanager
+def without_adapters(model: Decoder) -> Iterator[None]:
+    """Within this, the model is its frozen base."""
+    adapters = [module for module in model.modules() if isinstance(module, _Adapter)]
+    for adapter in adapters:
+        adapter.is_on = False
+    try:
+        yield
+    finally:
+        for adapter in adapters:
+            adapter.is_on = True
 
 
 def add_lora(model: Decoder, settings: Lora) -> None:
