@@ -1,14 +1,14 @@
 """Muon: momentum, orthogonalised by Newton-Schulz iterations and scaled to AdamW's update size."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from treadle.parallel.slices import ParameterSlice
+from treadle.parallel.stacks import alike, stack_or_view, stacked_state
+from treadle.parallel.team import Team
 
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
@@ -29,61 +29,60 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 
 class Muon:
+    """A parameter's last two dimensions are a matrix. Any before them count experts."""
+
     def __init__(
         self,
         parts: Sequence[ParameterSlice],
         momentum: float,
         decayed: set[str],
         dtype: torch.dtype,
-        group: dist.ProcessGroup | None,
+        team: Team,
     ) -> None:
-        """`group` is the ranks among which the matrices are split or copied."""
-        self._parts, self._momentum, self._decayed = list(parts), momentum, decayed
-        self._dtype = dtype
-        # Replicas that hold whole matrices each repeat the work, and send nothing.
-        self._group = group if any(part.weight.shape != part.size for part in parts) else None
-        for part in parts:
-            part.state["momentum"] = torch.zeros_like(part.weight)
+        self._momentum, self._decayed, self._dtype, self._team = momentum, decayed, dtype, team
 
-    def update(self, lr: float, weight_decay: float, divisor: Tensor, is_bad: Tensor) -> None:
+        def kind_of(part: ParameterSlice) -> Hashable:
+            return part.size, team.boxes[part]
+
+        def most(part: ParameterSlice) -> int:
+            owners = team.size if self._is_shared(part) else 1
+            return owners * max(1, _STACK_ELEMENTS // part.spec.values)
+
+        self._stacks = [
+            (own, stacked_state(own, "momentum")) for own in alike(parts, kind_of, most)
+        ]
+
+    def update(
+        self, lr: float | Tensor, weight_decay: float, divisor: Tensor, is_bad: Tensor
+    ) -> None:
         is_good = (~is_bad).float()
-        for part in self._parts:  # Each gradient becomes its Nesterov direction, in place.
-            grad = part.grad.div_(divisor).nan_to_num_(0, 0, 0)
-            part.state["momentum"].lerp_(grad, (1 - self._momentum) * is_good)
-            grad.lerp_(part.state["momentum"], self._momentum)
-        updates = self._alone() if self._group is None else self._shared(self._group)
-        for part, update in updates:
-            if weight_decay and part.name in self._decayed:
-                part.master.mul_(1 - lr * weight_decay * is_good)
-            size = _ADAMW_UPDATE_RMS * math.sqrt(max(part.size))
-            part.master.addcmul_(update, is_good, value=-lr * size)
+        uptake, kept = (1 - self._momentum) * is_good, 1 - lr * weight_decay * is_good
+        for parts, momenta in self._stacks:
+            # The gradients become Nesterov's directions, and then the updates, in place.
+            stack = stack_or_view([part.grad for part in parts]).div_(divisor).nan_to_num_(0, 0, 0)
+            stack.lerp_(momenta.lerp_(stack, uptake), self._momentum)
+            if self._is_shared(parts[0]):
+                rounded = stack.to(self._dtype)
+                self._team.apply(self._orthogonalise, rounded, like=parts[0])
+                stack.copy_(rounded)
+            else:
+                self._orthogonalise(stack)
+            size = _ADAMW_UPDATE_RMS * math.sqrt(max(parts[0].size[-2:]))
+            stack.mul_(-lr * size * is_good)
+            decaying = [part.master for part in parts if part.name in self._decayed]
+            if weight_decay and decaying:
+                torch._foreach_mul_(decaying, kept)
+            torch._foreach_add_([part.master for part in parts], stack.unbind())
 
-    def _alone(self) -> Iterator[tuple[ParameterSlice, Tensor]]:
-        by_size = defaultdict(list)
-        for part in self._parts:
-            by_size[part.size].append(part)
-        for size, parts in by_size.items():
-            count = max(1, _STACK_ELEMENTS // math.prod(size))
-            for start in range(0, len(parts), count):
-                stacked = parts[start : start + count]
-                stack = torch.stack([part.grad.to(self._dtype) for part in stacked])
-                yield from zip(stacked, orthogonalise(stack), strict=True)
+    def _is_shared(self, part: ParameterSlice) -> bool:
+        """Experts that are dealt out whole stay where they are."""
+        boxes = set(self._team.boxes[part])
+        whole = tuple((0, length) for length in part.size[-2:])
+        are_dealt_out = len(part.size) > 2 and len(boxes) > 1
+        return self._team.size > 1 and not (are_dealt_out and all(b[-2:] == whole for b in boxes))
 
-    def _shared(self, group: dist.ProcessGroup) -> Iterator[tuple[ParameterSlice, Tensor]]:
-        """Each matrix is put together on one rank, which orthogonalises it for all."""
-        owners = [index % group.size() for index in range(len(self._parts))]
-        owned = {}
-        for part, owner in zip(self._parts, owners, strict=True):
-            whole = part.grad.new_zeros(part.size, dtype=self._dtype)
-            if part.is_first_copy:
-                whole[part.region] = part.grad
-            dist.reduce(whole, group=group, group_dst=owner)
-            if owner == group.rank():
-                owned[part] = whole
-        for whole in owned.values():
-            whole.copy_(orthogonalise(whole[None])[0])
-        for part, owner in zip(self._parts, owners, strict=True):
-            mine = part in owned
-            whole = owned.pop(part) if mine else part.grad.new_empty(part.size, dtype=self._dtype)
-            dist.broadcast(whole, group=group, group_src=owner)
-            yield part, whole[part.region]
+    def _orthogonalise(self, stack: Tensor) -> None:
+        if stack.numel():
+            count = max(1, _STACK_ELEMENTS // math.prod(stack.shape[-2:]))
+            for matrices in stack.flatten(0, -3).split(count):
+                matrices.copy_(orthogonalise(matrices.to(self._dtype)))

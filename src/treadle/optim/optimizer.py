@@ -12,6 +12,7 @@ from treadle.optim.adamw import AdamW
 from treadle.optim.muon import Muon
 from treadle.optim.plugin_rule import PluginRule
 from treadle.parallel.slices import ParameterSlice
+from treadle.parallel.team import Team
 from treadle.plugins.choosing import chosen_class
 from treadle.recipe import training
 
@@ -36,6 +37,7 @@ class Optimizer:
         settings: training.Optimizer,
         dtype: torch.dtype = torch.float32,
         group: dist.ProcessGroup | None = None,
+        per_node: int = 1,
     ) -> None:
         """`group` is the ranks among which this worker's parameters are split or copied."""
         parts = [part for part in parts if part.parameter.requires_grad]
@@ -52,7 +54,8 @@ class Optimizer:
             assert settings.momentum is not None, "the recipe is not resolved"
             matrices = [part for part in parts if part.spec.kind == "matrices"]
             parts = [part for part in parts if part.spec.kind != "matrices"]
-            self._rules.append(Muon(matrices, settings.momentum, decayed, dtype, group))
+            team = Team(matrices, group, per_node)
+            self._rules.append(Muon(matrices, settings.momentum, decayed, dtype, team))
         self._rules.append(AdamW(parts, settings, decayed))
 
     def update(self, controls: StepSettings, loss: Tensor) -> tuple[Tensor, Tensor]:

@@ -45,9 +45,9 @@ def build_worker(recipe: Recipe, choices: HardwarePlan, world: World) -> Worker:
         actions.append(FewLevels(parts, recipe.quantize, group))
     if recipe.train.average:
         actions.append(WeightAverage(parts))
+    by_worker = [[p for p in parts if p.worker == w] for w in sorted({p.worker for p in parts})]
     optimizers = [
-        Optimizer([p for p in parts if p.worker == worker], recipe.optimizer, choices.dtype, group)
-        for worker in sorted({part.worker for part in parts})
+        Optimizer(own, recipe.optimizer, choices.dtype, group, world.per_node) for own in by_worker
     ]
     objective = build_objective(Context(recipe, model, world, readers))
     return Worker(model, parts, optimizers, objective, [*actions, objective], readers, world)

@@ -64,7 +64,7 @@ class Worker:
     def release(self) -> None:
         """Give up the tensors for good. Reference cycles could keep them long into the next run."""
         self.model.zero_grad()
-        for storage in [part.weight.untyped_storage() for part in self.parts]:
+        for storage in [x.untyped_storage() for p in self.parts for x in p.tensors().values()]:
             if storage.resizable():
                 storage.resize_(0)
         for part in self.parts:
