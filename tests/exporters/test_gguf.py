@@ -95,7 +95,11 @@ def test_rows_that_are_not_whole_blocks_take_the_next_type(
         ({"levels": 17}, "f16", "17 levels"),
         ({}, "tq1_0", "for a float model"),
         ({}, "q4_k_m", "not q4_k_m"),
-        ({"shape": STRETCHED | {"qk_norm": True}}, "auto", "qk_norm and Llama 3's rope_scaling"),
+        (
+            {"shape": STRETCHED | {"qk_norm": True}},
+            "auto",
+            "no qwen3 model with the rope_scaling llama3",
+        ),
     ],
 )
 def test_what_gguf_cannot_hold_is_refused(tmp_path, model, asked, named):

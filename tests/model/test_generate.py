@@ -118,10 +118,12 @@ def test_bad_options_are_refused(cli, folder, flags, named):
     assert named in outcome.err
 
 
-def test_generation_stays_within_a_sliding_window(cli, tmp_path):
-    folder = write_tiny_model(tmp_path / "m", sliding_window=16)
-    assert cli("generate", folder, "abcd", "--max-tokens", 12).code == 0
-    assert "sliding_window of 16" in cli("generate", folder, "abcd", "--max-tokens", 13).err
+def test_a_batch_generates_past_a_sliding_window_as_each_prompt_alone(tmp_path):
+    shape = {"tie_embeddings": False, "window": {"size": 3, "pattern": "SL"}}
+    loaded = load(write_tiny_model(tmp_path / "m", shape=shape), "cpu", "fp32")
+    for prompt, new in zip(PROMPTS, loaded.generate(PROMPTS, max_tokens=8), strict=True):
+        logits = loaded.model.logits(loaded.model.hidden(torch.tensor([[*prompt, *new]])))
+        assert logits[0, len(prompt) - 1 : -1, :256].argmax(-1).tolist() == new
 
 
 @pytest.mark.gpu

@@ -73,14 +73,14 @@ def test_finding_and_fetching_do_without_torch(folder):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "gemma2"}, "model_type is gemma2"),
+        ({"model_type": "deepseek_v3"}, "model_type is deepseek_v3"),
         ({"model_type": ["llama"]}, "model_type"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "ForSequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act is gelu"),
-        ({"mlp_bias": True}, "mlp_bias"),
-        ({"attention_bias": True, "treadle": None}, "attention_bias"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
-        ({"rope_parameters": {"rope_type": "linear", "factor": 4}}, "linear"),
+        ({"model_type": "mistral", "architectures": None, "mlp_bias": True}, "mlp_bias"),
+        ({"model_type": "phi3", "architectures": None, "attention_bias": True}, "attention_bias"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "dynamic"),
+        ({"rope_parameters": {"rope_type": "longrope", "factor": 4}}, "longrope"),
         ({"rope_scaling": "yes"}, "rope_scaling"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
@@ -155,7 +155,7 @@ def test_cut_off_missing_and_pickled_weights_are_named(folder):
             {
                 "model_type": "qwen3",
                 "use_sliding_window": True,
-                "layer_types": ["sliding_attention"],
+                "layer_types": ["sliding_attention", "full_attention"],
             },
             4096,
         ),
@@ -163,14 +163,7 @@ def test_cut_off_missing_and_pickled_weights_are_named(folder):
 )
 def test_a_sliding_window_is_known_only_where_a_layer_uses_it(folder, settings, window):
     edit_json(folder / "config.json", architectures=None, **settings)
-    assert find_model(folder).sliding_window == window
-
-
-def test_a_sliding_window_is_refused_only_beyond_its_length(tmp_path):
-    model = find_model(write_tiny_model(tmp_path / "m", sliding_window=100))
-    model.check_length(100, "data.seq_len")
-    with pytest.raises(InputError, match=r"sliding_window of 100 .*data\.seq_len comes to 101"):
-        model.check_length(101, "data.seq_len")
+    assert max(block.window or 0 for block in find_model(folder).shape.blocks()) == (window or 0)
 
 
 def test_what_is_no_model_gets_a_remedy(tmp_path, folder):

@@ -2,16 +2,35 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from treadle.architecture.parameters import ParameterSpec, norm
+from treadle.architecture.parameters import ParameterSpec
 from treadle.architecture.rope import Rope
+from treadle.architecture.window import letter_at
 
 if TYPE_CHECKING:
     from treadle.architecture.shape import Shape
 
-_QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-_GATED = ("mlp.up_proj", "mlp.gate_proj")
+QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+GATED = ("mlp.up_proj", "mlp.gate_proj")
+
+
+class Norms(NamedTuple):
+    """The names of a block's norms. A name does not always stand for the same place."""
+
+    before_attention: str | None
+    after_attention: str | None
+    before_mlp: str | None
+    after_mlp: str | None
+
+
+_INPUT, _POST_ATTENTION = "input_layernorm", "post_attention_layernorm"
+_PRE_MLP, _POST_MLP = "pre_feedforward_layernorm", "post_feedforward_layernorm"
+_NORMS = {
+    "before": Norms(_INPUT, None, _POST_ATTENTION, None),
+    "after": Norms(None, _POST_ATTENTION, None, _POST_MLP),
+    "both": Norms(_INPUT, _POST_ATTENTION, _PRE_MLP, _POST_MLP),
+}
 
 
 @dataclass(frozen=True)
@@ -20,12 +39,26 @@ class BlockSpec:
     layer: int
 
     @property
-    def rope(self) -> Rope:
+    def window(self) -> int | None:
+        """How many tokens a query sees, or None for all earlier ones."""
+        window = self.shape.window
+        return window.size if window and letter_at(window.pattern, self.layer) == "S" else None
+
+    @property
+    def rope(self) -> Rope | None:
         shape = self.shape
-        return Rope(shape.head_dim, shape.rope_theta, shape.rope_scaling)
+        if letter_at(shape.rope_pattern, self.layer) == "N":
+            return None
+        if self.window and shape.window and shape.window.rope_theta:
+            return Rope(shape.rope_size, shape.window.rope_theta, None)
+        return Rope(shape.rope_size, shape.rope_theta, shape.rope_scaling)
+
+    @property
+    def norms(self) -> Norms:
+        return _NORMS[self.shape.norm_placement]
 
     def table(self) -> list[ParameterSpec]:
-        norms = (norm(n, self.shape.width) for n in ("input_layernorm", "post_attention_layernorm"))
+        norms = (self.shape.norm(name, self.shape.width) for name in self.norms if name)
         specs = (*self._attention(), *self._feed_forward(), *norms)
         return [replace(spec, layer=self.layer) for spec in specs]
 
@@ -35,7 +68,8 @@ class BlockSpec:
 
     def flops_per_token(self, seq_len: int) -> int:
         """Forward and backward, with attention counted over the whole square as PaLM does."""
-        return 6 * self.parameters + 12 * self.shape.heads * self.shape.head_dim * seq_len
+        keys = min(seq_len, self.window or seq_len)
+        return 6 * self.parameters + 12 * self.shape.heads * self.shape.head_dim * keys
 
     def activation_bytes(self, item_size: int, *, is_fused: bool = False) -> int:
         """What it keeps of one token for the backward pass, if matmuls have `item_size`."""
@@ -45,29 +79,35 @@ class BlockSpec:
         if is_fused:  # The CPU's fused block keeps the inputs of the norms and the gate.
             return 8 * shape.width + attention + 2 * item_size * shape.ffn
         # A norm keeps its input and its normalised value in fp32, and the next matmul its output.
-        norms = 2 * (8 + item_size) * shape.width + 8 * queries_and_keys * shape.qk_norm
-        return norms + attention + 4 * item_size * shape.ffn
+        norms = (8 * len([name for name in self.norms if name]) + 2 * item_size) * shape.width
+        norms += 8 * queries_and_keys * bool(shape.qk_norm)
+        return norms + attention * (2 if shape.qkv_clip else 1) + 4 * item_size * shape.ffn
 
     def _attention(self) -> Iterator[ParameterSpec]:
         shape = self.shape
         queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
         for module, rows, is_rotated in zip(
-            _QKV, (queries, keys, keys), (True, True, False), strict=True
+            QKV, (queries, keys, keys), (True, True, False), strict=True
         ):
-            weight = replace(self._inward(module, rows, _QKV), is_rotated=is_rotated)
-            yield weight
-            if shape.qkv_bias:
-                yield weight.bias()
-        yield replace(self._outward("self_attn.o_proj", queries), writes_residual="attention")
-        if shape.qk_norm:
-            yield norm("self_attn.q_norm", shape.head_dim)
-            yield norm("self_attn.k_norm", shape.head_dim)
+            weight = replace(self._inward(module, rows, QKV), is_rotated=is_rotated)
+            yield from _linear(weight, has_bias=shape.qkv_bias)
+        output = replace(self._outward("self_attn.o_proj", queries), writes_residual="attention")
+        yield from _linear(output, has_bias=shape.output_bias)
+        for module, size in (("self_attn.q_norm", queries), ("self_attn.k_norm", keys)):
+            if shape.qk_norm == "projection":
+                yield replace(shape.norm(module, size), split_dim=0)
+            elif shape.qk_norm:
+                yield shape.norm(module, shape.head_dim)
+        if shape.sinks:
+            size = shape.heads
+            yield ParameterSpec("self_attn", (size,), "biases", "sinks", start="zeros", split_dim=0)
 
     def _feed_forward(self) -> Iterator[ParameterSpec]:
-        ffn = self.shape.ffn
-        yield self._inward("mlp.gate_proj", ffn, _GATED)
-        yield self._inward("mlp.up_proj", ffn, _GATED)
-        yield replace(self._outward("mlp.down_proj", ffn), writes_residual="mlp")
+        ffn, has_bias = self.shape.ffn, self.shape.mlp_bias
+        yield from _linear(self._inward("mlp.gate_proj", ffn, GATED), has_bias=has_bias)
+        yield from _linear(self._inward("mlp.up_proj", ffn, GATED), has_bias=has_bias)
+        output = replace(self._outward("mlp.down_proj", ffn), writes_residual="mlp")
+        yield from _linear(output, has_bias=has_bias)
 
     def _inward(self, module: str, rows: int, fused_with: tuple[str, ...]) -> ParameterSpec:
         size = (rows, self.shape.width)
@@ -75,3 +115,7 @@ class BlockSpec:
 
     def _outward(self, module: str, columns: int) -> ParameterSpec:
         return ParameterSpec(module, (self.shape.width, columns), "matrices", split_dim=1)
+
+
+def _linear(weight: ParameterSpec, *, has_bias: bool) -> list[ParameterSpec]:
+    return [weight, weight.bias()] if has_bias else [weight]

@@ -1,6 +1,7 @@
 """What is known of one parameter. All else asks this, and never looks at a name."""
 
 import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
@@ -39,7 +40,9 @@ class ParameterSpec:
 
     def bias(self) -> Self:
         """Of a linear layer with this weight."""
-        return replace(self, size=self.size[:1], kind="biases", attribute="bias", start="zeros")
+        split_dim = 0 if self.split_dim == 0 else None
+        bias = replace(self, size=self.size[:1], kind="biases", attribute="bias")
+        return replace(bias, start="zeros", split_dim=split_dim)
 
     def lora_factors(self, rank: int) -> tuple[Self, Self]:
         """The two thin matrices whose product is added to this one. The inner one comes first."""
@@ -55,5 +58,15 @@ class ParameterSpec:
         return replace(self, size=size, kind="embedding", attribute="lora_rows", start="zeros")
 
 
-def norm(module: str, size: int) -> ParameterSpec:
-    return ParameterSpec(module, (size,), "norms", start="ones")
+def stacked(
+    specs: Iterable[ParameterSpec], name: Callable[[ParameterSpec], str]
+) -> dict[str, list[ParameterSpec]]:
+    """The parameters that a format stores under each `name`, one's rows after the other's."""
+    tensors: dict[str, list[ParameterSpec]] = {}
+    for spec in specs:
+        tensors.setdefault(name(spec), []).append(spec)
+    return tensors
+
+
+def stacked_size(specs: Sequence[ParameterSpec]) -> tuple[int, ...]:
+    return (sum(spec.size[0] for spec in specs), *specs[0].size[1:])

@@ -1,19 +1,32 @@
 """A model's sizes, and the one table of parameters that follows from them."""
 
+import math
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
-from typing import Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from treadle.architecture.block import BlockSpec
-from treadle.architecture.parameters import ParameterSpec, norm
+from treadle.architecture.parameters import ParameterSpec
 from treadle.architecture.rope import RopeScaling
+from treadle.architecture.window import Window
 from treadle.sections.fields import Count, Positive, Section
+
+MOST_LAYERS = 4096
+FREE_OF_WEIGHTS = ("rope_theta", "rope_scaling", "norm_eps", "window")
+"""The keys that may differ from those of a trained model."""
+_OF_EVERY_FAMILY = {"tie_embeddings", "norm_eps", "rope_theta", "rope_scaling"}
+
+Activation = Literal["silu", "gelu_tanh"]
+NormPlacement = Literal["before", "after", "both"]
+QkNorm = bool | Literal["projection"]
+RopeFraction = Annotated[float, Field(gt=0, le=1)]
+RopePattern = Annotated[str, Field(pattern="^[RN]+$")]
 
 
 class Shape(Section):
-    """Everything that decides what a model computes from its weights."""
+    """Everything that decides what a model computes from its weights. See `recipe.Model`."""
 
     width: Count
     layers: Count
@@ -24,10 +37,26 @@ class Shape(Section):
     vocab_size: Count
     tie_embeddings: bool = True
     qkv_bias: bool = False
-    qk_norm: bool = False
+    qk_norm: QkNorm = False
     norm_eps: Positive = 1e-5
     rope_theta: Positive = 10_000.0
     rope_scaling: RopeScaling | None = None
+    rope_fraction: RopeFraction = 1.0
+    rope_pattern: RopePattern = "R"
+    window: Window | None = None
+    norm_placement: NormPlacement = "before"
+    zero_centered_norms: bool = False
+    activation: Activation = "silu"
+    output_bias: bool = False
+    mlp_bias: bool = False
+    qkv_clip: Positive | None = None
+    sinks: bool = False
+    attention_cap: Positive | None = None
+    logit_cap: Positive | None = None
+    embedding_multiplier: Positive = 1.0
+    residual_multiplier: Positive = 1.0
+    attention_multiplier: Positive | None = None
+    logit_divisor: Positive = 1.0
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -35,7 +64,64 @@ class Shape(Section):
             raise ValueError(f"kv_heads ({self.kv_heads}) must divide heads ({self.heads})")
         if self.head_dim % 2:
             raise ValueError(f"head_dim ({self.head_dim}) must be even, for rotary positions")
+        if self.rope_size % 2 or not self.rope_size:
+            raise ValueError(f"rope_fraction must leave an even size, not {self.rope_size}")
+        if self.window and self.window.pattern.index("S") >= self.layers:
+            raise ValueError(f"window.pattern has no S among the first {self.layers} letters")
+        scaling, count = self.rope_scaling, self.rope_size // 2
+        if scaling and scaling.name == "longrope":
+            for factors in (scaling.short_factor, scaling.long_factor):
+                if len(factors or ()) != count:
+                    raise ValueError(f"short_factor and long_factor each need {count} numbers")
+        if scaling and scaling.name == "yarn" and self.rope_theta <= 1:
+            raise ValueError("yarn needs a rope_theta above 1")
         return self
+
+    @property
+    def rope_size(self) -> int:
+        return int(self.head_dim * self.rope_fraction)
+
+    @property
+    def attention_scale(self) -> float:
+        return self.attention_multiplier or 1 / math.sqrt(self.head_dim)
+
+    def options(self) -> dict[str, Any]:
+        """The keys in which it departs from Llama."""
+        stated = {key: getattr(self, key) for key in self.model_dump(exclude_defaults=True)}
+        return {
+            key: value
+            for key, value in stated.items()
+            if key not in _OF_EVERY_FAMILY and not Shape.model_fields[key].is_required()
+        }
+
+    def slides_within(self, length: int) -> bool:
+        """Whether a window hides anything in sequences of this length."""
+        return self.window is not None and self.window.size < length
+
+    @property
+    def has_plain_softmax(self) -> bool:
+        return not (self.attention_cap or self.sinks)
+
+    def needs_mask(self, length: int) -> bool:
+        """Whether even a row of one document takes more than a plain causal kernel."""
+        return self.slides_within(length) or not self.has_plain_softmax
+
+    def computes_as(self, other: "Shape") -> bool:
+        """Whether the two are one model, however they spell it."""
+
+        def meaning(shape: Shape) -> list[Any]:
+            spelled = {"window", "rope_pattern", "attention_multiplier", "embedding_multiplier"}
+            layers = [(block.window, block.rope) for block in shape.blocks()]
+            return [shape.model_dump(exclude=spelled), layers]
+
+        return meaning(self) == meaning(other) and all(
+            math.isclose(getattr(self, key), getattr(other, key), rel_tol=1e-6)
+            for key in ("attention_scale", "embedding_multiplier")
+        )
+
+    def norm(self, module: str, size: int) -> ParameterSpec:
+        start: Literal["zeros", "ones"] = "zeros" if self.zero_centered_norms else "ones"
+        return ParameterSpec(module, (size,), "norms", start=start)
 
     def blocks(self) -> list[BlockSpec]:
         return [BlockSpec(self, layer) for layer in range(self.layers)]
@@ -77,7 +163,7 @@ def _around(shape: Shape) -> Iterator[ParameterSpec]:
     """The embedding, and then what follows the blocks."""
     size = (shape.vocab_size, shape.width)
     yield ParameterSpec("model.embed_tokens", size, "embedding", split_dim=0)
-    yield norm("model.norm", shape.width)
+    yield shape.norm("model.norm", shape.width)
     if not shape.tie_embeddings:
         yield shape.head()
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
+from treadle.architecture.families import with_first_editions_window
 from treadle.architecture.shape import Shape
 from treadle.checkpoint.manifest import MANIFEST, Manifest
 from treadle.console import warn
@@ -73,7 +74,7 @@ class StoredCheckpoint:
 
     @cached_property
     def shape(self) -> Shape:
-        return self.recipe.model.shape()
+        return with_first_editions_window(self.recipe.model.shape(), self.manifest.traits)
 
     @property
     def workers(self) -> int:
@@ -88,7 +89,7 @@ class StoredCheckpoint:
     @property
     def traits(self) -> dict[str, Any]:
         """What `model/` says beyond the shape: its context, stop ids, levels and so on."""
-        traits = self.manifest.traits
+        traits = {k: v for k, v in self.manifest.traits.items() if k != "sliding_window"}
         return {**traits, "stop_ids": tuple(traits["stop_ids"]), "levels": self.levels}
 
     def verify(self, part: int = 0, parts: int = 1) -> None:

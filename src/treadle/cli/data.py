@@ -270,8 +270,7 @@ def _read_options(
 def _longest_row(model: str | None) -> int:
     with suppress(InputError):  # It may be a tokenizer alone.
         if model:
-            stored = find_model(model)
-            return longest_row(stored.context, stored.sliding_window)
+            return longest_row(find_model(model).context)
     return DEFAULT_SEQ_LEN
 
 

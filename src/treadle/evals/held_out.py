@@ -25,7 +25,6 @@ def score_loss(scorer: Scorer, task: LossTask) -> Scores:
         validation_fraction=None,
     )
     vocab_size = loaded.model.shape.vocab_size
-    loaded.stored.check_length(task.options.seq_len or data.seq_len, "seq_len")
     source, numbers = task.open(data, loaded.tokenizer, vocab_size)
     token_bytes = np.pad(loaded.tokenizer.token_bytes(), (0, vocab_size))
     work = partial(row_likelihoods, loaded.model)

@@ -13,9 +13,8 @@ from torch import Tensor
 
 from treadle.data.rows import IGNORED, Row
 from treadle.evals.batching import Batcher
-from treadle.model.attention import rope_frequencies, rotation_at
 from treadle.model.decoder import Decoder
-from treadle.model.masks import dense_mask
+from treadle.model.masks import LongMask, Mask
 
 MAX_BRANCH_TOKENS = 512  # Attention is quadratic in the whole sequence, masked or not.
 CHUNK_LOGITS = 1 << 24
@@ -101,11 +100,16 @@ def _score_trees(model: Decoder, trees: list[_Tree]) -> list[list[Likelihood]]:
             layout[:, row, start:end] = branch[:-1], range(fork, fork + read), [number] * read
             predictors += (row * length + place for place in (fork - 1, *range(start, end)))
     tokens, positions, parts = torch.from_numpy(layout).to(model.device)
-    mask = None
-    if any(len(tree.branches) > 1 for tree in trees):
-        mask = dense_mask(parts, model.dtype, shared=_TRUNK)
-    rotation = rotation_at(positions, rope_frequencies(model.shape).to(model.device))
-    states = model.model(tokens, rotation, mask, None).flatten(0, 1)[predictors].to(model.dtype)
+    has_forks = any(len(tree.branches) > 1 for tree in trees)
+
+    def mask_of(window: int | None) -> Mask:
+        if has_forks:
+            return LongMask(parts, _TRUNK, window, positions).held(model.dtype)
+        if window and window < length:
+            return LongMask(torch.zeros_like(parts), window=window).held(model.dtype)
+        return None
+
+    states = model.hidden_under(mask_of, tokens, positions).flatten(0, 1)[predictors]
     branches = [branch for tree in trees for branch in tree.branches.values()]
     targets = tokens.new_tensor([token for branch in branches for token in branch])
     likelihoods = iter(_likelihoods(model, states, targets, [len(b) for b in branches]))

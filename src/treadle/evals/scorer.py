@@ -32,8 +32,7 @@ class Scorer:
     def __init__(self, loaded: LoadedModel, batch_tokens: int | None = None) -> None:
         self.loaded = loaded
         self.batcher = Batcher(batch_tokens or BATCH_TOKENS[loaded.model.device.type])
-        stored = loaded.stored
-        self.window = min(stored.context, stored.sliding_window or stored.context)
+        self.window = loaded.stored.context
 
     @cached_property
     def training_data(self) -> Data | None:

@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from treadle.architecture.shape import Shape
+from treadle.architecture.shape import MOST_LAYERS, Shape
 from treadle.errors import InputError
 from treadle.hub import snapshot
-from treadle.recipe.model import MOST_LAYERS
 from treadle.recipe.validation import validate
 
 if TYPE_CHECKING:
@@ -22,8 +21,6 @@ class Description:
     shape: Shape
     context: int
     """The longest sequence that the model was made for."""
-    sliding_window: int | None = None
-    """We attend to all earlier tokens, which is what this model does only up to this length."""
     levels: int | None = None
     """The number of values for each scale, if the model was trained with few-level weights."""
     stop_ids: tuple[int, ...] = ()

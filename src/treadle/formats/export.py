@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from treadle.console import note
+from treadle.architecture.families import gguf_of, without_family
+from treadle.console import note, warn
 from treadle.devices.torch_settings import default_settings
 from treadle.errors import InputError
 from treadle.extras import require
@@ -62,6 +63,8 @@ def export(
     elif verify:
         require("transformers", extra="transformers", purpose="Verifying a Hugging Face export")
     stored = find_model(model, revision)
+    if reason := without_family(stored.shape):
+        raise InputError(f"{reason} Only treadle runs it.")
     tokenizer = stored.load_tokenizer()
     if verify and len(tokenizer.encode(verify_text.strip())) < _FEWEST_TOKENS_TO_VERIFY:
         raise InputError(f"The text to verify on needs at least {_FEWEST_TOKENS_TO_VERIFY} tokens.")
@@ -102,7 +105,6 @@ def _export_folder(
                 levels=model.levels,
                 stop_ids=model.stop_ids,
                 dtype=dtype,
-                sliding_window=model.sliding_window,
                 sampling=model.sampling,
                 settings=model.settings,
             )
@@ -119,6 +121,13 @@ def _export_gguf(
     from treadle.formats.gguf.verify import verify_gguf
     from treadle.formats.gguf.writer import write_gguf
 
+    reach = gguf_of(model.shape).context(model.shape, model.context)
+    if reach < model.context:
+        warn(
+            f"llama.cpp has no sliding window for this family, so the file's context is the "
+            f"window's {reach:,} tokens. Beyond that it would compute another model."
+        )
+        model = replace(model, context=reach)
     layout = choose_layout(model.shape, model.levels, type_name)
     type_name = layout.main.name.lower()
     earlier = ownership.source_of_gguf(out)
@@ -145,7 +154,7 @@ def _stop_ids(model: StoredModel, tokenizer: Tokenizer) -> tuple[int, ...]:
 def _source_hash(model: StoredModel, tokenizer: Tokenizer, type_name: str) -> str:
     """Changes whenever the export would. Weights count by their files' sizes and times."""
     files = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in model.fetch()]
-    settings = [model.shape.model_dump(), model.context, model.sliding_window, model.levels]
+    settings = [model.shape.model_dump(), model.context, model.levels]
     templates = [tokenizer.chat_template, tokenizer.named_templates]
     text = [tokenizer.cache_key, tokenizer.named_tokens, tokenizer.settings, templates]
     generation = [model.stop_ids, model.sampling, model.settings, tokenizer.adds_bos]

@@ -94,15 +94,6 @@ class StoredModel(Description):
             )
         return tokenizer
 
-    def check_length(self, tokens: int, setting: str) -> None:
-        """Refuse sequences on which we would compute something else than the model's makers."""
-        if self.sliding_window and tokens > self.sliding_window:
-            raise InputError(
-                f"{self.name} has a sliding_window of {self.sliding_window} tokens, which treadle "
-                f"does not implement, and {setting} comes to {tokens}. Up to the window's length "
-                "the results are the same, so stay within it."
-            )
-
 
 def find_model(name: str | Path, revision: str | None = None) -> StoredModel:
     """A run folder, a checkpoint, a Hugging Face or Meta folder, or a hub id."""

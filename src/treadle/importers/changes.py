@@ -4,15 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from treadle.architecture.shape import Shape
+from treadle.architecture.shape import FREE_OF_WEIGHTS, Shape
 from treadle.errors import RecipeError
 from treadle.importers.rules import each, text
 from treadle.recipe.overrides import Overrides, apply_overrides, parse_overrides
 
 WAIVE, RELOCATE = "waive", "relocate"
-_SIZES = [
-    key for key in Shape.model_fields if key not in ("rope_theta", "rope_scaling", "norm_eps")
-]
+_SIZES = [key for key in Shape.model_fields if key not in FREE_OF_WEIGHTS]
 
 
 @dataclass(frozen=True)

@@ -87,8 +87,6 @@ class LoadedModel:
             )
         if not all(map(len, prompts)):
             raise InputError("The prompt is empty. Give the model some text to continue.")
-        length = max(map(len, prompts), default=0) + max_tokens
-        self.stored.check_length(length, "the prompt with the tokens to generate")
         return new_tokens(
             self.model,
             prompts,

@@ -9,11 +9,13 @@ from treadle.recipe.schema import Recipe
 
 SMALLEST_WIDTH = 96  # Narrower models spend their time outside these kernels.
 SHORTEST_SEQUENCE = 128
+_FUSED_OPTIONS = {"qkv_bias", "window"}  # The C++ knows only Llama's block, with any mask.
 
 
 def has_plain_layers(recipe: Recipe, layout: DeviceLayout) -> bool:
     """Fused blocks read the layers' weights, and so would miss what else a layer does."""
-    return not (recipe.model.shape().qk_norm or recipe.lora or recipe.float8 or layout.tensor > 1)
+    is_known = recipe.model.shape().options().keys() <= _FUSED_OPTIONS
+    return is_known and not (recipe.lora or recipe.float8 or layout.tensor > 1)
 
 
 def expects_arena(recipe: Recipe) -> bool:

@@ -82,7 +82,8 @@ def fastest_kernels(shape: Shape, data: Data, sequences: int, dtype: torch.dtype
         return Kernels()
     is_long = data.seq_len >= SHORTEST_SEQUENCE
     products = [each for each in _PRODUCTS if _PRODUCTS[each].are_available(dtype, shape.head_dim)]
-    has_blocked = is_long and Kernels(blocked_attention=True).are_available(dtype, shape.head_dim)
+    can_block = is_long and shape.has_plain_softmax
+    has_blocked = can_block and Kernels(blocked_attention=True).are_available(dtype, shape.head_dim)
 
     def measure() -> Kernels:
         tokens, length = min(4096, sequences * data.seq_len), min(1024, data.seq_len)

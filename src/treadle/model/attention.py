@@ -1,22 +1,19 @@
-"""Rotary positions, the choice of an attention kernel, and the key-value cache."""
+"""The choice of an attention kernel, and the key-value cache."""
 
 import math
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
-from treadle.architecture.shape import Shape
-from treadle.model.chunks import MASK_QUERIES
+from treadle.model.chunks import MASK_QUERIES, SCORED_QUERIES
 from treadle.model.masks import LongMask, Mask, dense_mask
-
-Rotation = tuple[Tensor, Tensor]
 
 FLEX_HEAD_DIMS = (16, 32, 64, 128, 256)
 MOST_GRAPHS = 256
@@ -24,38 +21,31 @@ MOST_GRAPHS = 256
 _ALL_BUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-def rope_frequencies(shape: Shape) -> Tensor:
-    exponents = torch.arange(0, shape.head_dim, 2, device="cpu").float() / shape.head_dim
-    frequencies: Tensor = 1.0 / shape.rope_theta**exponents
-    scaling = shape.rope_scaling
-    if scaling is None:
-        return frequencies
-    turns = scaling.original_context / (2 * math.pi / frequencies)
-    band = scaling.high_freq_factor - scaling.low_freq_factor
-    kept = ((turns - scaling.low_freq_factor) / band).clamp(0, 1)
-    stretched: Tensor = (1 - kept) * frequencies / scaling.factor + kept * frequencies
-    return stretched
+class Softmax(NamedTuple):
+    """What happens to the scores besides their scaling by 1/sqrt(head_dim) and their mask."""
+
+    cap: float | None = None
+    sinks: Tensor | None = None
+    """[sequences or 1, heads]: a further score for each query, which has no value."""
+
+    @property
+    def is_plain(self) -> bool:
+        return self.cap is None and self.sinks is None
 
 
-def rotation_at(positions: Tensor, frequencies: Tensor) -> Rotation:
-    """Cosines and sines as [sequences or 1, length, 1, head_dim / 2]."""
-    angles = positions[:, :, None, None].float() * frequencies
-    return angles.cos(), angles.sin()
+PLAIN = Softmax()
 
 
-def rotate(x: Tensor, rotation: Rotation) -> Tensor:
-    """Pairs dimension i with i + head_dim / 2, as Hugging Face's models do."""
-    cos, sin = rotation
-    first, second = x.float().chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
-
-
-def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask) -> Tensor:
+def attend(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, softmax: Softmax = PLAIN
+) -> Tensor:
     """Everything is [sequences, heads, length, head_dim]; keys and values may have fewer heads."""
     if isinstance(mask, BlockMask):
-        return _flex(queries, keys, values, mask)
+        return _flex(queries, keys, values, mask, softmax)
     if isinstance(mask, LongMask):
-        return _in_chunks(queries, keys, values, mask)
+        return _in_chunks(queries, keys, values, mask, softmax)
+    if not softmax.is_plain:
+        return _with_own_softmax(queries, keys, values, mask, softmax)
     if not queries.is_cuda:
         return _scaled_dot_product(queries, keys, values, mask)
     if torch.compiler.is_compiling():
@@ -91,25 +81,68 @@ def _scaled_dot_product(
     )
 
 
-def _in_chunks(queries: Tensor, keys: Tensor, values: Tensor, mask: LongMask) -> Tensor:
+def _in_chunks(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: LongMask, softmax: Softmax
+) -> Tensor:
     def of_chunk(chunk: Tensor, keys: Tensor, values: Tensor, end: int) -> Tensor:
-        rows = mask.rows(end - chunk.shape[2], end, chunk.dtype)
-        return attend(chunk, keys[:, :, :end], values[:, :, :end], rows)
+        start = end - chunk.shape[2]
+        seen = slice(mask.first_key(start), end)
+        rows = mask.rows(start, end, chunk.dtype, seen.start)
+        return attend(chunk, keys[:, :, seen], values[:, :, seen], rows, softmax)
 
+    return _by_chunk(of_chunk, MASK_QUERIES, queries, keys, values)
+
+
+def _with_own_softmax(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, softmax: Softmax
+) -> Tensor:
+    """PyTorch's fused attention has neither caps nor sinks."""
+    earlier = keys.shape[2] - queries.shape[2]
+
+    def of_chunk(chunk: Tensor, keys: Tensor, values: Tensor, end: int) -> Tensor:
+        sequences, heads, length, head_dim = chunk.shape
+        by_key_head = (sequences, keys.shape[1], -1)
+        scores = chunk.reshape(*by_key_head, head_dim) @ keys[:, :, :end].mT
+        scores = scores.view(sequences, heads, length, end).float() / math.sqrt(head_dim)
+        if softmax.cap is not None:
+            scores = softmax.cap * torch.tanh(scores / softmax.cap)
+        if mask is None:
+            scores = scores + scores.new_full((length, end), -math.inf).triu(end - length + 1)
+        else:
+            scores = scores + mask[:, :, end - length - earlier : end - earlier, :end]
+        if softmax.sinks is not None:
+            sinks = softmax.sinks[:, :, None, None].expand(sequences, heads, length, 1)
+            scores = torch.cat([scores, sinks], dim=-1)
+        shares = scores.softmax(dim=-1)[..., :end].to(values.dtype)
+        return (shares.reshape(*by_key_head, end) @ values[:, :, :end]).view(chunk.shape)
+
+    return _by_chunk(of_chunk, SCORED_QUERIES, queries, keys, values)
+
+
+def _by_chunk(
+    of_chunk: Callable[..., Tensor], size: int, queries: Tensor, keys: Tensor, values: Tensor
+) -> Tensor:
+    """`of_chunk` also gets the end of its queries among the keys."""
     outputs, end = [], keys.shape[2] - queries.shape[2]
-    for chunk in queries.split(MASK_QUERIES, dim=2):
+    for chunk in queries.split(size, dim=2):
         end += chunk.shape[2]
-        if torch.is_grad_enabled():  # The backward pass would keep every chunk's mask.
+        if torch.is_grad_enabled():  # The backward pass would keep every chunk's mask or scores.
             outputs.append(checkpoint(of_chunk, chunk, keys, values, end, use_reentrant=False))
         else:
             outputs.append(of_chunk(chunk, keys, values, end))
     return torch.cat(outputs, dim=2)
 
 
-def _flex(queries: Tensor, keys: Tensor, values: Tensor, mask: BlockMask) -> Tensor:
+def _flex(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: BlockMask, softmax: Softmax
+) -> Tensor:
     # Left to choose, Inductor takes its decoding kernel below 128 tokens, which fails on groups.
     options: dict[str, Any] = {"block_mask": mask, "kernel_options": {"BACKEND": "TRITON"}}
     options["enable_gqa"] = queries.shape[1] != keys.shape[1]
+    if (cap := softmax.cap) is not None:
+        options["score_mod"] = lambda score, _b, _h, _q, _k: cap * torch.tanh(score / cap)
+    if softmax.sinks is not None:
+        options["return_aux"] = AuxRequest(lse=True)
     output: Any
     if torch.compiler.is_compiling():
         output = flex_attention(queries, keys, values, **options)
@@ -117,6 +150,10 @@ def _flex(queries: Tensor, keys: Tensor, values: Tensor, mask: BlockMask) -> Ten
         compiled = _compiled_flex()
         with torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS):
             output = compiled(queries, keys, values, **options)
+    if softmax.sinks is not None:  # The keys keep only their share of the softmax.
+        output, sums = output
+        share = torch.sigmoid(sums.lse - softmax.sinks[:, :, None])
+        output = (output * share[..., None]).to(queries.dtype)
     return output  # type: ignore[no-any-return]
 
 
@@ -134,20 +171,25 @@ class Cache:
         self._documents: Tensor | None = None
         self._layers: dict[int, Tensor] = {}
 
-    def admit(self, tokens: Tensor, documents: Tensor | None, dtype: torch.dtype) -> Mask:
-        """Make room for `tokens`, and give their mask. Without `documents` they go on the last."""
+    def admit(self, tokens: Tensor, documents: Tensor | None, *, needs_mask: bool) -> None:
+        """Make room for `tokens`. Without `documents` they go on the last one."""
         sequences, new = tokens.shape
         start, self.length = self.length, self.length + new
         if self.length > self.capacity:
             raise ValueError(f"the cache holds {self.capacity} tokens, not {self.length}")
         if self._documents is None:
-            if documents is None and (start == 0 or new == 1):
-                return None
+            if documents is None and (start == 0 or new == 1) and not needs_mask:
+                return
             self._documents = tokens.new_zeros(sequences, self.capacity)
         if documents is None:
-            documents = self._documents[:, start - 1 : start].clone()
+            documents = self._documents[:, max(0, start - 1), None].clone()
         self._documents[:, start : self.length] = documents
-        return dense_mask(self._documents[:, : self.length], dtype, new)
+
+    def mask(self, queries: int, dtype: torch.dtype, window: int | None) -> Mask:
+        """Of the tokens that were admitted last."""
+        if self._documents is None:
+            return None
+        return dense_mask(self._documents[:, : self.length], dtype, queries, window)
 
     def extend(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Store a layer's entries for the admitted tokens, and return all of that layer's."""

@@ -7,6 +7,8 @@ MASK_QUERIES = 512
 # Enough rows to keep the matrix units busy, and few enough that the logits stay small.
 _LOGITS = {"cpu": 1 << 24, "mps": 1 << 26, "cuda": 1 << 28}
 _ROW_MULTIPLE = 512
+SCORED_QUERIES = 256
+"""Where no fused kernel has the softmax, so many queries' scores exist at a time."""
 
 
 def chunk_rows(device_type: str, vocab_size: int, tokens: int = 0) -> int:

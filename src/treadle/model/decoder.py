@@ -1,26 +1,51 @@
-"""The Llama-family decoder. Its parameters carry Hugging Face's names.
+"""The decoder of every family. Its parameters carry Hugging Face's names.
 
 The residual stream and the norms are fp32. Matrix products run in `dtype`.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from treadle.architecture.block import BlockSpec
 from treadle.architecture.shape import Shape
-from treadle.model.attention import Cache, Rotation, rope_frequencies, rotate, rotation_at
+from treadle.model.attention import Cache, Softmax
 from treadle.model.layers import Embedding, Layer, Linear, RMSNorm
 from treadle.model.loss import FusedLoss, Targets
 from treadle.model.masks import Mask, positions_in_documents
 from treadle.model.operations import Operations
+from treadle.model.rope import Rotary, Rotation, rotate
 
 Auxiliary = dict[str, Tensor]
 """[sequences, length, ...] values for an objective. A block may return them after its output."""
 Finish = Callable[[Tensor, Tensor, list[Auxiliary]], Tensor]
 """Makes a loss of the final states, the head's matrix and the blocks' auxiliary outputs."""
+MaskOf = Callable[[int | None], Mask]
+"""Makes the mask of the layers with a window of this size, or with none."""
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+}
+
+
+def _norm(shape: Shape, size: int) -> RMSNorm:
+    return RMSNorm(size, shape.norm_eps, is_zero_centered=shape.zero_centered_norms)
+
+
+def _qk_norm(shape: Shape, heads: int) -> nn.Module:
+    if shape.qk_norm == "projection":
+        return _norm(shape, heads * shape.head_dim)
+    return _norm(shape, shape.head_dim) if shape.qk_norm else nn.Identity()
+
+
+def _times(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x.float() * factor
 
 
 class Attention(nn.Module):
@@ -32,33 +57,54 @@ class Attention(nn.Module):
         self.q_proj = Linear(shape.width, queries, bias=shape.qkv_bias)
         self.k_proj = Linear(shape.width, keys, bias=shape.qkv_bias)
         self.v_proj = Linear(shape.width, keys, bias=shape.qkv_bias)
-        self.o_proj = Linear(queries, shape.width)
-        self.q_norm = RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity()
-        self.k_norm = RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity()
+        self.o_proj = Linear(queries, shape.width, bias=shape.output_bias)
+        self.q_norm = _qk_norm(shape, shape.heads)
+        self.k_norm = _qk_norm(shape, shape.kv_heads)
+        self.sinks = nn.Parameter(torch.empty(shape.heads)) if shape.sinks else None
+        self.norms_whole_projection = shape.qk_norm == "projection"
+        self.clip, self.cap = shape.qkv_clip, shape.attention_cap
+        # Every kernel divides the scores by sqrt(head_dim). The queries bring any other scale.
+        multiplier = shape.attention_multiplier
+        self.query_factor = multiplier * math.sqrt(shape.head_dim) if multiplier else 1.0
         self.ops = Operations()
 
     def forward(self, x: Tensor, rotation: Rotation, mask: Mask, cache: Cache | None) -> Tensor:
-        by_head = (*x.shape[:2], -1, self.head_dim)
-        queries = rotate(self.q_norm(self.q_proj(x).view(by_head)), rotation).to(x.dtype)
-        keys = rotate(self.k_norm(self.k_proj(x).view(by_head)), rotation).to(x.dtype)
-        values = self.v_proj(x).view(by_head)
+        queries = rotate(self._heads(self.q_proj(x), self.q_norm), rotation)
+        queries = _times(queries, self.query_factor).to(x.dtype)
+        keys = rotate(self._heads(self.k_proj(x), self.k_norm), rotation).to(x.dtype)
+        values = self._heads(self.v_proj(x), lambda heads: heads)
         queries, keys, values = (part.transpose(1, 2) for part in (queries, keys, values))
         if cache is not None:
             keys, values = cache.extend(self.layer, keys, values)
-        attended = self.ops.attend(queries, keys, values, mask)
+        attended = self.ops.attend(queries, keys, values, mask, self._softmax(len(x)))
         output: Tensor = self.o_proj(attended.transpose(1, 2).flatten(2))
         return output
+
+    def _heads(self, projected: Tensor, norm: Callable[[Tensor], Tensor]) -> Tensor:
+        by_head = (*projected.shape[:2], -1, self.head_dim)
+        if self.norms_whole_projection:
+            heads = norm(projected).view(by_head)
+        else:
+            heads = norm(projected.view(by_head))
+        return heads if self.clip is None else heads.clamp(-self.clip, self.clip)
+
+    def _softmax(self, sequences: int) -> Softmax:
+        if self.sinks is None:
+            return Softmax(self.cap)
+        by_worker = self.sinks.float().view(-1, self.sinks.shape[-1])
+        return Softmax(self.cap, by_worker.repeat_interleave(sequences // len(by_worker), dim=0))
 
 
 class FeedForward(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.gate_proj = Linear(shape.width, shape.ffn)
-        self.up_proj = Linear(shape.width, shape.ffn)
-        self.down_proj = Linear(shape.ffn, shape.width)
+        self.gate_proj = Linear(shape.width, shape.ffn, bias=shape.mlp_bias)
+        self.up_proj = Linear(shape.width, shape.ffn, bias=shape.mlp_bias)
+        self.down_proj = Linear(shape.ffn, shape.width, bias=shape.mlp_bias)
+        self.activation = _ACTIVATIONS[shape.activation]
 
     def forward(self, x: Tensor) -> Tensor:
-        output: Tensor = self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        output: Tensor = self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
         return output
 
 
@@ -68,12 +114,21 @@ class Block(nn.Module):
         self.dtype = dtype
         self.self_attn = Attention(shape, layer)
         self.mlp = FeedForward(shape)
-        self.input_layernorm = RMSNorm(shape.width, shape.norm_eps)
-        self.post_attention_layernorm = RMSNorm(shape.width, shape.norm_eps)
+        self.norms = BlockSpec(shape, layer).norms
+        for name in filter(None, self.norms):
+            self.add_module(name, _norm(shape, shape.width))
+        self.residual_multiplier = shape.residual_multiplier
 
     def forward(self, x: Tensor, rotation: Rotation, mask: Mask, cache: Cache | None) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x).to(self.dtype), rotation, mask, cache)
-        output: Tensor = x + self.mlp(self.post_attention_layernorm(x).to(self.dtype))
+        norms, multiplier = self.norms, self.residual_multiplier
+        branch = self.normed(x, norms.before_attention).to(self.dtype)
+        branch = self.self_attn(branch, rotation, mask, cache)
+        x = x + _times(self.normed(branch, norms.after_attention), multiplier)
+        branch = self.mlp(self.normed(x, norms.before_mlp).to(self.dtype))
+        return x + _times(self.normed(branch, norms.after_mlp), multiplier)
+
+    def normed(self, x: Tensor, norm: str | None) -> Tensor:
+        output: Tensor = x if norm is None else getattr(self, norm)(x)
         return output
 
 
@@ -82,25 +137,26 @@ class Trunk(nn.Module):
         super().__init__()
         self.embed_tokens = Embedding(shape.vocab_size, shape.width)
         self.layers = nn.ModuleList(Block(shape, layer, dtype) for layer in range(shape.layers))
-        self.norm = RMSNorm(shape.width, shape.norm_eps)
+        self.norm = _norm(shape, shape.width)
+        self.embedding_multiplier = shape.embedding_multiplier
+        self.logit_divisor = shape.logit_divisor
 
     def forward(
         self,
         tokens: Tensor,
-        rotation: Rotation,
-        mask: Mask,
+        layouts: Sequence[tuple[Rotation, Mask]],
         cache: Cache | None,
         auxiliary: list[Auxiliary] | None,
     ) -> Tensor:
-        x = self.embed_tokens(tokens).float()
-        for block in self.layers:
+        """`layouts` has each layer's rotation and mask."""
+        x = _times(self.embed_tokens(tokens).float(), self.embedding_multiplier)
+        for block, (rotation, mask) in zip(self.layers, layouts, strict=True):
             x = block(x, rotation, mask, cache)
             if isinstance(x, tuple):
                 x, of_block = x
                 if auxiliary is not None:
                     auxiliary.append(of_block)
-        output: Tensor = self.norm(x)
-        return output
+        return _times(self.norm(x), 1 / self.logit_divisor)  # The head is linear.
 
 
 class Decoder(nn.Module):
@@ -115,8 +171,10 @@ class Decoder(nn.Module):
         self.model = Trunk(shape, dtype)
         self.lm_head = None if shape.tie_embeddings else Layer(shape.vocab_size, shape.width)
         self.loss = FusedLoss()
+        self.loss.cap = shape.logit_cap
         self.ops = Operations()
-        self._frequencies = rope_frequencies(shape)
+        self._layers = [(block.rope, block.window) for block in shape.blocks()]
+        self._rotaries = {rope: Rotary(rope) for rope, _ in dict.fromkeys(self._layers) if rope}
 
     def use(self, ops: Operations) -> None:
         """Have every part compute with a back end's operations."""
@@ -158,22 +216,45 @@ class Decoder(nn.Module):
         document of its own. Positions default to counting on from the cache, and without a cache
         to counting from each document's start.
         """
-        start = 0 if cache is None else cache.length
-        mask: Mask = None
+        start, length = 0 if cache is None else cache.length, tokens.shape[1]
         if cache is not None:
-            mask = cache.admit(tokens, documents, self.dtype)
-        elif documents is not None:
-            mask = self.ops.mask(documents, self.dtype)
-            positions = positions_in_documents(documents) if positions is None else positions
+            cache.admit(tokens, documents, needs_mask=self.shape.slides_within(start + length))
+        elif documents is not None and positions is None:
+            positions = positions_in_documents(documents)
         if positions is None:
-            positions = torch.arange(start, start + tokens.shape[1], device=tokens.device)[None]
-        self._frequencies = self._frequencies.to(tokens.device)
-        rotation = rotation_at(positions, self._frequencies)
-        states: Tensor = self.model(tokens, rotation, mask, cache, auxiliary)
+            positions = torch.arange(start, start + length, device=tokens.device)[None]
+
+        def mask_of(window: int | None) -> Mask:
+            if cache is not None:
+                return cache.mask(length, self.dtype, window)
+            if documents is not None:
+                return self.ops.mask(documents, self.dtype, window)
+            if (window and window < length) or not self.shape.has_plain_softmax:
+                return self.ops.mask(torch.zeros_like(tokens), self.dtype, window)
+            return None
+
+        return self.hidden_under(mask_of, tokens, positions, cache, auxiliary)
+
+    def hidden_under(
+        self,
+        mask_of: MaskOf,
+        tokens: Tensor,
+        positions: Tensor,
+        cache: Cache | None = None,
+        auxiliary: list[Auxiliary] | None = None,
+    ) -> Tensor:
+        """The same under any masks. Layers of one kind share their mask and their rotation."""
+        reach = 0 if cache is None else cache.capacity
+        rotations = {rope: rotary.at(positions, reach) for rope, rotary in self._rotaries.items()}
+        masks = {window: mask_of(window) for window in {window for _, window in self._layers}}
+        layouts = [(rotations[rope] if rope else None, masks[w]) for rope, w in self._layers]
+        states: Tensor = self.model(tokens, layouts, cache, auxiliary)
         return states.to(self.dtype)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden, self._head().to(hidden.dtype)).float()
+        logits = F.linear(hidden, self._head().to(hidden.dtype)).float()
+        cap = self.shape.logit_cap
+        return logits if cap is None else cap * torch.tanh(logits / cap)
 
     def _head(self) -> Tensor:
         return (self.lm_head or self.model.embed_tokens).table()

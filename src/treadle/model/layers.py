@@ -23,23 +23,28 @@ class Linear(Layer):
     def __init__(self, inputs: int, outputs: int, *, bias: bool = False) -> None:
         super().__init__(outputs, inputs)
         self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
+        self.bias_share = 1.0
+        """Less where several ranks' outputs are summed, each with the bias."""
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.ops.linear(x, self.weight.to(x.dtype))
         if self.bias is None:
             return y
-        return per_worker(torch.add, y, self.bias.to(x.dtype))
+        return per_worker(torch.add, y, (self.bias * self.bias_share).to(x.dtype))
 
 
 class RMSNorm(Layer):
     """Computes in fp32."""
 
-    def __init__(self, size: int, eps: float) -> None:
+    def __init__(self, size: int, eps: float, *, is_zero_centered: bool = False) -> None:
         super().__init__(size)
-        self.eps = eps
+        self.eps, self.is_zero_centered = eps, is_zero_centered
+
+    def gain(self) -> Tensor:
+        return self.weight.float() + 1 if self.is_zero_centered else self.weight.float()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.ops.norm(x.float(), self.weight.float(), self.eps)
+        return self.ops.norm(x.float(), self.gain(), self.eps)
 
 
 class Embedding(Layer):

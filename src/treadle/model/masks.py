@@ -21,16 +21,32 @@ class LongMask:
     """[sequences, keys]."""
     shared: int | None = None
     """A document that all the others see."""
+    window: int | None = None
+    positions: Tensor | None = None
+    """What the window measures, where that is not a token's place in its row."""
 
-    def rows(self, start: int, end: int, dtype: torch.dtype) -> Tensor:
+    def first_key(self, query: int) -> int:
+        """This query and later ones see no key before it."""
+        return max(0, query - self.window + 1) if self.window and self.positions is None else 0
+
+    def rows(self, start: int, end: int, dtype: torch.dtype, first_key: int = 0) -> Tensor:
         """What is added to the scores of the queries at start..end, over the keys up to `end`."""
-        keys = self.documents[:, None, None, :end]
+        keys = self.documents[:, None, None, first_key:end]
         hidden = self.documents[:, None, start:end, None] != keys
         if self.shared is not None:
             hidden &= keys != self.shared
         index = torch.arange(end, device=keys.device)
-        hidden |= index > index[start:, None]
+        hidden |= index[first_key:] > index[start:, None]
+        if self.window:
+            at = index[None] if self.positions is None else self.positions
+            hidden |= at[:, None, None, first_key:end] <= at[:, None, start:end, None] - self.window
         return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -math.inf)
+
+    def held(self, dtype: torch.dtype, queries: int | None = None) -> "Mask":
+        """For the last `queries` of the tokens, by default all: as a tensor, if that is small."""
+        length = self.documents.shape[1]
+        queries = queries or length
+        return self if queries > WHOLE_MASK_QUERIES else self.rows(length - queries, length, dtype)
 
 
 Mask = Tensor | LongMask | BlockMask | None
@@ -43,28 +59,26 @@ def positions_in_documents(documents: Tensor) -> Tensor:
     return index - (index * is_start).cummax(dim=1).values
 
 
-def first_keys(documents: Tensor) -> Tensor:
-    """Where each token's document begins."""
+def first_keys(documents: Tensor, window: int | None = None) -> Tensor:
+    """The earliest key that each token sees."""
     index = torch.arange(documents.shape[1], device=documents.device)
-    return (index - positions_in_documents(documents)).int()
+    earlier = positions_in_documents(documents)
+    return (index - (earlier.clamp(max=window - 1) if window else earlier)).int()
 
 
 def dense_mask(
-    documents: Tensor, dtype: torch.dtype, queries: int | None = None, shared: int | None = None
+    documents: Tensor, dtype: torch.dtype, queries: int | None = None, window: int | None = None
 ) -> Mask:
-    """For the last `queries` of the tokens, by default all."""
-    mask, length = LongMask(documents, shared), documents.shape[1]
-    queries = queries or length
-    return mask if queries > WHOLE_MASK_QUERIES else mask.rows(length - queries, length, dtype)
+    return LongMask(documents, window=window).held(dtype, queries)
 
 
-def block_mask(documents: Tensor, _dtype: torch.dtype) -> Mask:
+def block_mask(documents: Tensor, _dtype: torch.dtype, window: int | None = None) -> Mask:
     """For FlexAttention, which skips the empty blocks.
 
     `create_block_mask` would visit every pair of tokens. Documents are contiguous, so the first
     and the last query of a block tell which blocks of keys it sees in part, and which in full.
     """
-    firsts, length = first_keys(documents), documents.shape[1]
+    firsts, length = first_keys(documents, window), documents.shape[1]
     by_block = F.pad(firsts, (0, -length % _BLOCK), value=length).unflatten(1, (-1, _BLOCK))
     earliest, latest = by_block[:, None, :, :1], by_block[:, None, :, -1:]
     starts = torch.arange(0, length, _BLOCK, device=documents.device)

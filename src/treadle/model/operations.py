@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.model.attention import attend
+from treadle.model.attention import Softmax, attend
 from treadle.model.masks import Mask, dense_mask
 
 
@@ -38,12 +38,14 @@ class Operations:
             return F.rms_norm(x, gain.shape, gain, eps)
         return per_worker(torch.mul, F.rms_norm(x, x.shape[-1:], eps=eps), gain)
 
-    def mask(self, documents: Tensor, dtype: torch.dtype) -> Mask:
+    def mask(self, documents: Tensor, dtype: torch.dtype, window: int | None) -> Mask:
         """In the form that this class's `attend` reads."""
-        return dense_mask(documents, dtype)
+        return dense_mask(documents, dtype, window=window)
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Mask) -> Tensor:
-        return attend(queries, keys, values, mask)
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, softmax: Softmax
+    ) -> Tensor:
+        return attend(queries, keys, values, mask, softmax)
 
     # The loss computes its own gradients, so what follows runs outside autograd.
 

@@ -4,6 +4,7 @@ Each rank keeps a plain slice of every matrix, and of the vocabulary. Between th
 feed-forward layers it holds only its part of the sequence.
 """
 
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -11,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from treadle.model.decoder import Decoder
-from treadle.model.layers import Embedding
+from treadle.model.layers import Embedding, Linear, RMSNorm
 from treadle.model.loss import WholeVocabulary
 from treadle.model.steps import StepAction, StepSettings
 from treadle.parallel.slices import ParameterSlice
@@ -28,6 +29,12 @@ def split_tensors(model: Decoder, group: dist.ProcessGroup) -> None:
             owner, _, attribute = name.rpartition(".")
             piece = parameter.chunk(group.size(), dimension)[0]
             setattr(model.get_submodule(owner), attribute, nn.Parameter(torch.empty(piece.shape)))
+    for spec in model.table.values():
+        layer = model.get_submodule(spec.path)
+        if isinstance(layer, Linear) and spec.split_dim == 1:
+            layer.bias_share = 1 / group.size()
+        if isinstance(layer, RMSNorm) and spec.split_dim is not None:
+            layer.forward = partial(_split_norm, layer, group)  # type: ignore[method-assign]
 
     def gather_input(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         return (_gather_sequence(inputs[0], group), *inputs[1:])
@@ -36,15 +43,15 @@ def split_tensors(model: Decoder, group: dist.ProcessGroup) -> None:
         return _scatter_sequence(output, group)
 
     for block in model.blocks:
-        for layer in (block.self_attn, block.mlp):
-            layer.register_forward_pre_hook(gather_input)
-            layer.register_forward_hook(scatter_output)
+        for branch in (block.self_attn, block.mlp):
+            branch.register_forward_pre_hook(gather_input)
+            branch.register_forward_hook(scatter_output)
     model.model.norm.register_forward_hook(lambda _, __, x: _gather_sequence(x, group))
     model.loss.vocabulary = _SplitVocabulary(model.shape.vocab_size, group)
 
 
 class SumNormGradients(StepAction):
-    """A norm sees only this rank's tokens or heads, so its gradient here is a partial sum."""
+    """What every rank has whole, such as a norm, gets only a partial sum of its gradient here."""
 
     def __init__(self, parts: list[ParameterSlice], group: dist.ProcessGroup) -> None:
         self._parts = [part for part in parts if part.spec.split_dim is None]
@@ -99,6 +106,13 @@ def _gather_sequence(x: Tensor, group: dist.ProcessGroup) -> Tensor:
 
 def _scatter_sequence(x: Tensor, group: dist.ProcessGroup) -> Tensor:
     return cast("Tensor", _ScatterSequence.apply(x, group))  # type: ignore[no-untyped-call]
+
+
+def _split_norm(norm: RMSNorm, group: dist.ProcessGroup, x: Tensor) -> Tensor:
+    """Over a whole projection, of which each rank has some heads."""
+    x = x.float()
+    by_rank = _gather_sequence(x.square().mean(dim=-1, keepdim=True)[:, None], group)
+    return x * torch.rsqrt(by_rank.mean(dim=1) + norm.eps) * norm.gain()
 
 
 class _SplitEmbedding(Embedding):

@@ -50,7 +50,9 @@ def finetune_recipe(
     specs = [*data.sources.values(), *data.scored.values()]
     of_examples = [spec for spec in specs if holds_examples(spec, data.cache_dir)]
     longest = max((longest_example(spec, data, tokenizer) for spec in of_examples), default=1)
-    most = longest_row(stored.context, stored.sliding_window)
+    most = longest_row(stored.context)
+    if edition == 1 and stored.shape.window:  # Its rows stayed within the window.
+        most = min(most, stored.shape.window.size)
     defaults: dict[str, Any] = {"data.seq_len": min(most, 128 * math.ceil(max(longest, 1) / 128))}
 
     corpus = open_corpus(resolve(recipe_with(defaults)), tokenizer)

@@ -5,19 +5,23 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
-from treadle.architecture.shape import Shape
+from treadle.architecture.rope import RopeScaling
+from treadle.architecture.shape import FREE_OF_WEIGHTS, Shape
+from treadle.architecture.window import Window
 from treadle.checkpoint.reader import open_checkpoint
 from treadle.console import note
 from treadle.data.corpus import Corpus, prepared_tokenizer
 from treadle.errors import InputError, RecipeError
 from treadle.formats.find import StoredModel, find_model
 from treadle.planning.vocabulary import default_vocab_size
+from treadle.recipe.model import WRITTEN_OUT
 from treadle.recipe.plugin_uses import with_plugins_settled
 from treadle.recipe.schema import Recipe
 from treadle.recipe.training import LENGTH_KEYS
 from treadle.recipe.unused import refuse_unused
+from treadle.recipe.validation import validate
+from treadle.sections.fields import stated_values
 
-_FREE_OF_WEIGHTS = ("rope_theta", "rope_scaling", "norm_eps")
 _LONGEST_DEFAULT_WARMUP = 100
 
 
@@ -65,7 +69,12 @@ def with_shape(recipe: Recipe, shape: Shape) -> Recipe:
     recipe = with_plugins_settled(recipe)
     refuse_unused(recipe)
     from_model = recipe.model.from_ is not None
-    changes: dict[str, Any] = {f"model.{key}": v for key, v in shape.model_dump().items()}
+    changes: dict[str, Any] = {}
+    for key, value in shape.model_dump().items():
+        is_stated = key in WRITTEN_OUT or key in shape.options()
+        changes[f"model.{key}"] = value if is_stated else None
+    if from_model and recipe.model.window == "none":
+        changes["model.window"] = "none"
     changes["model.rope_scaling"] = changes["model.rope_scaling"] or "none"
     changes["optimizer.name"] = name = recipe.optimizer.name_for(from_model=from_model)
     if name == "muon" and recipe.optimizer.momentum is None:
@@ -94,12 +103,20 @@ def _shape_from(recipe: Recipe, stored: StoredModel, rows: int) -> Shape:
     actual = {key: getattr(stored.shape, key) for key in Shape.model_fields}
     actual["vocab_size"] = max(actual["vocab_size"], rows)
     for key, stated in recipe.model.stated().items():
-        if key not in _FREE_OF_WEIGHTS and stated != actual[key]:
+        if key not in FREE_OF_WEIGHTS and stated != actual[key]:
             raise RecipeError(
                 f"model.{key} is {stated}, but {recipe.model.from_} has {actual[key]}. "
                 "Leave the key out to take the model's."
             )
-    return Shape(**actual | recipe.model.stated())
+    values = actual | recipe.model.stated()
+    window, scaling = recipe.model.window, recipe.model.rope_scaling
+    if isinstance(window, Window) and stored.shape.window:
+        values["window"] = stored.shape.window.model_dump() | stated_values(window)
+    if isinstance(scaling, RopeScaling) and scaling.name == "yarn":
+        before = stored.shape.rope_scaling
+        original = before.original_context if before and before.name != "linear" else stored.context
+        values["rope_scaling"] = {"original_context": original} | stated_values(scaling)
+    return validate(Shape, values, folder=None, origin=f"model, with {recipe.model.from_}")
 
 
 def count_steps(recipe: Recipe, corpus: Corpus | None = None) -> int | None:

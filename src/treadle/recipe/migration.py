@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from treadle.architecture.window import Window
 from treadle.recipe.overrides import apply_overrides, flatten
 
 if TYPE_CHECKING:
@@ -27,6 +28,13 @@ def migrated(values: Mapping[str, Any]) -> Mapping[str, Any]:
     if keys.get("optimizer.name") == "adamw":
         changes["optimizer.momentum"] = None
     return apply_overrides(values, changes)
+
+
+def has_unstated_window(recipe: "Recipe") -> bool:
+    """The first edition's recipes had no key for a window, and their rows stayed within it."""
+    window = recipe.model.window
+    is_idle = isinstance(window, Window) and window.size >= recipe.data.seq_len
+    return recipe.defaults == 1 and is_idle
 
 
 def stored_identity(recipe: "Recipe") -> dict[str, Any]:

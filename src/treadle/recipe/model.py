@@ -2,15 +2,24 @@
 
 import math
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from treadle.architecture.rope import RopeScaling
-from treadle.architecture.shape import Shape
+from treadle.architecture.shape import (
+    MOST_LAYERS,
+    Activation,
+    NormPlacement,
+    RopeFraction,
+    RopePattern,
+    Shape,
+)
+from treadle.architecture.window import Window
 from treadle.sections.fields import Count, PathOrHubId, Positive, Section
+from treadle.sections.marks import Added
 
-MOST_LAYERS = 4096
+_NEW = Added(2, before=None)
 
 
 class Init(Section):
@@ -62,7 +71,8 @@ class Model(Section):
     head_dim: Count | None = None
     """Default: `width` / `heads`."""
     ffn: Count | None = None
-    """The hidden size of the SwiGLU. Default: 8/3 of `width`, rounded up to a multiple of 128."""
+    """The hidden size of the gated MLP. Default: 8/3 of `width`, rounded up to a multiple of
+    128."""
     vocab_size: Count | None = None
     """Rows of the embedding; may exceed the tokenizer's. Default: the tokenizer's size, rounded
     up to a multiple of 64, or the rows of `from` where those suffice. More than `from` has grow
@@ -71,14 +81,49 @@ class Model(Section):
     """Use the embedding as the head. Default: true."""
     qkv_bias: bool | None = None
     """Biases on the query, key and value projections, as in Qwen2. Default: false."""
-    qk_norm: bool | None = None
-    """RMSNorm on each query and key head, as in Qwen3. Default: false."""
+    qk_norm: bool | Literal["projection"] | None = None
+    """RMSNorm on each query and key head, as in Qwen3, or with `projection` on all heads together,
+    as in OLMo 2. Default: false."""
     norm_eps: Positive | None = None
     """Default: 1e-5."""
     rope_theta: Positive | None = None
     """Default: 10000. It may differ from that of `from`."""
     rope_scaling: RopeScaling | Literal["none"] | None = None
     """`none` switches off the scaling that `from` has."""
+    rope_fraction: Annotated[RopeFraction | None, _NEW] = None
+    """The part of each head that RoPE turns. Default: 1."""
+    rope_pattern: Annotated[RopePattern | None, _NEW] = None
+    """A letter for each layer, repeated as often as needed: `R` has RoPE, and `N` no positions.
+    SmolLM3 has `RRRN`. Default: `R`."""
+    window: Annotated[Window | Literal["none"] | None, _NEW] = None
+    """`none` switches off the window that `from` has."""
+    norm_placement: Annotated[NormPlacement | None, _NEW] = None
+    """Whether attention and the MLP have a norm before them, after them as in OLMo 2, or both as
+    in Gemma. Default: `before`."""
+    zero_centered_norms: Annotated[bool | None, _NEW] = None
+    """A norm's gain is 1 + its weight, as in Gemma. Default: false."""
+    activation: Annotated[Activation | None, _NEW] = None
+    """Of the MLP's gate. Default: `silu`."""
+    output_bias: Annotated[bool | None, _NEW] = None
+    """A bias on the attention's output projection. Default: false."""
+    mlp_bias: Annotated[bool | None, _NEW] = None
+    """Biases on the MLP's three projections. Default: false."""
+    qkv_clip: Annotated[Positive | None, _NEW] = None
+    """Clamps queries, keys and values to plus or minus this, after their norms."""
+    sinks: Annotated[bool | None, _NEW] = None
+    """Each head has a learned score, which joins the softmax without a value. Default: false."""
+    attention_cap: Annotated[Positive | None, _NEW] = None
+    """A soft cap c on the attention's scores: c tanh(x / c)."""
+    logit_cap: Annotated[Positive | None, _NEW] = None
+    """The same on the logits."""
+    embedding_multiplier: Annotated[Positive | None, _NEW] = None
+    """Multiplies the embedding. Default: 1."""
+    residual_multiplier: Annotated[Positive | None, _NEW] = None
+    """Multiplies what attention and the MLP add to the residual stream. Default: 1."""
+    attention_multiplier: Annotated[Positive | None, _NEW] = None
+    """Multiplies the attention's scores. Default: 1/sqrt(`head_dim`)."""
+    logit_divisor: Annotated[Positive | None, _NEW] = None
+    """Divides the logits, before `logit_cap`. Default: 1."""
     init: Init = Field(default_factory=Init)
 
     @model_validator(mode="after")
@@ -111,3 +156,7 @@ class Model(Section):
         ffn = 128 * math.ceil(8 * width / 3 / 128)
         defaults = {"heads": heads, "kv_heads": heads, "head_dim": width // heads, "ffn": ffn}
         return Shape(**defaults | stated)
+
+
+WRITTEN_OUT = [key for key in Shape.model_fields if _NEW not in Model.model_fields[key].metadata]
+"""The keys that a saved recipe always has. It has the others where they depart from Llama."""

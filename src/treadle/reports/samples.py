@@ -142,9 +142,6 @@ def _answer(loaded: LoadedModel, questions: list[Example]) -> list[str]:
     prompts = [_prompt(tokenizer, example) for example in questions]
     references = tokenizer.encode_batch([message_text(e.messages[-1]) for e in questions])
     length = min(_LONGEST_ANSWER, 64 + max(map(len, references)))
-    if window := loaded.stored.sliding_window:
-        length = min(length, window // 2)
-        prompts = [prompt[length - window :] for prompt in prompts]
     stop_ids = {*reply_stop_ids(tokenizer), *loaded.stop_ids}
     return [
         tokenizer.decode(new).strip() + (_CUT_OFF.format(length) if len(new) == length else "")

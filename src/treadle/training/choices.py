@@ -118,7 +118,8 @@ def _checked(kernels: Kernels, prepared: ResolvedRun) -> Kernels:
 def _takes_flex(prepared: ResolvedRun, device: torch.device) -> bool:
     recipe = prepared.recipe
     is_allowed = recipe.train.kernels == "auto" and recipe.train.compile is not False
-    return prepared.is_masked and is_allowed and has_flex_attention(device, prepared.shape.head_dim)
+    is_masked = prepared.is_masked or prepared.shape.needs_mask(recipe.data.seq_len)
+    return is_masked and is_allowed and has_flex_attention(device, prepared.shape.head_dim)
 
 
 def has_flex_attention(device: torch.device, head_dim: int) -> bool:

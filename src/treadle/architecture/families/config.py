@@ -5,10 +5,11 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from treadle.architecture.shape import MOST_LAYERS
 from treadle.errors import InputError
-from treadle.sections.fields import Count
+from treadle.sections.fields import Count, Positive
 
-_COUNT = TypeAdapter(Count)
+_COUNT, _NUMBER = TypeAdapter(Count), TypeAdapter(Positive)
 
 
 class Config(dict[str, Any]):
@@ -25,6 +26,34 @@ class Config(dict[str, Any]):
             return int(_COUNT.validate_python(value))
         except ValidationError:
             raise self.invalid(key, "a positive whole number") from None
+
+    def number(self, key: str) -> float:
+        try:
+            return float(_NUMBER.validate_python(self.get(key)))
+        except ValidationError:
+            raise self.invalid(key, "a positive number") from None
+
+    @property
+    def layers(self) -> int:
+        if (layers := self.count("num_hidden_layers")) > MOST_LAYERS:
+            raise self.invalid("num_hidden_layers", f"within the limit of {MOST_LAYERS}")
+        return layers
+
+    def for_each_layer(self, key: str, allowed: tuple[Any, ...]) -> list[Any] | None:
+        if not (values := self.get(key)):
+            return None
+        is_whole = isinstance(values, list) and len(values) >= self.layers
+        if not is_whole or any(value not in allowed for value in values):
+            raise self.invalid(key, f"a list with {' or '.join(map(str, allowed))} for each layer")
+        return list(values[: self.layers])
+
+    def without(self, key: str) -> "Config":
+        return Config({**self, key: None}, self.origin)
+
+    def expect_class(self, name: str) -> None:
+        # The first Llama conversions spelled it LLaMAForCausalLM.
+        if str(self.get("architectures") or [name]).lower() != str([name]).lower():
+            raise self.unsupported("architectures", name)
 
     def section(self, key: str) -> "Config":
         section = self.get(key) or {}

@@ -1,11 +1,15 @@
 """What a family's file says, and the keys of `config.json` that all families share."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+from pydantic import ValidationError
 
 from treadle.architecture.families.config import Config
 from treadle.architecture.families.gguf import Gguf
+from treadle.architecture.families.rope_keys import read_scaling, rope_section, write_rope
+from treadle.architecture.parameters import ParameterSpec, stacked
 from treadle.architecture.shape import Shape
 from treadle.errors import InputError
 
@@ -16,22 +20,22 @@ _SIZES = {
     "ffn": "intermediate_size",
     "vocab_size": "vocab_size",
 }
-_ROPE_KEYS = {
-    "factor": "factor",
-    "low_freq_factor": "low_freq_factor",
-    "high_freq_factor": "high_freq_factor",
-    "original_context": "original_max_position_embeddings",
-}
-# Settings that change what a model computes, with the values that mean our decoder.
+_ACTIVATIONS = {"silu": "silu", "gelu_tanh": "gelu_pytorch_tanh"}
+_ROPE_TYPES = {name: name for name in ("llama3", "linear", "yarn")}
+# Settings that change what a model computes. Unless its family has the key, these values pass.
 _FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
-    "hidden_act": (("silu", "swish"), "silu"),
-    "mlp_bias": ((False,), "models without that bias"),
-    "partial_rotary_factor": ((1,), "models that rotate whole heads"),
+    "mlp_bias": ((False,), "models of this family without that bias"),
+    "partial_rotary_factor": ((1,), "models of this family that rotate whole heads"),
     "rope_interleaved": ((False,), "models whose rotary positions pair halves"),
     "is_causal": ((True,), "causal models"),
+    "use_bidirectional_attention": ((False,), "causal models"),
     "quantization_config": ((), "unquantized weights"),
     "dual_chunk_attention_config": ((), "plain attention"),
 }
+
+
+def _nothing(_: object) -> dict[str, Any]:
+    return {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,85 +46,117 @@ class Family:
     defaults: Mapping[str, Any]
     """What transformers assumes where `config.json` leaves a key out."""
     gguf: Callable[[Shape], Gguf]
-    write: Callable[[Shape, int | None], dict[str, Any]]
-    """Its own keys of `config.json`, for a shape and a window."""
     implied: Mapping[str, Any] = field(default_factory=dict)
     """The keys of `Shape` that all its models share."""
-    window: Callable[[Config], int | None] | None = None
-    """The sliding window, if any layer has one."""
+    keys: Mapping[str, str] = field(default_factory=dict)
+    """Keys of `Shape` that `config.json` has under another name."""
+    read: Callable[[Config], dict[str, Any]] = _nothing
+    """Further keys of `Shape`, from `config.json`."""
+    write: Callable[[Shape], dict[str, Any]] = _nothing
+    """The way back."""
+    modules: Mapping[str, str] = field(default_factory=dict)
+    """Its files' names for modules of the table. Those that share a name are stacked."""
+    activation_key: str = "hidden_act"
+    rope_types: dict[str, str] = field(default_factory=_ROPE_TYPES.copy)
+    has_rope_by_layer_type: bool = False
+    has_attention_bias: bool = False
+    """Whether it has that key, which stands for biases on all four projections."""
     needs_whole_heads: bool = False
     """Whether transformers refuses heads that do not divide the width."""
     imposes_tokenizer: bool = False
     """Whether transformers 5 splits its text by Qwen's rules, whatever its files say."""
 
+    def with_defaults(self, stated: Mapping[str, Any], origin: str) -> Config:
+        return Config({**self.defaults, **stated}, origin)
+
     def shape_values(self, config: Config) -> dict[str, Any]:
         """The keys of `Shape`, from a `config.json` with its defaults."""
-        rope = config.section("rope_scaling") or config.section("rope_parameters")
-        self._refuse_other_settings(Config(config | rope, config.origin))
+        rope = rope_section(config, by_layer_type=self.has_rope_by_layer_type)
+        scaling = read_scaling(config, rope, self.rope_types)
+        if self.has_rope_by_layer_type and rope.get("truncate") is False:
+            raise rope.unsupported("truncate", "true in this family, as transformers does")
+        config = Config(config | rope, config.origin)
+        self._refuse_other_settings(config)
         sizes = {ours: config.count(theirs) for ours, theirs in _SIZES.items()}
-        type_key = "rope_type" if "rope_type" in rope else "type"
-        if rope.get(type_key, "default") not in ("default", "llama3"):
-            raise rope.unsupported(type_key, "the RoPE scaling types default and llama3")
-        scaling = {ours: rope.get(theirs) for ours, theirs in _ROPE_KEYS.items()}
         return {
             **sizes,
             "kv_heads": config.count("num_key_value_heads", sizes["heads"]),
             "head_dim": config.count("head_dim", sizes["width"] // sizes["heads"]),
             "tie_embeddings": config.get("tie_word_embeddings", False),
-            "qkv_bias": bool(config.get("attention_bias")),
+            "activation": self._activation(config),
             "norm_eps": config.get("rms_norm_eps", 1e-6),
-            "rope_theta": rope.get("rope_theta", config.get("rope_theta", 10_000.0)),
-            "rope_scaling": scaling if rope.get(type_key) == "llama3" else None,
+            "rope_theta": config.get("rope_theta", 10_000.0),
+            "rope_scaling": scaling,
+            **self._attention_biases(config),
+            **{ours: config[key] for ours, key in self.keys.items() if config.get(key) is not None},
             **self.implied,
+            **self.read(config),
         }
 
-    def config(self, shape: Shape) -> dict[str, Any]:
-        """The keys of `config.json` that all families share."""
-        scaling = shape.rope_scaling and {"rope_type": "llama3"} | {
-            theirs: getattr(shape.rope_scaling, ours) for ours, theirs in _ROPE_KEYS.items()
-        }
-        return {
+    def config(self, shape: Shape, kept: Mapping[str, Any]) -> dict[str, Any]:
+        """`config.json`. `kept` has the context, and what else the shape does not say."""
+        config = {
+            **kept,
             "architectures": [self.class_name],
             "model_type": self.model_type,
-            **{theirs: getattr(shape, ours) for ours, theirs in _SIZES.items()},
+            **{theirs: getattr(shape, ours) for ours, theirs in {**_SIZES, **self.keys}.items()},
             "num_key_value_heads": shape.kv_heads,
             "head_dim": shape.head_dim,
-            "hidden_act": "silu",
+            self.activation_key: _ACTIVATIONS[shape.activation],
             "rms_norm_eps": shape.norm_eps,
             "tie_word_embeddings": shape.tie_embeddings,
-            # transformers 5 reads these keys of version 4. Version 4 ignores 5's
-            # `rope_parameters`, and would silently rotate by its defaults.
-            "rope_theta": shape.rope_theta,
-            "rope_scaling": scaling,
+            **write_rope(shape, Config(kept, self.model_type)),
+            **({"attention_bias": shape.qkv_bias} if self.has_attention_bias else {}),
+            **self.write(shape),
         }
+        if shape.output_bias:
+            config["treadle"] = {**config["treadle"], "output_bias": True}
+        return config
 
-    def holds(self, shape: Shape, window: int | None) -> bool:
-        """Whether it can describe a model: whether what it writes reads back the same."""
-        if (window and not self.window) or (self.needs_whole_heads and shape.width % shape.heads):
-            return False
-        written = self.config(shape) | self.write(shape, window)
-        written["treadle"] = {}
+    def respelled(self, shape: Shape) -> Shape | None:
+        """The shape as it reads back from this family's files, if that is still the same model."""
+        if self.needs_whole_heads and shape.width % shape.heads:
+            return None
+        written = self.config(shape, {"max_position_embeddings": 1, "treadle": {}})
         try:
-            return Shape(**self.shape_values(Config(written, self.model_type))) == shape
-        except InputError:
-            return False
+            read = Shape(**self.shape_values(self.with_defaults(written, self.model_type)))
+        except (InputError, ValidationError):
+            return None
+        return read if read.computes_as(shape) else None
+
+    def tensors(self, shape: Shape) -> dict[str, list[ParameterSpec]]:
+        """Each tensor of its files, with the parameters whose rows it holds."""
+
+        def name(spec: ParameterSpec) -> str:
+            return replace(spec, module=self.modules.get(spec.module, spec.module)).name
+
+        return stacked(shape.table().values(), name)
 
     def zero_tensors(self, shape: Shape) -> dict[str, tuple[int, ...]]:
-        """Zeros that it expects, since `attention_bias` stands for the output's bias too."""
-        if not self.write(shape, None).get("attention_bias"):
+        """Zeros that it expects, where a model has only three of `attention_bias`'s four."""
+        if not (self.has_attention_bias and shape.qkv_bias) or shape.output_bias:
             return {}
         outputs = (spec for spec in shape.matrices() if spec.writes_residual == "attention")
         return {spec.bias().name: (shape.width,) for spec in outputs}
 
+    def _attention_biases(self, config: Config) -> dict[str, bool]:
+        if not config.get("attention_bias") or "qkv_bias" in self.implied:
+            return {}
+        if not self.has_attention_bias:
+            raise config.unsupported("attention_bias", "models of this family without it")
+        # In a model that we wrote, the output's bias is zeros unless we say otherwise.
+        is_real = config.get("treadle") is None or config.section("treadle").get("output_bias")
+        return {"qkv_bias": True, "output_bias": bool(is_real)}
+
+    def _activation(self, config: Config) -> str:
+        names = {theirs: ours for ours, theirs in _ACTIVATIONS.items()} | {"swish": "silu"}
+        stated = config.get(self.activation_key) or self.defaults.get(self.activation_key, "silu")
+        if str(stated) not in names:
+            raise config.unsupported(self.activation_key, " and ".join(_ACTIVATIONS.values()))
+        return names[stated]
+
     def _refuse_other_settings(self, config: Config) -> None:
-        # The first Llama conversions spelled it LLaMAForCausalLM.
-        expected = [self.class_name]
-        if str(config.get("architectures") or expected).lower() != str(expected).lower():
-            raise config.unsupported("architectures", self.class_name)
+        config.expect_class(self.class_name)
         for key, (allowed, supported) in _FIXED.items():
-            if config.get(key) is not None and config[key] not in allowed:
+            if key not in self.keys.values() and config.get(key) not in (None, *allowed):
                 raise config.unsupported(key, supported)
-        # In a model that we wrote, the output bias is there only as zeros.
-        may_have_bias = "qkv_bias" in self.implied or config.get("treadle") is not None
-        if config.get("attention_bias") and not may_have_bias:
-            raise config.unsupported("attention_bias", "models with no attention output bias")

@@ -1,7 +1,5 @@
 """Llama 1 to 3, and all that share their layout."""
 
-from typing import Any
-
 from treadle.architecture.families.family import Family
 from treadle.architecture.families.gguf import Gguf
 from treadle.architecture.parameters import ParameterSpec
@@ -34,12 +32,13 @@ def is_rotary_table(name: str) -> bool:
     return name.endswith(("rotary_emb.inv_freq", "rope.freqs", "freqs_cis"))
 
 
-def _write(shape: Shape, _window: int | None) -> dict[str, Any]:
-    return {"attention_bias": shape.qkv_bias, "mlp_bias": False}
-
-
 def _gguf(_shape: Shape) -> Gguf:
-    return Gguf("llama", pairs_neighbours=True)
+    return Gguf(
+        "llama",
+        options=("qkv_bias", "output_bias", "mlp_bias"),
+        rope_types=("llama3", "linear", "yarn"),
+        pairs_neighbours=True,
+    )
 
 
 LLAMA = Family(
@@ -47,6 +46,7 @@ LLAMA = Family(
     "LlamaForCausalLM",
     defaults={"max_position_embeddings": 2048},
     gguf=_gguf,
-    write=_write,
+    keys={"mlp_bias": "mlp_bias"},
+    has_attention_bias=True,
     needs_whole_heads=True,
 )

@@ -83,9 +83,9 @@ class Split:
     validation: ExampleSource | None
 
 
-def longest_row(context: int, sliding_window: int | None) -> int:
+def longest_row(context: int) -> int:
     """Where fine-tuning cuts the examples of such a model, unless it is told otherwise."""
-    return min(_LONGEST_ROW, max(context, DEFAULT_SEQ_LEN), sliding_window or _LONGEST_ROW)
+    return min(_LONGEST_ROW, max(context, DEFAULT_SEQ_LEN))
 
 
 def longest_example(spec: SourceSpec, data: Data, tokenizer: Tokenizer) -> int:

@@ -15,10 +15,6 @@ from treadle.formats.gguf.blocks import MOST_LEVELS, block_size, stored_bytes
 FLOAT_MODEL_TYPES = (Type.F16, Type.BF16, Type.F32, Type.Q8_0, Type.Q5_0, Type.Q4_0)
 
 
-def gguf_name(shape: Shape, name: str) -> str:
-    return gguf_of(shape).name(shape.table()[name])
-
-
 def reorder(shape: Shape, name: str, tensor: Tensor, *, back: bool = False) -> Tensor:
     """From our pairs of rotated rows to the architecture's, or back."""
     if not (gguf_of(shape).pairs_neighbours and shape.table()[name].is_rotated):

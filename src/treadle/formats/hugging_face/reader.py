@@ -1,6 +1,6 @@
 """Reading Hugging Face's safetensors files, one tensor or slice at a time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,6 +9,8 @@ from safetensors import SafetensorError, safe_open
 
 from treadle.architecture.families.family import Family
 from treadle.architecture.families.llama import is_rotary_table
+from treadle.architecture.families.multimodal import Multimodal
+from treadle.architecture.parameters import stacked_size
 from treadle.architecture.shape import Shape
 from treadle.errors import InputError
 from treadle.files import read_json
@@ -30,11 +32,15 @@ class StoredTensor:
     file: Path
     key: str
     size: tuple[int, ...]
+    first_row: int = 0
+    """Where it begins, if the file stacks it with others."""
 
     def read(self, region: "Region" = ()) -> "Tensor":
+        rows = region[0] if region else slice(0, self.size[0])
+        rows = slice(self.first_row + rows.start, self.first_row + min(rows.stop, self.size[0]))
         # Opened for each read, so that the pages of tensors already read do not stay mapped.
         with safe_open(self.file, framework="pt") as file:
-            tensor: Tensor = file.get_slice(self.key)[region or slice(None)]
+            tensor: Tensor = file.get_slice(self.key)[rows, *region[1:]]
         return tensor.clone()
 
 
@@ -73,8 +79,12 @@ class HuggingFaceFiles:
     shape: Shape
 
     @cached_property
-    def _family(self) -> Family:
+    def _kind(self) -> tuple[Family, Multimodal | None]:
         return family_at(self.place)
+
+    @property
+    def _family(self) -> Family:
+        return self._kind[0]
 
     def fetch(self) -> list[Path]:
         return sorted({tensor.file for tensor in self._tensors().values()})
@@ -84,8 +94,8 @@ class HuggingFaceFiles:
         for name in self._family.zero_tensors(self.shape).keys() & tensors.keys():
             if tensors[name].read().any():
                 raise InputError(
-                    f"{self.place}: {name} is not zero, and treadle does not implement a bias on "
-                    "the attention output."
+                    f"{self.place}: {name} is not zero, as it was when treadle wrote it. If it has "
+                    'been trained since, add "output_bias": true to `treadle` in config.json.'
                 )
         embedding, head = self.shape.vocabulary_tables()[0].name, self.shape.head().name
         two_copies = self.shape.tie_embeddings and head in tensors
@@ -94,16 +104,24 @@ class HuggingFaceFiles:
                 f"{self.place} ties the head to the embedding, yet holds an {head} that differs. "
                 "If that is the trained head, set tie_word_embeddings to false in config.json."
             )
-        return _SafetensorsWeights(tensors)
+        parameters = {}
+        for name, specs in self._family.tensors(self.shape).items():
+            row = 0
+            for spec in specs:
+                parameters[spec.name] = replace(tensors[name], size=spec.size, first_row=row)
+                row += spec.size[0]
+        return _SafetensorsWeights(parameters)
 
     def _tensors(self) -> dict[str, StoredTensor]:
         tensors: dict[str, StoredTensor] = {}
         for path in self._files():
             tensors |= list_tensors(path)
+        if release := self._kind[1]:
+            tensors = {text: t for name, t in tensors.items() if (text := release.text_name(name))}
         embedding, head = self.shape.vocabulary_tables()[0].name, self.shape.head().name
         if self.shape.tie_embeddings and head in tensors:
             tensors.setdefault(embedding, tensors[head])
-        expected = self.shape.tensors()
+        expected = {n: stacked_size(specs) for n, specs in self._family.tensors(self.shape).items()}
         optional = {head: expected[embedding]} | self._family.zero_tensors(self.shape)
         expected |= {name: size for name, size in optional.items() if name in tensors}
         found = {n: t.size for n, t in tensors.items() if not is_rotary_table(n)}

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from treadle.architecture.families import family_of
+from treadle.architecture.parameters import stacked_size
 from treadle.architecture.shape import Shape
 from treadle.errors import InputError
 from treadle.files import write_json
@@ -43,7 +44,6 @@ def write_model(
     levels: int | None = None,
     stop_ids: Sequence[int] = (),
     dtype: FloatType = "fp32",
-    sliding_window: int | None = None,
     sampling: Mapping[str, Any] | None = None,
     settings: Mapping[str, Any] | None = None,
     base_type: str | None = None,
@@ -54,7 +54,6 @@ def write_model(
         shape=shape,
         context=context,
         levels=levels,
-        sliding_window=sliding_window,
         stop_ids=tuple(dict.fromkeys([*stop_ids, *tokenizer.stop_ids])),
         sampling=sampling or {},
         settings=settings or {},
@@ -62,13 +61,17 @@ def write_model(
     )
     is_qwens = has_qwens_rules(tokenizer.backend)
     base = model.settings.get("model_type")
-    family = family_of(shape, sliding_window, base, has_qwens_tokenizer=is_qwens)
-    zeros = family.zero_tensors(shape)
+    family = family_of(shape, base, has_qwens_tokenizer=is_qwens)
+    tensors, zeros = family.tensors(shape), family.zero_tensors(shape)
 
     def read(name: str) -> Tensor:
-        return torch.zeros(zeros[name]) if name in zeros else weights.read(name)
+        if name in zeros:
+            return torch.zeros(zeros[name])
+        parts = [weights.read(spec.name) for spec in tensors[name]]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
 
-    _write_weights(folder, shape.tensors() | zeros, read, DTYPES[dtype], shard_bytes)
+    sizes = {name: stacked_size(specs) for name, specs in tensors.items()}
+    _write_weights(folder, sizes | zeros, read, DTYPES[dtype], shard_bytes)
     changes: dict[str, Any] = {}
     if family.imposes_tokenizer and not is_qwens:
         # Only beside an entry here, which it then ignores, does transformers 5 take our class.

@@ -52,11 +52,9 @@ def describe(place: Place) -> Description:
         "rope_theta": params.get("rope_theta", 10_000.0),
         "rope_scaling": {"factor": factor} if params.get("use_scaled_rope") else None,
     }
-    shape = checked_shape(values, origin)
-    slides = params.get("sliding_window")
-    window = params.count("sliding_window") if slides else None
-    context = window or _context(params, shape)
-    return Description(shape=shape, context=context, sliding_window=window)
+    window = params.count("sliding_window") if params.get("sliding_window") else None
+    shape = checked_shape(values | {"window": window and {"size": window}}, origin)
+    return Description(shape=shape, context=window or _context(params, shape))
 
 
 def find_tokenizer(place: Place) -> Path | None:

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from treadle.kernels.cpu.calls import call
 from treadle.kernels.cpu.native import library
-from treadle.model.attention import Rotation, attend
+from treadle.model.attention import attend
 from treadle.model.masks import Mask, first_keys
+from treadle.model.rope import Rotation
 
 
 class _Tensor(ctypes.Structure):
@@ -35,9 +36,9 @@ def attention_library(dtype: torch.dtype, head_dim: int) -> ctypes.CDLL:
     return library("attention.cpp", dtype, f"HEAD_DIM={head_dim}")
 
 
-def first_keys_mask(documents: Tensor, _dtype: torch.dtype) -> Mask:
-    """Where each query's document begins. The kernel skips all blocks before that."""
-    return first_keys(documents)
+def first_keys_mask(documents: Tensor, _dtype: torch.dtype, window: int | None = None) -> Mask:
+    """Each query's first key. The kernel skips all blocks before that."""
+    return first_keys(documents, window)
 
 
 def blocked_attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask) -> Tensor:
@@ -165,6 +166,7 @@ class JoinedAttention:
 
     def _call(self, name: str, tensors: Sequence[Tensor], log_sums: Tensor) -> None:
         assert self.firsts is None or isinstance(self.firsts, Tensor)
+        assert self.rotation is not None
         _call(name, tensors, self.firsts, log_sums, self.rotation)
 
     def _by_head(self, x: Tensor) -> Tensor:

@@ -16,26 +16,18 @@ from treadle.kernels.cpu import rows
 from treadle.kernels.cpu.block_products import Products, heights
 from treadle.kernels.cpu.blocked_attention import JoinedAttention
 from treadle.kernels.cpu.calls import call
-from treadle.model.attention import Cache, Rotation
+from treadle.model.attention import Cache
 from treadle.model.decoder import Attention, Block, FeedForward
 from treadle.model.layers import Linear, RMSNorm
 from treadle.model.masks import Mask
+from treadle.model.rope import Rotation
 
-_FUSABLE = {
-    "": Block,
-    "input_layernorm": RMSNorm,
-    "self_attn": Attention,
-    **{f"self_attn.{name}_proj": Linear for name in "qkvo"},
-    "post_attention_layernorm": RMSNorm,
-    "mlp": FeedForward,
-    **{f"mlp.{name}_proj": Linear for name in ("gate", "up", "down")},
-}
+_FUSABLE = [Block, Attention, *[Linear] * 4, FeedForward, *[Linear] * 3, RMSNorm, RMSNorm]
 
 
 def is_fusable(block: nn.Module) -> bool:
     """Only exactly these modules are: a subclass may do what the C++ knows nothing of."""
-    types = {name: type(module) for name, module in block.named_modules()}
-    return {name: each for name, each in types.items() if each is not nn.Identity} == _FUSABLE
+    return [type(each) for each in block.modules() if type(each) is not nn.Identity] == _FUSABLE
 
 
 def _has_hooks(module: nn.Module) -> bool:
@@ -71,12 +63,13 @@ def fused_forward(
         weights = (layer.weight for layer in layers)
         return _add_branch(products, mixer, norm.eps, x, norm.weight.float(), bias, *weights)
 
+    first_norm, second_norm = (getattr(block, name) for name in filter(None, block.norms))
     heads = attention.q_proj.weight.shape[-2] // attention.head_dim
     mixer = JoinedAttention(len(x), x.shape[1], heads, attention.head_dim, rotation, mask)
     projections = attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj
-    x = add_branch(x.contiguous(), block.input_layernorm, mixer, *projections)
+    x = add_branch(x.contiguous(), first_norm, mixer, *projections)
     projections_of_mlp = mlp.gate_proj, mlp.up_proj, mlp.down_proj
-    return add_branch(x, block.post_attention_layernorm, _Gate(), *projections_of_mlp)
+    return add_branch(x, second_norm, _Gate(), *projections_of_mlp)
 
 
 def fused_norm(dtype: torch.dtype, eps: float, x: Tensor, gain: Tensor) -> Tensor:

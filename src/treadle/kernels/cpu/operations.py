@@ -13,6 +13,7 @@ from treadle.kernels.cpu.fused_block import fused_forward, fused_norm, is_fusabl
 from treadle.kernels.cpu.linears import Library, library_linear
 from treadle.kernels.cpu.matmul import add_product, own_matmul
 from treadle.kernels.cpu.onednn import onednn_matmul
+from treadle.model.attention import Softmax
 from treadle.model.decoder import Block
 from treadle.model.masks import Mask
 from treadle.model.operations import Operations
@@ -31,15 +32,18 @@ class CpuOperations(Operations):
             return super().linear(x, weight)
         return library_linear(x, weight, self._library)
 
-    def mask(self, documents: Tensor, dtype: torch.dtype) -> Mask:
+    def mask(self, documents: Tensor, dtype: torch.dtype, window: int | None) -> Mask:
         if self._blocked_attention:
-            return first_keys_mask(documents, dtype)
-        return super().mask(documents, dtype)
+            return first_keys_mask(documents, dtype, window)
+        return super().mask(documents, dtype, window)
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Mask) -> Tensor:
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, softmax: Softmax
+    ) -> Tensor:
         if self._blocked_attention:
+            assert softmax.is_plain, "the kernel has neither caps nor sinks"
             return blocked_attend(queries, keys, values, mask)
-        return super().attend(queries, keys, values, mask)
+        return super().attend(queries, keys, values, mask, softmax)
 
     def matmul(self, left: Tensor, right: Tensor) -> Tensor:
         if self._library is None:

@@ -14,10 +14,10 @@ class CudaOperations(Operations):
     def __init__(self, *, flex_attention: bool) -> None:
         self._flex_attention = flex_attention
 
-    def mask(self, documents: Tensor, dtype: torch.dtype) -> Mask:
+    def mask(self, documents: Tensor, dtype: torch.dtype, window: int | None) -> Mask:
         if self._flex_attention:
-            return block_mask(documents, dtype)
-        return super().mask(documents, dtype)
+            return block_mask(documents, dtype, window)
+        return super().mask(documents, dtype, window)
 
     def exponentiate(self, logits: Tensor, cap: float | None) -> tuple[Tensor, Tensor, Tensor]:
         if cap is not None or not torch.compiler.is_compiling():
