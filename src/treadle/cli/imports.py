@@ -54,7 +54,7 @@ def import_file(
     show(asdict(result), "\n".join(filter(None, lines)), as_json=json)
 
 
-def _describe(output: convert.Output) -> str:
+def _describe(output: convert.ImportedFile) -> str:
     if output.kind == "recipe":
         return f"Recipe: {output.path}"
     if output.kind == "campaign":
