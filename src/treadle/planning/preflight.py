@@ -95,7 +95,6 @@ class ResolvedRun:
         document_ends = () if self.recipe.data.eos_id is None else (self.recipe.data.eos_id,)
         return {
             "context": max(self.recipe.data.seq_len, base.context if base else 0),
-            "sliding_window": base.sliding_window if base else None,
             "stop_ids": sorted({*reply_ends, *document_ends, *(base.stop_ids if base else ())}),
             "sampling": dict(base.sampling) if base else {},
             "settings": dict(base.settings) if base else {},
@@ -121,7 +120,6 @@ def preflight(
     check_transforms(recipe)
     _check_extras(recipe)
     if base:
-        base.check_length(recipe.data.seq_len, "data.seq_len")
         _check_carry(recipe, base)
     tokenizer = _load_tokenizer(recipe, saved)
     revision = tokenizer.revision
