@@ -6,9 +6,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from treadle.architecture.families import without_family
 from treadle.architecture.shape import Shape
 from treadle.checkpoint.reader import StoredCheckpoint, is_checkpoint, open_checkpoint
-from treadle.console import warn
+from treadle.console import note, warn
 from treadle.data.corpus import Corpus, open_corpus
 from treadle.errors import CheckpointError, InputError, RecipeError
 from treadle.extras import require
@@ -119,6 +120,8 @@ def preflight(
     shape = recipe.model.shape()
     check_transforms(recipe)
     _check_extras(recipe)
+    if reason := without_family(shape):
+        note(f"{reason} Only treadle will run it.")
     if base:
         _check_carry(recipe, base)
     tokenizer = _load_tokenizer(recipe, saved)
