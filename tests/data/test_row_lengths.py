@@ -8,28 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.corpora import corpus_of, numbered, write_jsonl
+from support.corpora import corpus_of, counting, numbered, write_jsonl
 from treadle.data.order.stream import Stream
 from treadle.data.rows import IGNORED
 from treadle.data.tokens import token_source
 from treadle.data.tokens.token_files import TokenFile
-from treadle.data.tokens.token_source import Text, TokenSource
-
-
-class Counting:
-    """A token file whose ids count up from `first`."""
-
-    def __init__(self, first):
-        self.first = first
-
-    def read(self, start, end):
-        return np.arange(start, end) + self.first
-
-
-def counting(tokens, seq_len, first=0):
-    text = Text([Counting(first)], np.array([[0, 0, tokens]]), "", None)
-    return TokenSource(text, seq_len, masking=False, window=4)
-
 
 LENGTHS = st.sampled_from([2, 3, 4, 7, 8, 16, 50])
 CHANGES = st.tuples(st.integers(1, 40), LENGTHS, st.sampled_from([(1, 1), (1, 0), (0, 1), (5, 1)]))

@@ -47,7 +47,7 @@ def test_the_step_of_8b_fits_and_never_waits(prepared, rank, request):
     request.addfinalizer(worker.release)
     state, stream = first_position(prepared, None)
     packing = Packing(recipe.data.seq_len, choices.micro_batch_size, fixed_size=True)
-    feed = Feed(stream, 0, recipe.train.batch_size, worker.readers, packing)
+    feed = Feed(stream, 0, prepared.timeline.stages, worker.readers, lambda _: packing)
     request.addfinalizer(feed.close)
     so_far = []
 

@@ -10,6 +10,7 @@ import numpy as np
 from support.paths import ROOT
 from treadle.data.corpus import open_corpus
 from treadle.data.rows import IGNORED
+from treadle.data.tokens.token_source import Text, TokenSource
 from treadle.recipe.schema import Recipe
 from treadle.text.tokenizer import load_tokenizer
 
@@ -72,3 +73,18 @@ def prepared_ids(folder, dtype="<u2"):
     return [
         id_ for path in sorted(folder.glob("*.bin")) for id_ in np.fromfile(path, dtype).tolist()
     ]
+
+
+class Counting:
+    """A token file whose ids count up from `first`."""
+
+    def __init__(self, first):
+        self.first = first
+
+    def read(self, start, end):
+        return np.arange(start, end) + self.first
+
+
+def counting(tokens, seq_len, first=0):
+    text = Text([Counting(first)], np.array([[0, 0, tokens]]), "", None)
+    return TokenSource(text, seq_len, masking=False, window=4)

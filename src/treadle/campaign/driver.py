@@ -158,9 +158,11 @@ class _Driver:
             ended = sum(point in self._progress.losses for point in decision.wanted)
             note(f"{ended} of the {len(decision.wanted)} runs asked for so far have ended.")
         self._delete_expendable(decision)
-        pilot = _pilot(self._layout)
-        points = sorted(self._progress.startable(decision), key=lambda point: point != pilot)
+        points = list(self._progress.startable(decision, _pilot(self._layout), self._has_failed))
         return (self._trial(p) for p in points if self._runner.can_start(self._grid.name(p)))
+
+    def _has_failed(self, point: Point) -> bool:
+        return self._runner.has_given_up(self._grid.name(point))
 
     def _take_in(self, point: Point, receipt: Receipt) -> None:
         kept = set(self._folder.run(receipt.name).checkpoint_steps())

@@ -33,7 +33,7 @@ class RunState:
     """The first step that this run took itself. It is later than 1 with `model.carry.step`."""
     tokens: int = 0
     row_offset: int = 0
-    """Step s reads the stream from row `row_offset + (s - 1) * batch_size`."""
+    """The row of the stream that step 1 reads first, or would have: see `Stages.rows`."""
     train_seconds: float = 0.0
     skipped_steps: int = 0
     bad_steps_in_a_row: int = 0

@@ -13,7 +13,7 @@ from treadle.plugins.registry import load_plugins
 from treadle.recipe.starters import starter_recipe
 
 if TYPE_CHECKING:
-    from treadle.planning.plan import Plan
+    from treadle.planning.plan import Plan, StagePlan
 
 _UNKNOWN = "depends on the data"
 
@@ -90,7 +90,22 @@ def _describe(plan: "Plan", devices: int) -> str:
         "disk": f"{plan.disk_gib:.3g} GiB at most, {plan.checkpoint_gib:.3g} for each checkpoint",
         "time": _time(plan, devices),
     }
+    if len(plan.stages) > 1:
+        del lines["tokens per step"]
+        lines |= {
+            (f"stage {number}" if number else "at first"): _stage(stage)
+            for number, stage in enumerate(plan.stages)
+        }
     return "\n".join([*(f"{name:<18} {value}" for name, value in lines.items()), *plan.notes])
+
+
+def _stage(stage: "StagePlan") -> str:
+    span = f"from step {stage.first_step:,}, {stage.tokens:,} tokens: " if stage.tokens else ""
+    weights = ", ".join(f"{name} {weight:g}" for name, weight in (stage.weights or {}).items())
+    return (
+        f"{span}{stage.batch_size} x {stage.seq_len:,}, micro-batch {stage.micro_batch_size}, "
+        f"{stage.memory_per_device_gib:.3g} GiB{weights and '; '}{weights}"
+    )
 
 
 def _time(plan: "Plan", devices: int) -> str:

@@ -12,6 +12,8 @@ from treadle.data.corpus import open_corpus
 from treadle.data.order.stream import Stream
 from treadle.data.rows import IGNORED, Row
 from treadle.errors import CheckpointError, InputError
+from treadle.planning.position import rows_of
+from treadle.recipe.schema import Recipe
 from treadle.run_folder import RunFolder
 from treadle.text.tokenizer import Tokenizer, load_tokenizer
 
@@ -33,7 +35,7 @@ class StepRow:
 def step_rows(run: Path, step: int) -> list[StepRow]:
     """The rows of the `step`-th update, counted from 1, over all devices."""
     checkpoint = _nearest_checkpoint(RunFolder(run), step)
-    manifest, recipe = checkpoint.manifest, checkpoint.recipe
+    manifest = checkpoint.manifest
     if not manifest.state.first_step <= step <= manifest.steps:
         raise InputError(
             f"{run} has no step {step}. Its steps are {manifest.state.first_step} to "
@@ -42,20 +44,29 @@ def step_rows(run: Path, step: int) -> list[StepRow]:
     if step > checkpoint.step:
         note(f"The newest checkpoint is at step {checkpoint.step}. These rows follow from it.")
     tokenizer = load_tokenizer(checkpoint.path / "tokenizer")
-    corpus = open_corpus(recipe, tokenizer)
+    corpus = open_corpus(_with_open_sources(checkpoint), tokenizer)
     known = manifest.fingerprints.values()
     sources = {name: s for name, s in corpus.sources.items() if s.fingerprint in known}
     for name in sorted(corpus.sources.keys() - sources.keys()):
         warn(f"The source '{name}' has changed since, so the text of its rows is not shown.")
-    first = manifest.state.row_offset + (step - 1) * recipe.train.batch_size
-    end = first + recipe.train.batch_size
-    stream = Stream(sources, corpus.weights, recipe.seed, manifest.stream, at_row=end)
+    stream = Stream.as_stored(sources, manifest.stream)
     rows = []
-    for number in range(first, end):
+    for number in rows_of(checkpoint, step):
         name, epoch, index = stream.locate(number)
-        content = _content(sources[name].row(index), tokenizer) if name in sources else ()
+        content = _content(stream.rows([number])[0], tokenizer) if name in sources else ()
         rows.append(StepRow(number, name, epoch, index, *content))
     return rows
+
+
+def _with_open_sources(checkpoint: StoredCheckpoint) -> Recipe:
+    """A source that was removed on resume stays in the recipe, though its files may be gone."""
+    recipe, known = checkpoint.recipe, checkpoint.manifest.fingerprints
+    sources = {
+        name: spec.model_copy(update={"weight": 1.0})
+        for name, spec in recipe.data.sources.items()
+        if f"the source data '{name}'" in known
+    }
+    return recipe.model_copy(update={"data": recipe.data.model_copy(update={"sources": sources})})
 
 
 def _nearest_checkpoint(folder: RunFolder, step: int) -> StoredCheckpoint:
@@ -70,6 +81,7 @@ def _nearest_checkpoint(folder: RunFolder, step: int) -> StoredCheckpoint:
 
 
 def _content(row: Row, tokenizer: Tokenizer) -> tuple[list[int], list[int], str]:
-    last = int(np.flatnonzero(row.targets != IGNORED).max())  # What follows is padding.
-    text = tokenizer.decode([*row.tokens[: last + 1], row.targets[last]])
+    trained = np.flatnonzero(row.targets != IGNORED)  # What follows the last is padding.
+    ids = [*row.tokens[: trained[-1] + 1], row.targets[trained[-1]]] if len(trained) else []
+    text = tokenizer.decode(ids)
     return row.tokens.tolist(), row.targets.tolist(), text

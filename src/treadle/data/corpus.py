@@ -47,7 +47,7 @@ _MOST_HASHED_BYTES = 256 << 20
 class Corpus:
     sources: dict[str, Source]
     weights: dict[str, float]
-    """Each source's share of the rows."""
+    """Each source's share of the rows, before any stage."""
     validation: dict[str, Source]
     """By the name of the source that it was taken from, or of its set, or under "validation"."""
     test: dict[str, Source]
@@ -62,6 +62,12 @@ class Corpus:
     """Closer hashes of large token files than their fingerprints are. A checkpoint keeps them."""
     summary: list[str]
     """Lines that say what was read from each source, and what was not."""
+
+    def shares(
+        self, data: Data, weights: Mapping[str, float] | None, seq_len: int
+    ) -> dict[str, float]:
+        """Each source's share of the rows, under a stage's weights and length."""
+        return _shares(data, self.sources, weights, seq_len)
 
     def for_prompts(self, tokenizer: Tokenizer, *, from_scratch: bool) -> Tokenizer:
         """The tokenizer to store with the model, so that prompts begin as its training text did.
@@ -174,7 +180,7 @@ def _open_corpus(recipe: Recipe, tokenizer: Tokenizer) -> Corpus:
         summary += [f"  {line}" for line in first_lines(remarks.get(key, ()))]
     return Corpus(
         sources,
-        _shares(data, sources),
+        _shares(data, sources, data.weights, data.seq_len),
         validation | named_validation,
         test,
         has_examples="examples" in holds.values(),
@@ -335,14 +341,16 @@ def _held_out_rows(text: Text, data: Data) -> TokenSource:
     return _rows(text, data)
 
 
-def _shares(data: Data, sources: Mapping[str, Source]) -> dict[str, float]:
+def _shares(
+    data: Data, sources: Mapping[str, Source], weights: Mapping[str, float] | None, seq_len: int
+) -> dict[str, float]:
     def rows(name: str) -> float:
-        weight, source = data.sources[name].weight, sources[name]
-        if weight is None:
+        source = sources[name]
+        if weights is None:
             return len(source)
         if data.weights_count == "documents" and isinstance(source, TokenSource):
-            return weight * source.text.mean_document_tokens() / data.seq_len
-        return weight
+            return weights[name] * source.text.mean_document_tokens() / seq_len
+        return weights[name]
 
     amounts = {name: rows(name) for name in sources}
     total = math.fsum(amounts.values())

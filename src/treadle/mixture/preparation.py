@@ -138,6 +138,8 @@ def set_up(search: Search) -> Setup:
     larger = Recipe.from_dict(
         stated_values(base), search.confirm.overrides, origin="confirm.overrides"
     )
+    if any(stage.weights for stage in larger.stages):
+        raise RecipeError("confirm.overrides: a search sets the weights, and no stage may.")
     if search.edition > 1 and (reason := why_seeds_agree(larger)):
         raise RecipeError(f"recipe: {reason}")
     proxy = _scored(base, search, base.data.seq_len, for_verdict=False)
@@ -214,6 +216,8 @@ def _check_recipe(recipe: Recipe) -> None:
         raise RecipeError(
             "recipe: a search needs at least two data.sources. `treadle mix cluster` splits one."
         )
+    if any(stage.weights for stage in recipe.stages):
+        raise RecipeError("recipe: a search sets the weights, so leave them out of stages.")
     if recipe.eval.tasks or recipe.eval.tasks_every:
         raise RecipeError("recipe: leave eval.tasks out, and list the tasks under `targets`.")
     if any(source.weight is not None for source in recipe.data.sources.values()):
@@ -251,5 +255,5 @@ def _text_sources(prepared: ResolvedRun) -> dict[str, TokenSource]:
 
 
 def _run_tokens(prepared: ResolvedRun) -> int:
-    steps = prepared.steps - carried(prepared.recipe)[0]
-    return steps * prepared.recipe.train.batch_size * prepared.recipe.data.seq_len
+    stages = prepared.timeline.stages
+    return stages.tokens(prepared.steps) - stages.tokens(carried(prepared.recipe)[0])

@@ -1,9 +1,11 @@
 """Everything that changes with the step. Nothing here imports torch."""
 
 import math
+from collections.abc import Iterator
 from fractions import Fraction
 from functools import cached_property
 
+from treadle.data.order.stages import Stages
 from treadle.errors import RecipeError
 from treadle.model.steps import StepSettings
 from treadle.recipe.schema import Recipe
@@ -15,12 +17,14 @@ def _part(fraction: float, steps: int) -> Fraction:
 
 
 class Timeline:
-    """The controls of each update of a resolved recipe. The first update is step 1."""
+    """The rows and the controls of each update of a resolved recipe. The first update is step 1."""
 
     def __init__(self, recipe: Recipe, steps: int) -> None:
         if recipe.optimizer.lr is None:
             raise ValueError("the recipe is not resolved")
         self.steps = steps
+        self.stages = Stages(recipe, steps)
+        self.stages.check()
         self._recipe = recipe
         self._peak = recipe.optimizer.lr
         self._schedule = schedule = recipe.schedule
@@ -62,16 +66,38 @@ class Timeline:
 
     def last_step_independent_of_length(self) -> int:
         """The last step up to which a longer run of the same recipe does exactly the same."""
+        return min(step for step, _ in self._limits())
+
+    def why_length_matters(self) -> str | None:
+        """Why no longer run can start from this one, if that holds whatever the lengths are."""
+        return next((reason for _, reason in self._limits() if reason), None)
+
+    def _limits(self) -> Iterator[tuple[int, str | None]]:
+        """The last step before each thing that depends on the length.
+
+        Those that leave too little in common to plan a continuation on have a reason.
+        """
         schedule = self._schedule
-        if schedule.steps is not None:
-            last_t = math.inf
-        elif schedule.warmup_fraction:
-            return 0
-        else:
-            ends = {"wsd": self._decay_start, "cosine": self._warmup, "linear": self._warmup}
-            last_t = ends.get(schedule.name, math.inf)
-        phases = (self._undropped, self._decaying, self._in_float8, self._fully_mixed)
-        return math.floor(min(last_t + 1 - schedule.counts_from, *phases, self._first_averaged))
+
+        def last_step(t: float) -> int:
+            return math.floor(t + 1 - schedule.counts_from)
+
+        if schedule.steps is None:
+            if schedule.name in ("cosine", "linear"):
+                reason = f"A {schedule.name} schedule depends on the run's length"
+                yield last_step(self._warmup), reason
+            if schedule.warmup_fraction:
+                yield 0, "schedule.warmup_fraction makes the warm-up depend on the run's length"
+            if schedule.name == "wsd":
+                yield last_step(self._decay_start), None
+        if self._consensus:
+            reason = "gossip.adaptive_consensus starts at a part of the run's length"
+            yield self._fully_mixed, reason
+        for step in (self._undropped, self._decaying, self._in_float8, self._first_averaged):
+            yield step, None
+        for first_step, stage in self.stages.placed:
+            if stage.from_:
+                yield first_step - 1, None
 
     @cached_property
     def _largest_late_lr(self) -> float:

@@ -17,6 +17,8 @@ class Cadence:
         self.overdue_step = 0
         """The last step at which the ranks agreed that the clock asks for a checkpoint."""
         self._pinned = set(recipe.checkpoint.keep_at)
+        starts = [reading.first_step for reading in prepared.timeline.stages.readings[1:]]
+        self._stage_edges = {*starts, *(start - 1 for start in starts)}
         if recipe.has_late_phase:  # From here the run can be extended.
             self._pinned.add(prepared.timeline.last_step_independent_of_length())
 
@@ -39,7 +41,9 @@ class Cadence:
         return periodic or self._is_pinned(step) or self.scores(step)
 
     def logs(self, step: int) -> bool:
-        return step % self._recipe.logging.every == 0 or self.validates(step) or self.scores(step)
+        # No line's speed is a mean over two stages.
+        due = step % self._recipe.logging.every == 0 or step in self._stage_edges
+        return due or self.validates(step) or self.scores(step)
 
     def expired(self, folder: RunFolder, best_steps: Container[int]) -> list[int]:
         """The checkpoints that may go."""

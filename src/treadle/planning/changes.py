@@ -1,8 +1,11 @@
 """Whether a run may go on from a checkpoint under a recipe that has changed.
 
 It may if the steps taken so far would have been the same, or if only the mixture changes.
+`recording.py` writes such a change into the recipe.
 """
 
+import json
+import math
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -10,7 +13,8 @@ from treadle.checkpoint.reader import StoredCheckpoint
 from treadle.optim.timeline import Timeline
 from treadle.planning.base_model import is_another_base
 from treadle.planning.preflight import ResolvedRun
-from treadle.recipe.schema import is_under, keys_with
+from treadle.planning.recording import Continuation
+from treadle.recipe.schema import Recipe, is_under, keys_with
 from treadle.recipe.training import LENGTH_KEYS
 from treadle.sections.marks import Role
 
@@ -31,11 +35,19 @@ class Changes:
 
 
 def compare(checkpoint: StoredCheckpoint, prepared: ResolvedRun) -> Changes:
-    old, new = checkpoint.recipe.identity(), prepared.recipe.identity()
+    continuation = Continuation(checkpoint, prepared)
+    continued = continuation.recipe()
+    old, new = checkpoint.recipe.identity(), continued.identity()
     keys = [key for key in old | new if old.get(key) != new.get(key)]
     described = {
         key: f"{key} was {_shown(old.get(key))}, now {_shown(new.get(key))}" for key in keys
     }
+    described.pop("stages", None)  # A recorded one is described by its weights.
+    if _stages(checkpoint.recipe) != _stages(continued):
+        described["stages"] = f"stages were {_stages(checkpoint.recipe)}, now {_stages(continued)}"
+    for name, (was, now) in continuation.changed_weights().items():
+        key = f"data.sources.{name}.weight"
+        described[key] = f"{key} was {was}, now {now}"
     mixture = _mixture_keys(checkpoint, prepared)
     # Another version of a plug-in gets this far only if the recipe states it.
     safe = (*_TIMELINE, *mixture, "plugins", *keys_with(Role.SELECTION))
@@ -48,10 +60,12 @@ def compare(checkpoint: StoredCheckpoint, prepared: ResolvedRun) -> Changes:
             checkpoint, prepared.recipe, prepared.base_fingerprint
         ):
             unsafe.append(f"model.from was {checkpoint.recipe.model.from_}, which is another model")
+    unsafe += continuation.ignored_weights()
     unsafe += _misread(checkpoint, prepared)
     same_until, difference = checkpoint.step, ""
     steps = checkpoint.manifest.steps
-    if steps != prepared.steps and described.keys().isdisjoint(_LENGTH):
+    is_pinned = continued.train != prepared.recipe.train
+    if steps != prepared.steps and (is_pinned or described.keys().isdisjoint(_LENGTH)):
         # A length in epochs also follows the sources.
         described["train.epochs"] = f"the length was {steps} steps, now {prepared.steps}"
     if not unsafe and any(is_under(key, _TIMELINE) for key in described):
@@ -90,14 +104,24 @@ def _mixture_keys(checkpoint: StoredCheckpoint, prepared: ResolvedRun) -> list[s
 
 def _compare_timelines(checkpoint: StoredCheckpoint, prepared: ResolvedRun) -> tuple[int, str]:
     old, new = Timeline(checkpoint.recipe, checkpoint.manifest.steps), prepared.timeline
+    begun = [dict(each.stages.stated_until(checkpoint.step)) for each in (old, new)]
+    parted = (step for step in begun[0] | begun[1] if begun[0].get(step) != begun[1].get(step))
+    parting = min(parted, default=math.inf)
     for step in range(checkpoint.manifest.state.first_step, checkpoint.step + 1):
         if step > prepared.steps:
             return step - 1, f"the run would end at step {prepared.steps}"
+        if step >= parting:
+            return step - 1, f"step {step} would have been in another stage"
         if (was := old.at(step)) != (now := new.at(step)):
             name = next(f.name for f in fields(was) if getattr(was, f.name) != getattr(now, f.name))
             values = f"{getattr(now, name):.6g}, not {getattr(was, name):.6g}"
             return step - 1, f"step {step} would have had {name} {values}"
     return checkpoint.step, ""
+
+
+def _stages(recipe: Recipe) -> str:
+    stated = (stage for stage in recipe.stages if not stage.recorded)
+    return json.dumps([s.model_dump(by_alias=True, exclude_defaults=True) for s in stated])
 
 
 def _shown(value: Any) -> str:

@@ -1,8 +1,10 @@
 """An estimate of one device's peak memory in training. Nothing here imports torch."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
+from treadle.data.order.stages import Reading
 from treadle.kernels.limits import expects_arena, expects_fusing
 from treadle.model.chunks import MASK_QUERIES, WHOLE_MASK_QUERIES, chunk_rows
 from treadle.parallel.layout import DeviceLayout
@@ -25,6 +27,15 @@ class MemoryEstimate:
     layout: DeviceLayout
     device_type: str
     precision: str
+    stage: Reading | None = None
+    """Default: the steps before any stage."""
+
+    @property
+    def reading(self) -> Reading:
+        return self.stage or Reading.before_stages(self.recipe)
+
+    def in_each(self, readings: Iterable[Reading]) -> list["MemoryEstimate"]:
+        return [replace(self, stage=reading) for reading in readings]
 
     @property
     def packed_workers(self) -> int:
@@ -37,10 +48,11 @@ class MemoryEstimate:
     def micro_batch_size(self, device_bytes: float) -> int:
         """The recipe's, or the largest useful one that fits; failing that, the smallest."""
         workers = self.packed_workers
-        rows = math.ceil(self.recipe.train.batch_size / self.layout.readers / workers)
+        rows = math.ceil(self.reading.batch_size / self.layout.readers / workers)
         if (stated := self.recipe.train.micro_batch_size) != "auto":
+            stated = stated * self.recipe.data.seq_len // self.reading.seq_len  # As many tokens.
             return workers * min(rows, max(1, stated // workers))
-        useful = _TOKENS_AT_ONCE[self.device_type] // self.recipe.data.seq_len // workers
+        useful = _TOKENS_AT_ONCE[self.device_type] // self.reading.seq_len // workers
         each = max(1, min(rows, useful))
         while each > 1 and not self.fits(each * workers, device_bytes):
             each -= 1
@@ -75,7 +87,7 @@ class MemoryEstimate:
 
     def _for_activations(self, micro_batch_size: int) -> dict[str, int]:
         shape, item = self.recipe.model.shape(), self._item_size
-        tokens = micro_batch_size * self.recipe.data.seq_len
+        tokens = micro_batch_size * self.reading.seq_len
         is_fused = self.device_type == "cpu" and expects_fusing(self.recipe, self.layout)
         blocks = [block.activation_bytes(item, is_fused=is_fused) for block in shape.blocks()]
         every = self.recipe.train.recompute_every
@@ -97,7 +109,8 @@ class MemoryEstimate:
         data = self.recipe.data
         if not (data.document_masking or any(s.kind == "examples" for s in data.sources.values())):
             return {}
-        queries = data.seq_len if data.seq_len <= WHOLE_MASK_QUERIES else MASK_QUERIES
+        length = self.reading.seq_len
+        queries = length if length <= WHOLE_MASK_QUERIES else MASK_QUERIES
         return {"masks": tokens * queries * (self._item_size + 1)}
 
     @property

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from treadle.data.corpus import open_corpus
+from treadle.data.order.stages import Stages, readings_of
 from treadle.errors import InputError
 from treadle.optim.timeline import Timeline
 from treadle.parallel.layout import choose_layout
@@ -21,6 +22,20 @@ ASSUMED_UTILISATION = 0.35
 
 
 @dataclass(frozen=True)
+class StagePlan:
+    first_step: int | None
+    """This and `tokens` are None where the run's length is not known."""
+    tokens: int | None
+    batch_size: int
+    seq_len: int
+    weights: dict[str, float] | None
+    flops_per_token: int
+    micro_batch_size: int
+    memory_per_device_gib: float
+    fits: bool
+
+
+@dataclass(frozen=True)
 class Plan:
     parameters: int
     steps: int | None
@@ -28,9 +43,11 @@ class Plan:
     tokens: int | None
     """For questions and chats, an upper bound."""
     tokens_per_step: int
+    """At the first step."""
     lr_at: dict[str, float]
     layout: str
     micro_batch_size: int
+    """This and the memory are those of the stage that needs most."""
     memory_per_device_gib: float
     memory_gib: dict[str, float]
     fits: bool
@@ -41,6 +58,8 @@ class Plan:
     """None without `tokens` or `device_tflops`."""
     device_tflops: float | None
     notes: list[str]
+    stages: list[StagePlan]
+    """The steps before the first stage, and then each stage."""
 
 
 def plan(
@@ -63,11 +82,12 @@ def plan(
     steps = count_steps(recipe) or _steps_from_data(recipe, notes)
     if steps:
         refuse_unreached(recipe, steps)
-    tokens_per_step = recipe.train.batch_size * recipe.data.seq_len
-    tokens = steps and steps * tokens_per_step
+    stages = Stages(recipe, steps) if steps else None
+    tokens = stages.tokens(stages.steps) if stages else None
 
     memory = device_memory_gib * GIB
-    setting = _setting(recipe, devices, memory)
+    settings = _setting(recipe, devices, memory).in_each(readings_of(recipe, steps))
+    setting = max(settings, key=lambda each: _bytes(each, memory))
     micro_batch_size = setting.micro_batch_size(memory)
     held = setting.memory(micro_batch_size)
     fits = setting.fits(micro_batch_size, memory)
@@ -75,15 +95,15 @@ def plan(
         remedies = ", or ".join(_remedies(setting, devices, memory)) or "use a smaller model"
         notes.append(f"This leaves too little of {device_memory_gib:g} GiB. To fit: {remedies}.")
     hours = None
-    if tokens and device_tflops:
+    if stages and device_tflops:
         flops_per_hour = 3600 * devices * device_tflops * 1e12 * ASSUMED_UTILISATION
-        hours = tokens * shape.flops_per_token(recipe.data.seq_len) / flops_per_hour
+        hours = stages.flops(stages.steps, shape.flops_per_token) / flops_per_hour
     checkpoint = checkpoint_bytes(recipe)
     return Plan(
         parameters=shape.parameters,
         steps=steps,
         tokens=tokens,
-        tokens_per_step=tokens_per_step,
+        tokens_per_step=settings[0].reading.tokens_per_step,
         lr_at=_rates(recipe, steps, lr_at),
         layout=str(setting.layout),
         micro_batch_size=micro_batch_size,
@@ -95,6 +115,30 @@ def plan(
         hours=hours,
         device_tflops=device_tflops,
         notes=notes,
+        stages=[_stage_plan(each, stages, memory) for each in settings],
+    )
+
+
+def _bytes(setting: MemoryEstimate, memory: float) -> int:
+    return sum(setting.memory(setting.micro_batch_size(memory)).values())
+
+
+def _stage_plan(setting: MemoryEstimate, stages: Stages | None, memory: float) -> StagePlan:
+    reading, micro_batch_size = setting.reading, setting.micro_batch_size(memory)
+    first_step = tokens = None
+    if stages:
+        first_step = reading.first_step
+        tokens = stages.total(stages.steps, lambda r: r.tokens_per_step if r == reading else 0)
+    return StagePlan(
+        first_step=first_step,
+        tokens=tokens,
+        batch_size=reading.batch_size,
+        seq_len=reading.seq_len,
+        weights=dict(reading.weights) if reading.weights else None,
+        flops_per_token=setting.recipe.model.shape().flops_per_token(reading.seq_len),
+        micro_batch_size=micro_batch_size,
+        memory_per_device_gib=_bytes(setting, memory) / GIB,
+        fits=setting.fits(micro_batch_size, memory),
     )
 
 
@@ -161,7 +205,8 @@ def _fits(recipe: Recipe, overrides: list[str], devices: int, memory: float) -> 
         setting = _setting(recipe.with_overrides(overrides), devices, memory)
     except InputError:
         return False
-    return setting.fits(setting.micro_batch_size(memory), memory)
+    stages = setting.in_each(readings_of(recipe))
+    return all(each.fits(each.micro_batch_size(memory), memory) for each in stages)
 
 
 def _checkpoints_at_most(recipe: Recipe, steps: int | None) -> int:

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from treadle.architecture.shape import Shape
 from treadle.checkpoint.reader import StoredCheckpoint, is_checkpoint, open_checkpoint
 from treadle.console import note, warn
 from treadle.data.corpus import Corpus, open_corpus
+from treadle.data.tokens.token_source import TokenSource
 from treadle.errors import CheckpointError, InputError, RecipeError
 from treadle.extras import require
 from treadle.files import json_sha256
@@ -88,6 +90,10 @@ class ResolvedRun:
         """Whether its passes may have a document mask."""
         return self.recipe.data.document_masking or self.corpus.has_examples
 
+    def context(self, step: int) -> int:
+        """The longest sequences that the weights of `step` have been trained on."""
+        return max(self.timeline.stages.longest_row(step), self.base.context if self.base else 0)
+
     @property
     def traits(self) -> dict[str, Any]:
         """What the final model says about itself beyond its shape."""
@@ -95,7 +101,7 @@ class ResolvedRun:
         reply_ends = reply_stop_ids(self.tokenizer) if self.corpus.has_examples else ()
         document_ends = () if self.recipe.data.eos_id is None else (self.recipe.data.eos_id,)
         return {
-            "context": max(self.recipe.data.seq_len, base.context if base else 0),
+            "context": self.context(self.steps),
             "stop_ids": sorted({*reply_ends, *document_ends, *(base.stop_ids if base else ())}),
             "sampling": dict(base.sampling) if base else {},
             "settings": dict(base.settings) if base else {},
@@ -156,6 +162,7 @@ def preflight(
     recipe = with_warmup(recipe.with_overrides(pins), steps)
     prepared = ResolvedRun(recipe, shape, steps, tokenizer, corpus, base, base_fingerprint)
     prepared.timeline.at(steps)  # Refuses now what it would refuse late in the run.
+    _check_row_lengths(prepared)
     return prepared
 
 
@@ -253,6 +260,27 @@ def _check_vocabulary(recipe: Recipe, shape: Shape, tokenizer: Tokenizer) -> Non
         )
     if recipe.lora and max(recipe.lora.row_ids, default=0) >= shape.vocab_size:
         raise RecipeError(f"lora.rows must be ids below model.vocab_size, {shape.vocab_size}.")
+
+
+def _check_row_lengths(prepared: ResolvedRun) -> None:
+    """Examples are fitted to `data.seq_len` once, so a stage's length applies only to text."""
+    data, corpus = prepared.recipe.data, prepared.corpus
+    stages = prepared.timeline.stages
+    for before, reading in pairwise([stages.before, *stages.readings]):
+        shares = corpus.shares(data, reading.weights, reading.seq_len)
+        read = [name for name, share in shares.items() if share]
+        examples = [name for name in read if not isinstance(corpus.sources[name], TokenSource)]
+        stage = f"stages: from step {reading.first_step}, seq_len is {reading.seq_len}"
+        if examples and reading.seq_len < data.seq_len:
+            raise RecipeError(
+                f"{stage}, but the examples of '{examples[0]}' may have data.seq_len "
+                f"({data.seq_len}) tokens. Give that source weight 0 there, or a longer seq_len."
+            )
+        if examples == read and reading.seq_len not in (before.seq_len, data.seq_len):
+            raise RecipeError(
+                f"{stage}, which applies to text, and that stage reads only examples. "
+                "Their limit is data.seq_len."
+            )
 
 
 def _check_steps_left(recipe: Recipe, base: StoredModel, steps: int) -> None:

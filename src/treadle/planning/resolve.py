@@ -11,6 +11,7 @@ from treadle.architecture.window import Window
 from treadle.checkpoint.reader import open_checkpoint
 from treadle.console import note
 from treadle.data.corpus import Corpus, prepared_tokenizer
+from treadle.data.order.stages import Stages, nearest_steps, steps_to_reach
 from treadle.errors import InputError, RecipeError
 from treadle.formats.find import StoredModel, find_model
 from treadle.planning.vocabulary import default_vocab_size
@@ -124,15 +125,20 @@ def count_steps(recipe: Recipe, corpus: Corpus | None = None) -> int | None:
     train = recipe.train
     if train.steps is not None:
         return train.steps
+
+    def tokens_in(steps: int) -> int:
+        return Stages(recipe, steps).tokens(steps)
+
     if train.epochs is not None:
         if corpus is None:
             return None
-        rows = sum(len(source) for name, source in corpus.sources.items() if corpus.weights[name])
-        return math.ceil(Fraction(str(train.epochs)) * rows / train.batch_size)
+        mixtures = [recipe.data.weights or corpus.weights, *(s.weights for s in recipe.stages)]
+        read = {name for weights in filter(None, mixtures) for name in weights if weights[name]}
+        rows = sum(len(source) for name, source in corpus.sources.items() if name in read)
+        return steps_to_reach(tokens_in, Fraction(str(train.epochs)) * rows * recipe.data.seq_len)
     per_parameter = Fraction(str(train.tokens_per_parameter or 0))
     tokens = train.tokens or per_parameter * recipe.model.shape().parameters
-    steps = Fraction(tokens) / (train.batch_size * recipe.data.seq_len)
-    return max(1, math.floor(steps + Fraction(1, 2)))
+    return max(1, nearest_steps(tokens_in, Fraction(tokens)))
 
 
 def with_warmup(recipe: Recipe, steps: int) -> Recipe:

@@ -13,6 +13,7 @@ from treadle.run_folder import Result, RunFolder
 
 _ELSEWHERE = "Undo the change, or choose another folder with --out."
 _BRANCH = (
+    "For another batch size or sequence length from here on, add a stage with from_step. "
     "To go on from a checkpoint under other settings, train into a new folder with "
     "model.from=CHECKPOINT and model.carry."
 )

@@ -166,6 +166,12 @@ class Data(Section):
         """That, and the test data."""
         return self.given_validation | ({"data.test": self.test} if self.test else {})
 
+    @property
+    def weights(self) -> dict[str, float] | None:
+        """By source. None if the sources mix by size."""
+        stated = {name: s.weight for name, s in self.sources.items() if s.weight is not None}
+        return stated or None
+
     @model_validator(mode="after")
     def _usable_weights(self) -> Self:
         unweighted = [name for name, source in self.sources.items() if source.weight is None]

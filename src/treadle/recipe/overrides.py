@@ -17,6 +17,7 @@ _ALTERNATIVES = (
     ("warmup_steps", "warmup_fraction"),
     ("validation", "validation_sets", "validation_fraction"),
     ("path", "hub"),
+    ("from", "from_step"),
 )
 # The keys inside these are the user's own names.
 _NAMED = (["data", "sources"], ["data", "validation_sets"], ["data", "withhold"])
@@ -51,15 +52,20 @@ def apply_overrides(values: Mapping[str, Any], overrides: Overrides) -> dict[str
         *parents, last = _steps(key, result)
         section = result
         for parent in parents:
+            if isinstance(section, list):
+                section = _item(section, parent, key)
+                continue
             inner = section.get(parent)
             if inner is None or inner == "none":
                 section[parent] = {}
-            elif not isinstance(inner, dict):
+            elif not isinstance(inner, dict) and not _is_list_of_stages(key, parent, inner):
                 if parents[0] != "data" or not isinstance(inner, str | list):
                     raise RecipeError(f"Cannot set {key}: {parent} is a value, not a section.")
                 section[parent] = {"path": inner}
             section = section[parent]
-        if value is not None and parents not in _NAMED:
+        if isinstance(section, list):
+            raise RecipeError(f"Cannot set {key}. Name a stage's key, as in stages.0.seq_len.")
+        if value is not None and parents not in _NAMED and parents[-1:] != ["weights"]:
             outdated = [other for group in _ALTERNATIVES if last in group for other in group]
             if section.get(last) != value:
                 dependents = _DEPENDENTS.get(last, ())
@@ -72,6 +78,17 @@ def apply_overrides(values: Mapping[str, Any], overrides: Overrides) -> dict[str
     return cast("dict[str, Any]", result)
 
 
+def _is_list_of_stages(key: str, name: str, value: Any) -> bool:
+    return name == "stages" and key.startswith("stages.") and isinstance(value, list)
+
+
+def _item(stages: Any, number: str, key: str) -> Any:
+    found = dict(zip(map(str, range(len(stages))), stages, strict=True)).get(number)
+    if not isinstance(found, dict):
+        raise RecipeError(f"Cannot set {key}: there is no such stage. They count from 0.")
+    return found
+
+
 def _is_set(steps: Sequence[str], overrides: Mapping[str, Any]) -> bool:
     """Whether an override names this key, or one inside it."""
     return any(f"{key}.".startswith(".".join([*steps, ""])) for key in overrides)
@@ -81,6 +98,8 @@ def _steps(key: str, values: Any) -> list[str]:
     """The parts of a dotted key. A name that `values` has, such as `c4.en`, is one part."""
     steps, rest = [], key.split(".", MAX_DEPTH)
     while rest:
+        if isinstance(values, list):
+            values = {str(number): item for number, item in enumerate(values)}
         names = values if isinstance(values, dict) else {}
         length = next((n for n in range(len(rest), 1, -1) if ".".join(rest[:n]) in names), 1)
         steps.append(".".join(rest[:length]))

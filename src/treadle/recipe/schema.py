@@ -16,6 +16,7 @@ from treadle.recipe.model import Model
 from treadle.recipe.objective import Objective
 from treadle.recipe.overrides import Overrides, apply_overrides, flatten
 from treadle.recipe.plugin_uses import check_names
+from treadle.recipe.stages import Stage, check_stages
 from treadle.recipe.training import Optimizer, Schedule, Train
 from treadle.recipe.validation import dotted_keys, validate
 from treadle.recipe.yaml_files import dump_yaml, read_yaml
@@ -70,6 +71,8 @@ class Recipe(Section):
     schedule: Annotated[Schedule, Role.TIMELINE, Role.NOT_COMPILED] = Field(
         default_factory=Schedule
     )
+    stages: Annotated[list[Stage], Role.TIMELINE, Added(2, before=[])] = Field(default_factory=list)
+    """Changes to the source weights, the sequence length and the batch size along the run."""
     checkpoint: Annotated[Checkpoint, Role.HOUSEKEEPING, Role.NOT_COMPILED] = Field(
         default_factory=Checkpoint
     )
@@ -103,6 +106,7 @@ class Recipe(Section):
                 f"gossip.workers ({self.gossip.workers}) must divide "
                 f"train.batch_size ({self.train.batch_size})"
             )
+        check_stages(self.stages, self.data, self.gossip.workers if self.gossip else 1)
         if self.lora and self.model.from_ is None:
             raise ValueError("lora adds to trained weights, so it needs model.from")
         return self
@@ -118,8 +122,11 @@ class Recipe(Section):
 
     @property
     def has_late_phase(self) -> bool:
-        """Whether a run is as a longer one would be, up to a decay or a mean at its end."""
-        return self.schedule.name == "wsd" or bool(self.train.average and self.train.average.last)
+        """Whether a run is as a longer one would be, up to a decay, a stage or a final mean."""
+        schedule, average = self.schedule, self.train.average
+        is_open_ended = schedule.steps is not None or schedule.name not in ("cosine", "linear")
+        has_late_stage = is_open_ended and any(stage.from_ for stage in self.stages)
+        return schedule.name == "wsd" or has_late_stage or bool(average and average.last)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], overrides: Overrides = ()) -> Self:

@@ -49,6 +49,12 @@ def refuse_unused(recipe: Recipe) -> None:
 
 def refuse_unreached(recipe: Recipe, steps: int) -> None:
     """Refuse a feature that would start only after the last of `steps` updates."""
+    for number, stage in enumerate(recipe.stages):
+        if stage.from_step and stage.from_step > steps:
+            raise RecipeError(
+                f"stages.{number} has no effect: it begins at step {stage.from_step}, and "
+                f"training ends at step {steps}."
+            )
     if recipe.quantize and recipe.quantize.start_step > steps and recipe.defaults > 1:
         raise RecipeError(
             f"quantize.start_step has no effect: it is {recipe.quantize.start_step}, and training "

@@ -1,8 +1,8 @@
 """The plots of a run's report. Each is left out when no run has its metric."""
 
 from collections.abc import Sequence
-from itertools import groupby
-from typing import Literal
+from itertools import groupby, pairwise
+from typing import Any, Literal
 
 from treadle.files import read_manifest
 from treadle.recipe.schema import Recipe
@@ -23,6 +23,14 @@ class Curves:
         self._runs = runs
         by_tokens = len(runs) > 1 and all("tokens" in r for run in runs for r in run.records)
         self._x = "tokens" if by_tokens else "step"
+        self.stage_starts = sorted(
+            {
+                record[self._x]
+                for run in runs
+                for before, record in pairwise(run.having("lr"))
+                if record.get("stage") != before.get("stage")
+            }
+        )
 
     def training(self) -> Html:
         return grid(
@@ -74,7 +82,7 @@ class Curves:
             *self._series(self._runs[0], "val_loss", "validation", "joined", 1),
             *self._series(self._runs[0], "unaveraged_val_loss", "not averaged", "joined", 2),
         ]
-        return [line_plot("Loss", series, x_label=self._x, y_label="nats per token")]
+        return [self._plot("Loss", series, y_label="nats per token")]
 
     def _metric(
         self,
@@ -95,7 +103,7 @@ class Curves:
         if from_zero and highest <= 0:
             return Html()
         limits = (0, 1.05 * highest) if from_zero else (None, None)
-        return line_plot(title, series, x_label=self._x, log_y=log, y_limits=limits)
+        return self._plot(title, series, log_y=log, y_limits=limits)
 
     def _by_source(self, title: str, prefix: str, style: Style) -> Html:
         names = sorted({name for run in self._runs for name in run.names_under(prefix)})
@@ -109,7 +117,10 @@ class Curves:
             for color, name in enumerate(names)
             for part in self._series(self._runs[0], prefix + name, name, style, color)
         ]
-        return line_plot(f"{title} by source", series, x_label=self._x)
+        return self._plot(f"{title} by source", series)
+
+    def _plot(self, title: str, series: Sequence[Series], **options: Any) -> Html:
+        return line_plot(title, series, x_label=self._x, marks=self.stage_starts, **options)
 
     def _series(self, run: RunData, key: str, label: str, style: Style, color: int) -> list[Series]:
         """One line, which breaks where the validation's rows changed."""

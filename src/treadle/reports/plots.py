@@ -93,8 +93,9 @@ def line_plot(
     log_x: bool = False,
     log_y: bool = False,
     y_limits: tuple[float | None, float | None] = (None, None),
+    marks: Sequence[float] = (),
 ) -> Html:
-    """Curves or scattered points, or nothing when no series has a point."""
+    """Curves or scattered points, or nothing when no series has a point. `marks` are on x."""
     shown = [
         (one, index if one.color is None else one.color, points)
         for index, one in enumerate(series)
@@ -115,6 +116,8 @@ def line_plot(
                 linewidth=1.3,
                 elinewidth=0.8,
             )
+        for mark in marks:
+            axes.axvline(mark, color="#5b6575", linestyle=":", linewidth=1)
         axes.set(xlabel=x_label, ylabel=y_label)
         axes.set(xscale="log" if log_x else "linear", yscale="log" if log_y else "linear")
         axes.set_ylim(*y_limits)

@@ -20,11 +20,13 @@ def write_run_report(folders: Sequence[Path], out: Path) -> dict[str, dict[str, 
     runs = read_runs(folders)
     curves = Curves(runs)
     alone = len(runs) == 1
+    stages = tag("p", "Dotted lines mark where a stage begins.", style="soft")
+    stages = stages if curves.stage_starts else Html()
     page.write_page(
         out,
         runs[0].name if alone else f"{len(runs)} runs",
         _overview(runs[0]) if alone else _comparison(runs),
-        page.section("Training", curves.training(), _final_validation_hint(runs)),
+        page.section("Training", curves.training(), _final_validation_hint(runs), stages),
         page.section("Validation sets", _validation_sets(runs)),
         page.section("Answers", *_under_names(runs, [_answers(run) for run in runs])),
         page.section("Samples", *_under_names(runs, [_samples(run) for run in runs])),

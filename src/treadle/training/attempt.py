@@ -18,6 +18,7 @@ from treadle.parallel.watchdog import Watchdog
 from treadle.parallel.world import World, join_world
 from treadle.planning.disk_room import check_room
 from treadle.planning.preflight import ResolvedRun
+from treadle.planning.recording import as_continued
 from treadle.planning.resume import Start, check_folder, find_start
 from treadle.recipe.training import Train
 from treadle.run_folder import Result, RunFolder
@@ -70,6 +71,7 @@ def attempt(
             note(f"{folder.path} has already {start.status}.")
             return start
         checkpoint = open_checkpoint(start.checkpoint) if start.checkpoint else None
+        prepared = as_continued(prepared, checkpoint)
         recorded = checkpoint.manifest.choices if checkpoint else None
         choices = world.on_main(partial(choose, prepared, world, recorded))
         state, stream = first_position(prepared, checkpoint)

@@ -5,13 +5,14 @@ import os
 import platform
 import shutil
 import sysconfig
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 
-from treadle.console import note
+from treadle.console import note, warn
+from treadle.data.order.stages import Reading
 from treadle.devices.choice import pick_dtype
 from treadle.errors import RecipeError
 from treadle.host_memory import host_memory_bytes
@@ -39,6 +40,11 @@ class HardwarePlan:
     micro_batch_size: int
     compile: bool
     kernels: Kernels
+    stage_micro_batches: dict[str, int] = field(default_factory=dict)
+    """Those of the stages with other sizes, by `Reading.size`."""
+
+    def micro_batch_in(self, reading: Reading) -> int:
+        return self.stage_micro_batches.get(reading.size, self.micro_batch_size)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -75,7 +81,27 @@ def record(choices: HardwarePlan, prepared: ResolvedRun, world: World) -> dict[s
 
 
 def choose(prepared: ResolvedRun, world: World, recorded: dict[str, Any] | None) -> HardwarePlan:
-    """Reuse what a checkpoint has `recorded`, if the hardware and its keys are the same."""
+    """Reuse what a checkpoint has `recorded`, if the hardware and its keys are the same.
+
+    A CPU's kernels are tried at the sizes before any stage, so no stage changes earlier steps.
+    """
+    plan, memory = _choose_at_start(prepared, world, recorded), _memory_bytes(world)
+    estimate = MemoryEstimate(prepared.recipe, plan.layout, world.device.type, plan.precision)
+    sizes = dict(plan.stage_micro_batches)
+    for stage in estimate.in_each(prepared.timeline.stages.readings):
+        if stage.reading.size != estimate.reading.size:
+            size = sizes.setdefault(stage.reading.size, stage.micro_batch_size(memory))
+            if not stage.fits(size, memory):
+                warn(
+                    f"the stage from step {stage.reading.first_step} may not fit into the device's "
+                    "memory. `treadle plan` says what would help."
+                )
+    return replace(plan, stage_micro_batches=sizes)
+
+
+def _choose_at_start(
+    prepared: ResolvedRun, world: World, recorded: dict[str, Any] | None
+) -> HardwarePlan:
     if recorded is not None:
         earlier = HardwarePlan.from_dict(recorded["chosen"])
         now = record(earlier, prepared, world)
@@ -118,7 +144,8 @@ def _checked(kernels: Kernels, prepared: ResolvedRun) -> Kernels:
 def _takes_flex(prepared: ResolvedRun, device: torch.device) -> bool:
     recipe = prepared.recipe
     is_allowed = recipe.train.kernels == "auto" and recipe.train.compile is not False
-    is_masked = prepared.is_masked or prepared.shape.needs_mask(recipe.data.seq_len)
+    longest = prepared.timeline.stages.longest_row(prepared.steps)
+    is_masked = prepared.is_masked or prepared.shape.needs_mask(longest)
     return is_masked and is_allowed and has_flex_attention(device, prepared.shape.head_dim)
 
 
@@ -155,9 +182,9 @@ def _compiles(prepared: ResolvedRun, world: World, *, can_fuse: bool) -> bool:
     wanted = needed or recipe.train.compile is True
     # Compiled passes have one fixed size, which short examples would mostly fill with padding.
     if recipe.train.compile == "auto" and not can_fuse and not prepared.corpus.has_examples:
-        tokens = prepared.steps * recipe.train.batch_size * recipe.data.seq_len
+        flops = prepared.timeline.stages.flops(prepared.steps, prepared.shape.flops_per_token)
         units = world.size * (torch.get_num_threads() if device.type == "cpu" else 1)
-        operations = tokens * prepared.shape.flops_per_token(recipe.data.seq_len) / units
+        operations = flops / units
         wanted |= operations > _WORTH_COMPILING.get(device.type, float("inf"))
     if wanted and not has_compiler(device):
         if needed:

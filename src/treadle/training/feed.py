@@ -1,6 +1,6 @@
 """From rows to the tensors of a forward pass, read ahead on a thread of their own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from treadle.data.batches import lay_out
+from treadle.data.order.stages import Reading, Stages
 from treadle.data.order.stream import Stream
 from treadle.data.rows import IGNORED, Batch, Ids, Row
 from treadle.model.loss import Targets
@@ -146,11 +147,11 @@ class Feed:
         self,
         stream: Stream,
         row_offset: int,
-        batch_size: int,
+        stages: Stages,
         readers: DataParallelRanks,
-        packing: Packing,
+        packing: Callable[[Reading], Packing],
     ) -> None:
-        self._stream, self._row_offset, self._batch_size = stream, row_offset, batch_size
+        self._stream, self._row_offset, self._stages = stream, row_offset, stages
         self._readers, self._packing = readers, packing
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="feed")
         self._ahead: dict[int, Future[StepRows]] = {}
@@ -165,7 +166,6 @@ class Feed:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     def _read(self, step: int) -> StepRows:
-        first = self._row_offset + (step - 1) * self._batch_size
-        numbers = range(first, first + self._batch_size)
+        numbers = self._stages.rows(step, self._row_offset)
         rows = [self._stream.rows(numbers[i :: self._readers.count]) for i in self._readers.mine]
-        return StepRows.of(step, rows, self._packing)
+        return StepRows.of(step, rows, self._packing(self._stages.at(step)))

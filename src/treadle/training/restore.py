@@ -12,6 +12,7 @@ from treadle.model.init import RandomWeights
 from treadle.model.weights import AVERAGE, WEIGHTS, Weights
 from treadle.parallel.slices import LATENT
 from treadle.parallel.world import World
+from treadle.planning.position import open_stream
 from treadle.planning.preflight import ResolvedRun
 from treadle.planning.vocabulary import new_ids, warn_about_unwritten
 from treadle.training.worker import Worker
@@ -80,7 +81,7 @@ def first_position(
     prepared: ResolvedRun, checkpoint: StoredCheckpoint | None
 ) -> tuple[RunState, Stream]:
     """From the run's own checkpoint, or as `model.carry` says."""
-    recipe, corpus, carry = prepared.recipe, prepared.corpus, prepared.recipe.model.carry
+    recipe, carry = prepared.recipe, prepared.recipe.model.carry
     state, reader = RunState(), checkpoint
     if checkpoint:
         state = deepcopy(checkpoint.manifest.state)
@@ -92,9 +93,5 @@ def first_position(
             note(f"model.carry.data: the rows go on in the order of seed {seed}.")
         if carry.step:
             state = RunState(earlier.step, earlier.step + 1, earlier.manifest.state.tokens)
-    row, history = 0, None
-    if reader:
-        row = reader.manifest.state.row_offset + reader.step * reader.recipe.train.batch_size
-        history = reader.manifest.stream
-    state.row_offset = row - state.step * recipe.train.batch_size
-    return state, Stream(corpus.sources, corpus.weights, recipe.seed, history, row)
+    stream, state.row_offset = open_stream(prepared, state.step, reader)
+    return state, stream

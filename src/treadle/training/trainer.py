@@ -9,6 +9,7 @@ from typing import Any
 from treadle.checkpoint.manifest import Manifest, Ranked, RunState
 from treadle.checkpoint.reader import StoredCheckpoint, open_checkpoint
 from treadle.console import note, short_count, warn
+from treadle.data.order.stages import Reading
 from treadle.data.order.stream import Stream
 from treadle.errors import TreadleError
 from treadle.formats.hugging_face.writer import write_model
@@ -34,6 +35,7 @@ from treadle.training.hooks.validation import Validator
 from treadle.training.loop import run_steps
 from treadle.training.restore import load_tensors, set_first_tensors
 from treadle.training.results import Results
+from treadle.training.stage_notes import announce_stages
 from treadle.training.stopping import Stopper
 
 
@@ -52,15 +54,18 @@ class Trainer:
         self._choices, self._state, self._stream, self._results = choices, state, stream, results
         recipe = prepared.recipe
         self._worker = build_worker(recipe, choices, world)
-        self._packing = Packing(
-            recipe.data.seq_len,
-            sequences=choices.micro_batch_size // len(self._worker.optimizers),
-            length_multiple=choices.layout.tensor,
-            fixed_size=choices.compile and prepared.is_masked,
-        )
         self._cadence = Cadence(prepared)
-        self._validator = Validator(
-            self._worker, prepared, choices, self._packing, self._cadence, state
+        # Validation keeps its rows through all stages, so that its curve is one curve.
+        packing = self._packing(Reading.before_stages(recipe))
+        self._validator = Validator(self._worker, prepared, choices, packing, self._cadence, state)
+
+    def _packing(self, reading: Reading) -> Packing:
+        choices = self._choices
+        return Packing(
+            reading.seq_len,
+            sequences=choices.micro_batch_in(reading) // len(self._worker.optimizers),
+            length_multiple=choices.layout.tensor,
+            fixed_size=choices.compile and self._prepared.is_masked,
         )
 
     def restore(self, checkpoint: StoredCheckpoint | None) -> None:
@@ -73,6 +78,7 @@ class Trainer:
         for action in self._worker.actions:
             action.on_loaded(self._state.step)
         self._announce()
+        announce_stages(self._prepared, self._choices, self._stream, self._state.row_offset)
         if checkpoint is None and self._prepared.base and self._prepared.corpus.validation:
             self._state.initial_val_loss = self._validator.sample().loss
             note(f"Validation loss before training: {self._state.initial_val_loss:.4f}")
@@ -123,7 +129,7 @@ class Trainer:
             feed = Feed(
                 self._stream,
                 state.row_offset,
-                recipe.train.batch_size,
+                prepared.timeline.stages,
                 worker.readers,
                 self._packing,
             )

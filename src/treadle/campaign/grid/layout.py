@@ -10,9 +10,11 @@ from typing import Any
 
 from treadle.campaign.grid.definition import BranchEvery, Campaign, Retention, plain_number
 from treadle.campaign.grid.fairness import choose_metric, unfairness, with_same_held_out_text
+from treadle.campaign.grid.forks import with_forks
 from treadle.campaign.grid.space import Cell, Point, Space, combinations, describe_settings
 from treadle.campaign.trials.trial import carried, stored_gib, without_reports
 from treadle.console import warn
+from treadle.data.order.stages import Stages, nearest_steps
 from treadle.errors import RecipeError
 from treadle.files import json_sha256
 from treadle.optim.timeline import Timeline
@@ -31,7 +33,6 @@ _INCIDENTAL = keys_with(Role.HARDWARE, Role.HOUSEKEEPING)
 _PLACE = re.compile(
     "|".join(rf"{re.escape(key).replace('NAME', '.+')}(\..+)?" for key in keys_with(Role.PLACE))
 )
-_DECAY_FROM_THE_START = ("cosine", "linear")
 
 Length = tuple[str, float]
 """A unit and a value."""
@@ -48,12 +49,13 @@ class CampaignPlan:
 
     def recipe(self, point: Point) -> Recipe:
         recipe = self.recipes[point.setting]
-        branch = self.space.cell(point).branch_step
+        cell = self.space.cell(point)
+        branches = {cell.branch_step, *cell.forks.values()} - {0}
         return recipe.with_overrides(
             {
                 "seed": point.seed,
                 f"train.{self.space.unit}": self.space.horizons[point.horizon],
-                "checkpoint.keep_at": sorted({*recipe.checkpoint.keep_at, branch} - {0}),
+                "checkpoint.keep_at": sorted({*recipe.checkpoint.keep_at, *branches} - {0}),
             }
         )
 
@@ -69,13 +71,15 @@ class CampaignPlan:
         notes = []
         if len(self.space.horizons) > 1:
             for recipe, cells in zip(self.recipes, self.space.cells, strict=True):
-                if obstacle := _obstacle(recipe):
+                if obstacle := _obstacle(recipe, cells[0].steps):
                     notes.append(
                         f"{obstacle}, so a continued run would not equal a fresh one. "
                         "Each horizon trains from scratch."
                     )
                 elif not all(cell.branch_step for cell in cells[:-1]):
                     notes.append("A horizon ends before the first branch point; none continues it.")
+                if len(cells[0].stages) < len(cells[-1].stages):
+                    notes.append("A horizon ends before the last stage begins.")
                 if recipe.quantize and recipe.quantize.start_step > cells[0].steps:
                     notes.append("A horizon ends before quantize.start_step, in float weights.")
         if reason := unfairness(self.space.metric, self.recipes, len(self.space.seeds)):
@@ -106,6 +110,12 @@ def lay_out(campaign: Campaign, file: Path, warmup_length: Length | None = None)
         _cells(recipe, _identity(recipe, setting, base), lengths, campaign.branch_every)
         for recipe, setting in zip(recipes, settings, strict=True)
     ]
+    if any(recipe.stages for recipe in recipes):
+        before_stages = [
+            _identity(recipe.with_overrides({"stages": []}), setting, base)
+            for recipe, setting in zip(recipes, settings, strict=True)
+        ]
+        cells = with_forks(recipes, before_stages, cells)
     seeds, metric = campaign.seeds or [base.seed], choose_metric(campaign, recipes)
     if campaign.edition > 1 and (reason := unfairness(metric, recipes, len(seeds))):
         raise RecipeError(f"{file}: {reason}")
@@ -136,17 +146,14 @@ def _steps(recipe: Recipe, length: Length) -> int:
 
 
 def _pin_warmup(recipe: Recipe, length: Length) -> Recipe:
-    return recipe if _obstacle(recipe) else with_warmup(recipe, _steps(recipe, length))
+    steps = _steps(recipe, length)
+    return recipe if _obstacle(recipe, steps) else with_warmup(recipe, steps)
 
 
-def _obstacle(recipe: Recipe) -> str | None:
-    """Why the early steps of a run depend on its length."""
-    if recipe.schedule.name in _DECAY_FROM_THE_START and recipe.schedule.steps is None:
-        return f"A {recipe.schedule.name} schedule depends on the run's length"
-    if recipe.schedule.warmup_fraction and recipe.schedule.steps is None:
-        return "schedule.warmup_fraction makes the warm-up depend on the run's length"
-    if recipe.gossip and recipe.gossip.adaptive_consensus:
-        return "gossip.adaptive_consensus starts at a part of the run's length"
+def _obstacle(recipe: Recipe, steps: int) -> str | None:
+    """Why a longer run cannot continue this one."""
+    if reason := Timeline(recipe, steps).why_length_matters():
+        return reason
     if recipe.train.final_model == "best":
         return "train.final_model: best chooses among all of a run's steps"
     return None
@@ -185,34 +192,35 @@ def _cells(
                 f"model.carry.step: {recipe.model.from_} is at step {carried_steps}, so a horizon "
                 f"of {steps} steps has nothing left. Give a greater length."
             )
-        shared = 0
-        if not _obstacle(recipe):
-            shared = Timeline(recipe, steps).last_step_independent_of_length()
-        branch = _last_branch(recipe, shared, every) if every else shared
+        timeline = Timeline(recipe, steps)
+        shared = 0 if _obstacle(recipe, steps) else timeline.last_step_independent_of_length()
+        branch = _last_branch(recipe, timeline.stages, shared, every) if every else shared
+        first, *later = timeline.stages.readings
         cells.append(
             Cell(
                 identity=json_sha256([identity, steps]),
                 steps=steps,
-                tokens_per_step=recipe.train.batch_size * recipe.data.seq_len,
+                tokens_per_step=first.tokens_per_step,
                 shared_steps=shared,
                 branch_step=branch if branch > carried_steps else 0,
                 checkpoint_gib=checkpoint_gib,
                 model_gib=model_gib,
                 carried_steps=carried_steps,
+                stages=[[reading.first_step, reading.tokens_per_step] for reading in later],
             )
         )
     refuse_unreached(recipe, cells[-1].steps)
     return cells
 
 
-def _last_branch(recipe: Recipe, limit: int, every: BranchEvery) -> int:
+def _last_branch(recipe: Recipe, stages: Stages, limit: int, every: BranchEvery) -> int:
     """The last multiple of `every`, rounded to the nearest step, that is at most `limit`."""
+    if every.steps:
+        return limit - limit % every.steps
     per_parameter = Fraction(str(every.tokens_per_parameter or 0))
-    tokens = Fraction(every.tokens or per_parameter * recipe.model.shape().parameters)
-    period = Fraction(every.steps or tokens / (recipe.train.batch_size * recipe.data.seq_len))
-    half = Fraction(1, 2)
-    multiple = math.ceil((limit + half) / period) - 1
-    return math.floor(multiple * period + half)
+    period = Fraction(every.tokens or per_parameter * recipe.model.shape().parameters)
+    halfway = Fraction(stages.tokens(limit) + stages.tokens(limit + 1), 2)
+    return nearest_steps(stages.tokens, (math.ceil(halfway / period) - 1) * period)
 
 
 def _check_distinct(space: Space, file: Path) -> None:

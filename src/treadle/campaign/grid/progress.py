@@ -1,7 +1,8 @@
 """How far a campaign has come, and where each further run starts."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 
 from treadle.campaign.grid.policies import Decision
 from treadle.campaign.grid.space import Point, Space
@@ -32,19 +33,49 @@ class Progress:
         return max((step for step in kept if step <= cell.shared_steps), default=0)
 
     def parent(self, point: Point) -> tuple[Point, int] | None:
-        """The longest shorter run of the same setting and seed that can be continued, and where."""
-        for shorter in _shorter(point):
-            if step := self.branch_step(shorter):
-                return shorter, step
-        return None
+        """The run of the same seed that has taken the most of this one's steps, and how many."""
+        found = [*islice(self._shorter_parents(point), 1), *self._other_parents(point)]
+        return max(found, key=lambda parent: parent[1], default=None)
 
-    def startable(self, decision: Decision) -> Iterator[Point]:
+    def startable(
+        self,
+        decision: Decision,
+        first: Point | None = None,
+        has_failed: Callable[[Point], bool] = lambda _: False,
+    ) -> Iterator[Point]:
         """The wanted runs that have not ended and wait for no run that they will continue."""
-        open_runs = dict.fromkeys(point for point in decision.wanted if point not in self.losses)
+        wanted = sorted(decision.wanted, key=lambda point: point != first)
+        open_runs = dict.fromkeys(point for point in wanted if point not in self.losses)
+        coming: set[tuple[str, int]] = set()  # The forks that an earlier open run will save.
         for point in open_runs:
             parents = (shorter for shorter in _shorter(point) if shorter in open_runs)
-            if not any(self.space.cell(parent).branch_step for parent in parents):
+            waits = any(self.space.cell(parent).branch_step for parent in parents)
+            if forks := self.space.cell(point).forks:
+                _, start = self.parent(point) or (None, 0)
+                ahead = {(fork, point.seed) for fork, step in forks.items() if step > start}
+                waits = waits or not coming.isdisjoint(ahead)
+                if not any(map(has_failed, (point, *_shorter(point)))):
+                    coming |= ahead
+            if not waits:
                 yield point
+
+    def _shorter_parents(self, point: Point) -> Iterator[tuple[Point, int]]:
+        for shorter in _shorter(point):
+            if step := self.branch_step(shorter):
+                yield shorter, step
+
+    def _other_parents(self, point: Point) -> Iterator[tuple[Point, int]]:
+        """Runs of settings that differ only in later stages."""
+        cells = self.space.cells[point.setting]
+        cell = cells[min(point.horizon, len(cells) - 1)]  # A horizon beyond the last may be asked.
+        for fork, step in cell.forks.items():
+            if point.horizon == len(cells) and step > cell.shared_steps:
+                continue
+            for setting, horizon in self.space.sharing[fork]:
+                other = Point(setting, point.seed, horizon)
+                if horizon <= point.horizon and step in self.checkpoints.get(other, ()):
+                    yield other, step
+                    break
 
 
 def _shorter(point: Point) -> Iterator[Point]:

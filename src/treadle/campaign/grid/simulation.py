@@ -20,4 +20,5 @@ def pretend(progress: Progress, point: Point, loss: float) -> None:
     cell = progress.space.cell(point)
     _, start = progress.parent(point) or (None, 0)
     tokens = progress.space.tokens(point, start)
-    progress.add(point, loss, tokens, {cell.branch_step, cell.steps} - {0})
+    forks = (step for step in cell.forks.values() if step > start)
+    progress.add(point, loss, tokens, {cell.branch_step, cell.steps, *forks} - {0})

@@ -30,6 +30,7 @@ class Cell:
     identity: str
     steps: int
     tokens_per_step: int
+    """At the first step."""
     shared_steps: int
     """How many updates a longer run repeats exactly; 0 if it has to start from scratch."""
     branch_step: int
@@ -38,6 +39,17 @@ class Cell:
     model_gib: float
     carried_steps: int = 0
     """Those of `steps` that `model.carry.step` takes over from outside the campaign."""
+    stages: list[list[int]] = field(default_factory=list)
+    """The first step of each stage, and its tokens per step."""
+    forks: dict[str, int] = field(default_factory=dict)
+    """Steps up to which another setting does the same, each by a hash of what it does so far."""
+
+    def tokens_after(self, step: int) -> int:
+        starts = [[1, self.tokens_per_step], *self.stages, [self.steps + 1, 0]]
+        return sum(
+            max(end - max(first, step + 1), 0) * tokens
+            for (first, tokens), (end, _) in itertools.pairwise(starts)
+        )
 
 
 @dataclass(frozen=True)
@@ -57,6 +69,16 @@ class Space:
     def cell(self, point: Point) -> Cell:
         return self.cells[point.setting][point.horizon]
 
+    @cached_property
+    def sharing(self) -> dict[str, list[tuple[int, int]]]:
+        """For each fork, the settings and horizons that have it."""
+        found: dict[str, list[tuple[int, int]]] = {}
+        for setting, row in enumerate(self.cells):
+            for horizon, cell in enumerate(row):
+                for fork in cell.forks:
+                    found.setdefault(fork, []).append((setting, horizon))
+        return found
+
     def points(self) -> Iterator[Point]:
         for horizon in range(len(self.horizons)):
             for setting in range(len(self.settings)):
@@ -67,7 +89,7 @@ class Space:
 
     def tokens(self, point: Point, start_step: int = 0) -> int:
         cell = self.cell(point)
-        return (cell.steps - max(start_step, cell.carried_steps)) * cell.tokens_per_step
+        return cell.tokens_after(max(start_step, cell.carried_steps))
 
     def full_tokens(self) -> int:
         """The cost of the whole grid from scratch."""

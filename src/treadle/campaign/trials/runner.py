@@ -142,6 +142,9 @@ class Runner:
         history = self._histories.get(name, History())
         return not (name in self.receipts or history.is_open or history.given_up)
 
+    def has_given_up(self, name: str) -> bool:
+        return name not in self.receipts and bool(self._histories.get(name, History()).given_up)
+
     def result(self, name: str) -> TrialResult:
         run, history = self.folder.run(name), self._histories.get(name, History())
         if receipt := self.receipts.get(name):

@@ -57,6 +57,12 @@ class Stream:
                 self._add_phase(stored["start"], stored["weights"], stored.get("seq_len"))
         self.change(at_row if self._phases else 0, weights, seq_len)
 
+    @classmethod
+    def as_stored(cls, sources: Mapping[str, Source], state: Mapping[str, Any]) -> "Stream":
+        """With all the changes that `state` holds, and no other."""
+        last, never = state["phases"][-1], 2**62
+        return cls(sources, last["weights"], 0, state, never, seq_len=last.get("seq_len"))
+
     def change(self, at_row: int, weights: Mapping[str, float], seq_len: int | None = None) -> None:
         """Give the rows from `at_row` on other weights, or another length than the sources' own.
 

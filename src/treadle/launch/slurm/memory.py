@@ -2,6 +2,7 @@
 
 import math
 
+from treadle.data.order.stages import readings_of
 from treadle.launch.slurm.options import SlurmOptions
 from treadle.parallel.layout import choose_layout
 from treadle.planning.memory import GIB, MemoryEstimate, checkpoint_bytes, stored_values
@@ -26,7 +27,8 @@ def training_gib(recipe: Recipe, options: SlurmOptions) -> int:
     else:
         process = _CPU_PROCESS
         setting = MemoryEstimate(recipe, layout, "cpu", "fp32")
-        held = ranks * sum(setting.memory(setting.micro_batch_size(math.inf)).values())
+        stages = setting.in_each(readings_of(recipe))
+        held = ranks * max(sum(s.memory(s.micro_batch_size(math.inf)).values()) for s in stages)
     # Samples and inline benchmarks read the whole model on one rank.
     return math.ceil((ranks * process + _MARGIN * max(held, _model_bytes(recipe))) / GIB)
 

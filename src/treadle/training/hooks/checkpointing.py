@@ -83,6 +83,7 @@ class Checkpointer(Hook):
             copies = [replace(p, values=p.values.to("cpu", copy=in_background)) for p in pieces]
         self._keep_states()
         manifest = deepcopy(self._manifest)
+        manifest.traits["context"] = self._prepared.context(self._state.step)
         self._saving = self._thread.submit(self._write, copies, manifest)
         if not in_background:
             self.wait()

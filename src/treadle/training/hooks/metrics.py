@@ -28,7 +28,7 @@ class MetricsLog(Hook):
         sinks: Sequence[Sink],
     ) -> None:
         self._run, self._state, self._stream, self._sinks = run, state, stream, sinks
-        self._cadence, self._sources = cadence, prepared.corpus.sources
+        self._cadence, self._stages = cadence, prepared.timeline.stages
         self._actions = worker.actions
         self._peak_flops = peak_flops(run)
         self._logged = (state.tokens, state.train_seconds, state.skipped_steps)
@@ -69,7 +69,7 @@ class MetricsLog(Hook):
         rate = (state.tokens - tokens) / (state.train_seconds - seconds)
         record: dict[str, Any] = {"tokens_per_second": rate}
         if self._peak_flops:
-            flops = rate * run.shape.flops_per_token(run.recipe.data.seq_len)
+            flops = rate * run.shape.flops_per_token(self._stages.at(state.step).seq_len)
             record["mfu"] = flops / (self._peak_flops * run.world_size)
         if state.skipped_steps:
             record["skipped_steps"] = state.skipped_steps
@@ -78,7 +78,10 @@ class MetricsLog(Hook):
         return record
 
     def _mixture(self, step: int) -> dict[str, float]:
-        rows = self._state.row_offset + step * self._run.recipe.train.batch_size
-        delivered = self._stream.delivered(rows)
-        shares = {f"share/{name}": delivered[name] / rows for name in self._sources}
-        return shares | {f"epochs/{n}": delivered[n] / len(s) for n, s in self._sources.items()}
+        rows = self._stages.rows(step, self._state.row_offset).stop
+        shares = self._stream.shares(rows, self._run.recipe.data.seq_len)
+        record = {f"share/{name}": share for name, share in shares.items()}
+        record |= {f"epochs/{name}": count for name, count in self._stream.epochs(rows).items()}
+        if stage := self._stages.number(step):
+            record["stage"] = stage
+        return record

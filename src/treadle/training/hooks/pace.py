@@ -5,6 +5,7 @@ import statistics
 import sys
 from collections import Counter, deque
 
+from treadle.data.order.stages import Stages
 from treadle.run_folder import Result
 from treadle.training.hooks.base import Hook, RunInfo, StepReport
 
@@ -21,16 +22,20 @@ class SlownessHook(Hook):
         self._run = run
         self._recent: deque[float] = deque(maxlen=50)
         self._counts: Counter[str] = Counter()
+        self._stages, self._since = Stages(run.recipe, run.steps), run.start_step
 
     def on_step(self, report: StepReport) -> None:
         logging = self._run.recipe.logging
+        if self._stages.at(report.step).size != self._stages.at(report.step - 1).size:
+            self._recent.clear()  # Another size takes another time.
+            self._since = report.step - 1
         limit = logging.slow_step or self._usual_limit()
         if report.data_seconds > logging.slow_data:
             waited = f"waited {report.data_seconds:.3g} s for its rows"
             self._warn("slow data", report, f"{waited}, over {logging.slow_data:.3g} s")
         if limit is not None and report.seconds > limit:
             self._warn("slow step", report, f"took {report.seconds:.3g} s, over {limit:.3g} s")
-        if report.step > self._run.start_step + SETTLING_STEPS:
+        if report.step > self._since + SETTLING_STEPS:
             self._recent.append(report.seconds)
 
     def _usual_limit(self) -> float | None:

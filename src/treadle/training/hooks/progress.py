@@ -10,6 +10,7 @@ from rich import progress
 from rich.console import Console
 
 from treadle.console import note, short_count
+from treadle.data.order.stages import Stages
 from treadle.reports.scores import SCORE_PREFIX, is_score
 from treadle.reports.tables import duration
 from treadle.training.hooks.base import RunInfo
@@ -23,6 +24,7 @@ class ProgressSink:
     def __init__(self, run: RunInfo, clock: Callable[[], float] = time.monotonic) -> None:
         self._run = run
         self._clock = clock
+        self._stages = Stages(run.recipe, run.steps)
         self._first: tuple[int, float] | None = None
         self._line_time = -math.inf
         self._sources_step, self._sources_time = run.start_step, clock()
@@ -66,7 +68,11 @@ class ProgressSink:
         self._first = self._first or (step, now)
         first_step, first_time = self._first
         if step > first_step:
-            return (self._run.steps - step) * (now - first_time) / (step - first_step)
+            before, done, in_all = (
+                self._stages.flops(until, self._run.shape.flops_per_token)
+                for until in (first_step, step, self._run.steps)
+            )
+            return (in_all - done) * (now - first_time) / (done - before)
         return None
 
     def _sources(self, record: dict[str, Any], now: float) -> str:
