@@ -25,6 +25,7 @@ SECONDS = 570
 def stages():
     """A name, its share of the time, and Python's arguments. Unused time goes to later stages."""
     tests = ["-m", "pytest", "-m", "gpu", "--verbose", "--tb=short"]
+    tests += ["tests/model/test_triton_loss.py"]
     tests += ["tests/product/test_gpu_jobs.py", "tests/training/test_gpu.py"]
     if importlib.util.find_spec("xdist"):
         tests += ["--numprocesses", str(min(12, psutil.cpu_count()))]

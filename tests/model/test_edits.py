@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import treadle
 from support.runs import metrics
 from support.tiny import tiny_recipe
-from treadle.kernels.comparison import as_far_as_they_agree
+from treadle.kernels.comparison import as_far_as_they_agree, flex_attention_agrees
 from treadle.kernels.selection import Kernels
 from treadle.model import decoder, operations
 from treadle.model.layers import Linear
@@ -101,3 +101,19 @@ def test_a_run_trains_the_edited_model(tmp_path, monkeypatch):
     before, auto, plain = (metrics(tmp_path / name, "loss") for name in ("before", "auto", "plain"))
     assert auto == pytest.approx(plain, abs=1e-5)
     assert auto != pytest.approx(before, abs=1e-4)
+
+
+@pytest.mark.parametrize("fault", [None, "ignores the mask", "does not compile"])
+def test_the_check_of_a_gpus_attention_tells_rounding_from_a_fault(monkeypatch, capsys, fault):
+    """The CPU's kernel stands in for FlexAttention, which has no backward pass here."""
+
+    def install(_, model, device_type, real=Kernels.install):
+        if fault == "does not compile":
+            raise RuntimeError("out of resource: shared memory")
+        real(Kernels(blocked_attention=True), model)
+        if fault == "ignores the mask":
+            model.ops.mask = lambda *_: None
+
+    monkeypatch.setattr(Kernels, "install", install)
+    assert flex_attention_agrees(SHAPE, torch.bfloat16, torch.device("cpu")) == (fault is None)
+    assert ("without FlexAttention" in capsys.readouterr().err) == (fault is not None)

@@ -40,11 +40,13 @@ def _on_cuda() -> Iterator[FastPath]:
     device = torch.device("cuda")
     precisions = _precisions(device)
     yield from (FastPath("plain", "cuda", precision) for precision in precisions)
-    compiled = FastPath("compiled", "cuda", precisions[-1], compile=True, masked=(False,))
+    kernels = Kernels(triton_loss=True)
+    yield FastPath("Triton loss", "cuda", precisions[-1], kernels)
+    compiled = FastPath("compiled", "cuda", precisions[-1], kernels, compile=True, masked=(False,))
     yield compiled
-    kernels = Kernels(flex_attention=has_flex_attention(device, HEAD_DIM))
-    if kernels.flex_attention:
-        yield FastPath("FlexAttention", "cuda", precisions[-1], kernels)
+    if has_flex_attention(device, HEAD_DIM):
+        yield FastPath("FlexAttention", "cuda", precisions[-1], Kernels(flex_attention=True))
+        kernels = replace(kernels, flex_attention=True)
     masked = replace(compiled, name="compiled with a mask", kernels=kernels, masked=(True,))
     yield masked
     if has_float8(device) and importlib.util.find_spec("torchao"):

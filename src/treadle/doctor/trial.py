@@ -1,5 +1,6 @@
 """Training a tiny model on one fast path, and on the plain one."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Literal
 
@@ -18,6 +19,8 @@ from treadle.recipe.schema import Recipe
 from treadle.training.assembly import build_worker
 from treadle.training.choices import HardwarePlan, has_compiler
 from treadle.training.feed import MicroBatch, StepBatch
+from treadle.training.objectives.means import Means
+from treadle.training.worker import Worker
 
 _STEPS, _SEQUENCES, _VOCABULARY = 3, 2, 512
 _LENGTH = 272  # Several of any kernel's blocks, and a part of one.
@@ -42,7 +45,8 @@ def title(path: FastPath) -> str:
 
 
 def try_path(path: FastPath) -> Verdict:
-    if path.compile and not has_compiler(torch.device(path.device)):
+    needs_compiler = path.compile or path.kernels.triton_loss
+    if needs_compiler and not has_compiler(torch.device(path.device)):
         needs = "Triton, a C compiler and Python.h" if path.device == "cuda" else "a C++ compiler"
         return Verdict(title(path), "unavailable", f"it needs {needs}")
     if not path.kernels.are_available(_choices(path).dtype, HEAD_DIM):
@@ -76,7 +80,7 @@ def _choices(path: FastPath) -> HardwarePlan:
 
 
 def _train(path: FastPath) -> tuple[Tensor, dict[str, Tensor]]:
-    """Each step's loss, and the first one's gradients. The later losses show the updates."""
+    """Each step's loss, and the first one's gradients. The last loss is a validation's."""
     values = {
         "model": _MODEL | {"vocab_size": _VOCABULARY},
         "data": {"sources": {"unused": "unused"}, "seq_len": _LENGTH},
@@ -99,7 +103,17 @@ def _train(path: FastPath) -> tuple[Tensor, dict[str, Tensor]]:
         if step == 1:
             gradients = {part.name: part.grad.to("cpu", copy=True) for part in worker.parts}
         losses.append(worker.update(controls, sums)[0].cpu())
+    losses.append(_held_out_loss(worker, work))
     return torch.stack(losses), gradients
+
+
+@torch.no_grad()
+def _held_out_loss(worker: Worker, work: StepBatch) -> Tensor:
+    """Without gradients a GPU takes other graphs, and another kernel for the loss."""
+    on_cpu = worker.world.device.type == "cpu"
+    with worker.model.ops.uncompiled() if on_cpu else nullcontext():
+        total, count = worker.objective.held_out_pass(worker.model, work.passes[0], Means())
+    return total.cpu()[0] / count
 
 
 def _work(masked: tuple[bool, ...]) -> StepBatch:

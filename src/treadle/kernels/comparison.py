@@ -1,7 +1,7 @@
-"""Holding a run's CPU kernels against `model/`.
+"""Holding a run's kernels against `model/`.
 
 They restate its operations and its block. Someone who edits either in Python must get their
-edit, and not the restatement.
+edit, and not the restatement. A GPU's kernels also depend on its driver and its compiler.
 """
 
 from dataclasses import replace
@@ -12,13 +12,19 @@ from torch import Tensor
 
 from treadle.architecture.shape import Shape
 from treadle.kernels.checks import agrees
+from treadle.kernels.cuda.operations import TritonLossOperations
 from treadle.kernels.selection import Kernels
 from treadle.model.decoder import Decoder
 from treadle.model.loss import Targets
+from treadle.model.operations import Operations
 
 # All else is as in the run, since an edit may depend on the layer or on the distance.
 _NARROW = {"width": 32, "heads": 2, "kv_heads": 1, "ffn": 48, "vocab_size": 64}
+_CPU = torch.device("cpu")
 _TOLERANCE = 3e-4  # Of a gradient's norm. Rounding stays under a tenth of this.
+_GPU_TOLERANCE = 0.15  # In the run's own type. Rounding to bf16 comes to a third of this.
+_LOGITS_TOLERANCE = 4e-3  # One rounding to bf16.
+_GPU_TOKENS = 400  # Whole and partial blocks of FlexAttention's mask.
 
 
 def as_far_as_they_agree(
@@ -27,7 +33,8 @@ def as_far_as_they_agree(
     """`kernels`, without those that depart from the plain model."""
     if not (kernels.blocked_attention or kernels.own_products or kernels.onednn):
         return kernels
-    gradients = partial(_gradients, shape.model_copy(update=_NARROW), seq_len, masked)
+    masks = (False, True) if masked else (False,)
+    gradients = partial(_gradients, shape.model_copy(update=_NARROW), seq_len, masks)
     expected = gradients(None)
 
     def holds(name: str, tried: Kernels) -> bool:
@@ -44,20 +51,51 @@ def as_far_as_they_agree(
     return matmuls
 
 
+def flex_attention_agrees(shape: Shape, dtype: torch.dtype, device: torch.device) -> bool:
+    """With the dense mask, at the run's size of a head and of a group of heads."""
+    narrow = shape.model_copy(update=_NARROW | {"heads": shape.heads // shape.kv_heads})
+    gradients = partial(_gradients, narrow, _GPU_TOKENS, (True,), dtype=dtype, device=device)
+    flex = partial(gradients, Kernels(flex_attention=True))
+    return agrees("FlexAttention", flex, gradients(None), _GPU_TOLERANCE)
+
+
+def triton_loss_agrees(
+    vocab_size: int, cap: float | None, dtype: torch.dtype, device: torch.device
+) -> bool:
+    generator = torch.Generator().manual_seed(0)
+    spreads = torch.tensor([0.01, 1.0, 4.0, 30.0])[:, None]
+    logits = (torch.randn(4, vocab_size, generator=generator) * spreads).to(device, dtype)
+
+    def results(ops: Operations) -> list[Tensor]:
+        powers, tops, sums = ops.exponentiate(logits.clone(), cap)
+        only_tops, only_sums = ops.sum_exponentials(logits.clone(), cap)
+        return [*powers, tops, *sums, only_tops, *only_sums]  # Row by row: their sizes differ.
+
+    fast = partial(results, TritonLossOperations(flex_attention=False))
+    return agrees("the Triton loss", fast, results(Operations()), _LOGITS_TOLERANCE)
+
+
 @torch.enable_grad()
-def _gradients(shape: Shape, length: int, masked: bool, kernels: Kernels | None) -> list[Tensor]:
-    """The loss too. In fp32, where rounding cannot hide an edit."""
-    model, generator = Decoder(shape), torch.Generator().manual_seed(0)
+def _gradients(
+    shape: Shape,
+    length: int,
+    masks: tuple[bool, ...],
+    kernels: Kernels | None,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device = _CPU,
+) -> list[Tensor]:
+    """The loss too. By default in fp32, where rounding cannot hide an edit."""
+    model, generator = Decoder(shape, dtype), torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         mean = float(model.table[name].start == "ones")
         parameter.data.normal_(mean, 0.1, generator=generator)
+    model.to(device)
     if kernels is not None:
-        kernels.install(model, "cpu")
-    tokens = torch.randint(shape.vocab_size, (1, length), generator=generator)
-    targets = Targets.of(tokens.roll(-1, 1).numpy())
-    loss = model(tokens, None, targets)
-    if masked:
-        short_then_long = (torch.arange(length) > length // 16).long()[None]
-        loss = loss + model(tokens, short_then_long, targets)
+        kernels.install(model, device.type)
+    tokens = torch.randint(shape.vocab_size, (1, length), generator=generator).to(device)
+    positions = torch.arange(length, device=device)
+    targets = Targets(positions, tokens[0].roll(-1), (length,), (1.0,))
+    short_then_long = (positions > length // 16).long()[None]
+    loss = torch.cat([model(tokens, short_then_long if has else None, targets) for has in masks])
     loss.sum().backward()
-    return [loss, *(torch.zeros(1) if p.grad is None else p.grad for p in model.parameters())]
+    return [loss, *(loss.new_zeros(1) if p.grad is None else p.grad for p in model.parameters())]

@@ -13,7 +13,7 @@ from treadle.kernels.cpu.matmul import multiplies
 from treadle.kernels.cpu.native import BuildError
 from treadle.kernels.cpu.operations import CpuOperations, FusedOperations
 from treadle.kernels.cpu.rows import rows_library
-from treadle.kernels.cuda.operations import CudaOperations
+from treadle.kernels.cuda.operations import CudaOperations, TritonLossOperations
 from treadle.model.decoder import Decoder
 
 _told_of_failure = False
@@ -31,6 +31,8 @@ class Kernels:
     """Whether products go through matmul.cpp, in place of any library."""
     flex_attention: bool = False
     """On CUDA, whether passes with a mask take FlexAttention."""
+    triton_loss: bool = False
+    """On CUDA, whether the passes over the logits are Triton kernels."""
 
     def are_available(self, dtype: torch.dtype, head_dim: int) -> bool:
         if self.onednn and dtype != torch.float32:
@@ -49,7 +51,8 @@ class Kernels:
 
     def install(self, model: Decoder, device_type: str = "cpu") -> None:
         if device_type == "cuda":
-            model.use(CudaOperations(flex_attention=self.flex_attention))
+            kind = TritonLossOperations if self.triton_loss else CudaOperations
+            model.use(kind(flex_attention=self.flex_attention))
         elif self.fused:
             ops = FusedOperations(self._library, model.dtype, is_tied=model.lm_head is None)
             model.use(ops)

@@ -36,3 +36,20 @@ class CudaOperations(Operations):
                 yield
         finally:
             self._flex_attention = before
+
+
+class TritonLossOperations(CudaOperations):
+    """Triton is imported only when it is used: a build of PyTorch for CPUs has none."""
+
+    def exponentiate(self, logits: Tensor, cap: float | None) -> tuple[Tensor, Tensor, Tensor]:
+        from treadle.kernels.cuda.logits import exponentiate
+
+        return exponentiate(logits, cap)
+
+    def sum_exponentials(self, logits: Tensor, cap: float | None) -> tuple[Tensor, Tensor]:
+        from treadle.kernels.cuda.logits import sum_exponentials
+
+        return sum_exponentials(logits, cap)
+
+    def compile_loss(self) -> None:
+        """Each pass is one kernel already."""
