@@ -12,6 +12,7 @@ from torch import Tensor
 
 from treadle.architecture.shape import Shape
 from treadle.kernels.checks import agrees
+from treadle.kernels.compiling import compiled
 from treadle.kernels.cuda.operations import TritonLossOperations
 from treadle.kernels.selection import Kernels
 from treadle.model.decoder import Decoder
@@ -20,7 +21,6 @@ from treadle.model.operations import Operations
 
 # All else is as in the run, since an edit may depend on the layer or on the distance.
 _NARROW = {"width": 32, "heads": 2, "kv_heads": 1, "ffn": 48, "vocab_size": 64}
-_CPU = torch.device("cpu")
 _TOLERANCE = 3e-4  # Of a gradient's norm. Rounding stays under a tenth of this.
 _GPU_TOLERANCE = 0.15  # In the run's own type. Rounding to bf16 comes to a third of this.
 _LOGITS_TOLERANCE = 4e-3  # One rounding to bf16.
@@ -34,7 +34,9 @@ def as_far_as_they_agree(
     if not (kernels.blocked_attention or kernels.own_products or kernels.onednn):
         return kernels
     masks = (False, True) if masked else (False,)
-    gradients = partial(_gradients, shape.model_copy(update=_NARROW), seq_len, masks)
+    narrow = shape.model_copy(update=_NARROW)
+    # In fp32, where rounding cannot hide an edit.
+    gradients = partial(_gradients, narrow, seq_len, masks, torch.float32, torch.device("cpu"))
     expected = gradients(None)
 
     def holds(name: str, tried: Kernels) -> bool:
@@ -51,12 +53,40 @@ def as_far_as_they_agree(
     return matmuls
 
 
-def flex_attention_agrees(shape: Shape, dtype: torch.dtype, device: torch.device) -> bool:
-    """With the dense mask, at the run's size of a head and of a group of heads."""
-    narrow = shape.model_copy(update=_NARROW | {"heads": shape.heads // shape.kv_heads})
-    gradients = partial(_gradients, narrow, _GPU_TOKENS, (True,), dtype=dtype, device=device)
-    flex = partial(gradients, Kernels(flex_attention=True))
-    return agrees("FlexAttention", flex, gradients(None), _GPU_TOLERANCE)
+def as_far_as_they_agree_on_gpu(
+    kernels: Kernels,
+    shape: Shape,
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    compiles: bool,
+    masked: bool,
+) -> tuple[Kernels, bool]:
+    """`kernels` and `compiles`, without what departs from the plain model on this device."""
+    if kernels.triton_loss:
+        is_right = triton_loss_agrees(shape.vocab_size, shape.logit_cap, dtype, device)
+        kernels = replace(kernels, triton_loss=is_right)
+    if not (compiles or kernels.flex_attention):
+        return kernels, False
+    # Attention's kernels depend on the heads, so those stay as they are.
+    narrow = _NARROW | {"layers": 1, "heads": shape.heads, "kv_heads": shape.kv_heads}
+    gradients = partial(
+        _gradients, shape.model_copy(update=narrow), _GPU_TOKENS, (masked,), dtype, device
+    )
+    expected = gradients(None)
+
+    def holds(name: str, *, flex: bool, compiles: bool) -> bool:
+        fast = partial(gradients, Kernels(flex_attention=flex), compiles=compiles)
+        return agrees(name, fast, expected, _GPU_TOLERANCE)
+
+    flex = kernels.flex_attention
+    name = "FlexAttention in compiled blocks" if flex else "compiled blocks"
+    if compiles and holds(name, flex=flex, compiles=True):
+        return kernels, True
+    if not flex or holds("FlexAttention", flex=True, compiles=False):
+        return kernels, False
+    compiles = compiles and holds("compiled blocks", flex=False, compiles=True)
+    return replace(kernels, flex_attention=False), compiles
 
 
 def triton_loss_agrees(
@@ -80,11 +110,13 @@ def _gradients(
     shape: Shape,
     length: int,
     masks: tuple[bool, ...],
+    dtype: torch.dtype,
+    device: torch.device,
     kernels: Kernels | None,
-    dtype: torch.dtype = torch.float32,
-    device: torch.device = _CPU,
+    *,
+    compiles: bool = False,
 ) -> list[Tensor]:
-    """The loss too. By default in fp32, where rounding cannot hide an edit."""
+    """The loss too."""
     model, generator = Decoder(shape, dtype), torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         mean = float(model.table[name].start == "ones")
@@ -92,6 +124,8 @@ def _gradients(
     model.to(device)
     if kernels is not None:
         kernels.install(model, device.type)
+    for block in model.blocks if compiles else ():
+        block.forward = compiled(block.forward)  # type: ignore[method-assign]
     tokens = torch.randint(shape.vocab_size, (1, length), generator=generator).to(device)
     positions = torch.arange(length, device=device)
     targets = Targets(positions, tokens[0].roll(-1), (length,), (1.0,))
