@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import treadle
 from support.runs import metrics
 from support.tiny import tiny_recipe
-from treadle.kernels.comparison import as_far_as_they_agree, flex_attention_agrees
+from treadle.kernels.comparison import as_far_as_they_agree, as_far_as_they_agree_on_gpu
 from treadle.kernels.selection import Kernels
 from treadle.model import decoder, operations
 from treadle.model.layers import Linear
@@ -24,7 +24,7 @@ def with_gelu(self, x):
     return self.down_proj(F.gelu(self.gate_proj(x)) * self.up_proj(x))
 
 
-def within_a_window(queries, keys, values, mask):
+def within_a_window(queries, keys, values, *_):
     sees = torch.ones(queries.shape[2], keys.shape[2], dtype=torch.bool).tril().triu(-999)
     return F.scaled_dot_product_attention(queries, keys, values, sees, enable_gqa=True)
 
@@ -103,17 +103,35 @@ def test_a_run_trains_the_edited_model(tmp_path, monkeypatch):
     assert auto != pytest.approx(before, abs=1e-4)
 
 
-@pytest.mark.parametrize("fault", [None, "ignores the mask", "does not compile"])
-def test_the_check_of_a_gpus_attention_tells_rounding_from_a_fault(monkeypatch, capsys, fault):
+@pytest.mark.parametrize(
+    ("fault", "takes_flex", "compiles"),
+    [
+        (None, True, True),
+        ("ignores the mask", False, True),
+        ("does not fit", False, True),
+        ("is compiled wrongly", True, False),
+    ],
+)
+def test_the_check_on_a_gpu_tells_rounding_from_a_fault(
+    monkeypatch, capsys, fault, takes_flex, compiles
+):
     """The CPU's kernel stands in for FlexAttention, which has no backward pass here."""
 
-    def install(_, model, device_type, real=Kernels.install):
-        if fault == "does not compile":
+    def install(kernels, model, _, real=Kernels.install):
+        if kernels.flex_attention and fault == "does not fit":
             raise RuntimeError("out of resource: shared memory")
-        real(Kernels(blocked_attention=True), model)
-        if fault == "ignores the mask":
+        real(Kernels(blocked_attention=kernels.flex_attention), model)
+        if kernels.flex_attention and fault == "ignores the mask":
             model.ops.mask = lambda *_: None
 
+    def compiled(forward):
+        return (lambda x, *rest: forward(x.detach(), *rest)) if not compiles else forward
+
     monkeypatch.setattr(Kernels, "install", install)
-    assert flex_attention_agrees(SHAPE, torch.bfloat16, torch.device("cpu")) == (fault is None)
-    assert ("without FlexAttention" in capsys.readouterr().err) == (fault is not None)
+    monkeypatch.setattr("treadle.kernels.comparison.compiled", compiled)
+    cpu, asked = torch.device("cpu"), Kernels(flex_attention=True)
+    taken = as_far_as_they_agree_on_gpu(
+        asked, SHAPE, torch.bfloat16, cpu, compiles=True, masked=True
+    )
+    assert taken == (Kernels(flex_attention=takes_flex), compiles)
+    assert ("goes without" in capsys.readouterr().err) == (fault is not None)
