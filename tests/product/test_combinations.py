@@ -25,6 +25,9 @@ TRAINING = {
     "levels": {"quantize.levels": 17},
     "float8": {"float8.recipe": "rowwise_with_gw_hp"},
     "Muon": {"optimizer.name": "muon"},
+    "stages": {
+        "stages": [{"from_step": 2, "weights": {"text": 3}, "seq_len": 96, "batch_size": 4}]
+    },
     "gossip": {"gossip.workers": 4},
 }
 LAYOUTS = {
@@ -36,11 +39,11 @@ LAYOUTS = {
 DONE_TO_EVERY_RUN = ["resume", "extend", "HF", "GGUF"]
 # Each takes four processes. Together they hold every pair that works.
 RUNS = [
-    "mask questions from LoRA Muon replicate shard offload",
-    "mask questions from levels Muon replicate tensor",
-    "mask questions from Muon gossip",
-    "mask questions from LoRA float8 Muon replicate shard",
-    "levels float8 shard tensor offload",
+    "mask questions from LoRA Muon replicate shard offload stages",
+    "mask questions from levels Muon replicate tensor stages",
+    "mask questions from Muon gossip stages",
+    "mask questions from LoRA float8 Muon replicate shard stages",
+    "levels float8 shard tensor offload stages",
 ]
 STEPS, SHORTER = 5, 3
 
