@@ -3,6 +3,8 @@
 import json
 from dataclasses import replace
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -75,9 +77,14 @@ def test_logits_and_gradients_are_those_of_transformers(published):
 @torch.no_grad()
 def test_a_cache_documents_and_shared_contexts_change_nothing(published):
     folder, theirs = published
-    model, expected, cache = ours(folder), theirs(TOKENS).logits, Cache(48)
+    model, expected, cache = ours(folder), theirs(TOKENS).logits, Cache(2, 48)
     pieces = TOKENS.split([5, 1, 1, 1, 1, 20, 1, 18], dim=1)
-    assert_close(torch.cat([logits(model, piece, None, cache) for piece in pieces], 1), expected)
+    states, start = [], 0
+    for piece in pieces:
+        positions = cache.admit(piece, 0, [start] * 2, [48] * 2)
+        states.append(model.hidden_under(partial(cache.mask, model.dtype), piece, positions, cache))
+        start += piece.shape[1]
+    assert_close(model.logits(torch.cat(states, 1)), expected)
 
     packed, documents = TOKENS.view(1, -1), torch.arange(96)[None] // 48
     assert_close(logits(model, packed, documents).view(expected.shape), expected)

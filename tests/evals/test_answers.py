@@ -8,6 +8,7 @@ from support.questions import write_csv
 from treadle import Recipe
 from treadle.evals.answers import judge_as_squad, judge_final_answer, judge_gsm8k
 from treadle.evals.evaluate import evaluate
+from treadle.inference.generation import Completion
 from treadle.inference.loading import LoadedModel, load
 from treadle.text.tokenizer import load_tokenizer
 
@@ -20,12 +21,12 @@ def replying(monkeypatch):
     """Makes every model write this text, a byte at a time and for as long as it is let."""
 
     def install(text):
-        def generate(self, prompts, *, max_tokens, is_done, **_):
-            ids = list(text.encode())[:max_tokens]
+        def completions(self, requests, *, is_done, **_):
+            ids = list(text.encode())[: requests[0].max_tokens]
             end = next((n for n in range(1, len(ids)) if is_done(ids[:n])), len(ids))
-            return [ids[:end] for _ in prompts]
+            return [Completion(number, ids[:end]) for number in range(len(requests))]
 
-        monkeypatch.setattr(LoadedModel, "generate", generate)
+        monkeypatch.setattr(LoadedModel, "completions", completions)
 
     return install
 

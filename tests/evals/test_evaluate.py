@@ -6,6 +6,7 @@ import torch
 
 from support.evals import hellaswag_rows, read_rows, write_random_model, write_rows
 from treadle.evals.evaluate import evaluate
+from treadle.inference.generation import Completion
 from treadle.inference.loading import LoadedModel
 from treadle.text.chat import ensure_chat_template, prompt_ids
 from treadle.text.tokenizer import load_tokenizer
@@ -63,12 +64,12 @@ def test_the_answers_likelihood_is_given_per_answer_token_and_character(
 
 
 def test_right_and_partly_right_answers_are_counted(loaded, tmp_path, monkeypatch):
-    def generate(self, prompts, **_):
-        return [
-            list(b" Two.\nQuestion: more" if b"=" in bytes(p) else b" cat food") for p in prompts
-        ]
+    def completions(self, requests, **_):
+        for number, request in enumerate(requests):
+            text = b" Two.\nQuestion: more" if b"=" in bytes(request.prompt) else b" cat food"
+            yield Completion(number, list(text))
 
-    monkeypatch.setattr(LoadedModel, "generate", generate)
+    monkeypatch.setattr(LoadedModel, "completions", completions)
     scores = evaluate(loaded, f"mine={write_rows(tmp_path / 'q.jsonl', QUESTIONS)}")["mine"]
     assert (scores["exact_match"], scores["f1"]) == pytest.approx((0.5, (1 + 2 / 3) / 2))
 

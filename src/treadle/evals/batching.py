@@ -1,17 +1,17 @@
 """Batches of similar length, which shrink when memory runs out."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from treadle.console import note, warn
 from treadle.devices.choice import is_out_of_memory
 from treadle.errors import TreadleError
+from treadle.inference.generation import Completion
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
 
-BATCH_TOKENS = {"cpu": 2048, "mps": 8192, "cuda": 32768}
 PROGRESS_SECONDS = 20.0
 
 
@@ -42,10 +42,26 @@ class Batcher:
                 if not is_out_of_memory(error):
                     raise
                 self._shrink(len(batch), longest)
-            if time.monotonic() - self._noted > PROGRESS_SECONDS:
-                note(f"{self.activity}: {len(outcomes)}/{len(items)}")
-                self._noted = time.monotonic()
+            self._tell(len(outcomes), len(items))
         return [outcomes[number] for number in range(len(items))]
+
+    def collect(self, completions: Iterable[Completion], total: int, longest: int) -> list[list[int]]:
+        """Their tokens, in the order of the requests. Generation shrinks its own batches."""
+        written: dict[int, list[int]] = {}
+        try:
+            for each in completions:
+                written[each.number] = each.tokens
+                self._tell(len(written), total)
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            self._shrink(1, longest)
+        return [written[number] for number in range(total)]
+
+    def _tell(self, done: int, total: int) -> None:
+        if time.monotonic() - self._noted > PROGRESS_SECONDS:
+            note(f"{self.activity}: {done}/{total}")
+            self._noted = time.monotonic()
 
     def _shrink(self, size: int, longest: int) -> None:
         if size == 1:

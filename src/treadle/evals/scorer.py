@@ -4,14 +4,15 @@ import math
 import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 from treadle.console import warn
 from treadle.errors import TreadleError
 from treadle.evals.answers import split_thought
-from treadle.evals.batching import BATCH_TOKENS, Batcher
+from treadle.evals.batching import Batcher
 from treadle.evals.likelihood import Ids, Likelihood, continuation_likelihoods
+from treadle.inference.generation import BATCH_TOKENS, Request
 from treadle.inference.loading import LoadedModel, text_pieces
 from treadle.recipe.data import Data
 from treadle.recipe.schema import Recipe
@@ -106,10 +107,14 @@ class Scorer:
             return any(stop in (answer or "") for stop in stops)
 
         def continuations(those: list[Ids], most: int) -> list[list[int]]:
-            work = partial(loaded.generate, max_tokens=most, stop_ids=stop_ids, is_done=is_done)
-            # A reply needs only cache, and a CPU reads all the weights at each step.
-            room = most // 16 if loaded.model.device.type == "cpu" else most
-            return self.batcher.map(work, those, lambda prompt: len(prompt) + room)
+            # Sorted, prompts that begin alike are in the cache together.
+            order = sorted(range(len(those)), key=lambda number: list(those[number]))
+            requests = [Request(those[number], most) for number in order]
+            done = loaded.completions(
+                requests, stop_ids=stop_ids, is_done=is_done, batch_tokens=self.batcher.tokens
+            )
+            found = self.batcher.collect(done, len(those), min(longest, room) + most)
+            return [ids for _, ids in sorted(zip(order, found, strict=True))]
 
         def reply(number: int) -> Reply:
             text = "".join(text_pieces(loaded.tokenizer, kept[number], written[number]))

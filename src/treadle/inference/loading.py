@@ -1,19 +1,26 @@
 """A model ready for use, together with its tokenizer."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 
+import torch
+
+from treadle.architecture.shape import Shape
 from treadle.devices.choice import pick_device, pick_dtype
 from treadle.devices.torch_settings import default_settings
 from treadle.errors import InputError
 from treadle.formats.find import StoredModel, find_model
+from treadle.host_memory import host_memory_bytes
+from treadle.inference.generation import Completion, Generator, IsDone, Request
+from treadle.kernels.trials import fp32_is_faster
 from treadle.model.build import build_model
 from treadle.model.decoder import Decoder
-from treadle.model.generate import GREEDY, IsDone, Sampling, new_tokens
+from treadle.model.generate import GREEDY, Sampling
 from treadle.text.tokenizer import Tokenizer
 
-MOST_NEW_TOKENS = 131_072
 _UNFINISHED_CHARACTER = "\ufffd"
 _DECODING_CONTEXT = 8
 
@@ -53,11 +60,27 @@ class LoadedModel:
         stop_ids: Collection[int] | None = None,
         is_done: IsDone | None = None,
     ) -> list[list[int]]:
-        """Each prompt's new tokens, without the one that stopped it. All go in one batch."""
-        continuations: list[list[int]] = [[] for _ in prompts]
-        for number, token in self._new_tokens(prompts, max_tokens, sampling, stop_ids, is_done):
-            continuations[number].append(token)
-        return continuations
+        """Each prompt's new tokens, without the one that stopped it.
+
+        A prompt that is given several times gets other draws each time.
+        """
+        repeats: dict[tuple[int, ...], Iterator[int]] = defaultdict(count)
+        requests = [Request(ids, max_tokens, next(repeats[tuple(ids)])) for ids in prompts]
+        done = self.completions(requests, sampling=sampling, stop_ids=stop_ids, is_done=is_done)
+        return [each.tokens for each in sorted(done, key=lambda each: each.number)]
+
+    def completions(
+        self,
+        requests: Iterable[Request],
+        *,
+        sampling: Sampling = GREEDY,
+        stop_ids: Collection[int] | None = None,
+        is_done: IsDone | None = None,
+        batch_tokens: int | None = None,
+    ) -> Iterator[Completion]:
+        """Each request's completion, in the order in which they end."""
+        generator = self._generator(sampling, stop_ids, is_done)
+        return replace(generator, batch_tokens=batch_tokens).complete(requests)
 
     def stream(
         self,
@@ -69,33 +92,15 @@ class LoadedModel:
         is_done: IsDone | None = None,
     ) -> Iterator[str]:
         """The continuation's text, piece by piece as it is written."""
-        tokens = self._new_tokens([prompt], max_tokens, sampling, stop_ids, is_done)
-        return text_pieces(self.tokenizer, prompt, (token for _, token in tokens))
+        steps = self._generator(sampling, stop_ids, is_done).stream([Request(prompt, max_tokens)])
+        tokens = (each.tokens[-1] for each in steps if each.stop_id is None)
+        return text_pieces(self.tokenizer, prompt, tokens)
 
-    def _new_tokens(
-        self,
-        prompts: Sequence[Sequence[int]],
-        max_tokens: int,
-        sampling: Sampling,
-        stop_ids: Collection[int] | None,
-        is_done: IsDone | None,
-    ) -> Iterator[tuple[int, int]]:
-        if not 1 <= max_tokens <= MOST_NEW_TOKENS:
-            raise InputError(
-                f"The tokens to generate must be 1 or more, up to a limit of {MOST_NEW_TOKENS:,}, "
-                f"not {max_tokens}."
-            )
-        if not all(map(len, prompts)):
-            raise InputError("The prompt is empty. Give the model some text to continue.")
-        return new_tokens(
-            self.model,
-            prompts,
-            max_tokens=max_tokens,
-            sampling=sampling,
-            stop_ids=self.stop_ids if stop_ids is None else stop_ids,
-            vocab_size=self.tokenizer.vocab_size,
-            is_done=is_done,
-        )
+    def _generator(
+        self, sampling: Sampling, stop_ids: Collection[int] | None, is_done: IsDone | None
+    ) -> Generator:
+        stop_ids = self.stop_ids if stop_ids is None else stop_ids
+        return Generator(self.model, sampling, stop_ids, self.tokenizer.vocab_size, is_done)
 
 
 def text_pieces(tokenizer: Tokenizer, prompt: Sequence[int], new: Iterable[int]) -> Iterator[str]:
@@ -116,6 +121,15 @@ def text_pieces(tokenizer: Tokenizer, prompt: Sequence[int], new: Iterable[int])
         yield rest
 
 
+def fastest_dtype(shape: Shape, device: torch.device) -> torch.dtype:
+    """bf16 where the hardware has it, unless a CPU is faster in fp32 and has the room for it."""
+    dtype = pick_dtype(device)
+    if (device.type, dtype) == ("cpu", torch.bfloat16):
+        has_room = 4 * shape.parameters < host_memory_bytes() // 2
+        return torch.float32 if has_room and fp32_is_faster(shape) else dtype
+    return dtype
+
+
 @default_settings()
 def load(
     name: str | Path, device: str = "auto", precision: str = "auto", revision: str | None = None
@@ -124,5 +138,7 @@ def load(
     place = pick_device(device)
     dtype = pick_dtype(place, precision)
     stored = find_model(name, revision)
+    if precision == "auto":
+        dtype = fastest_dtype(stored.shape, place)
     tokenizer = stored.load_tokenizer()
     return LoadedModel(build_model(stored.shape, stored.weights(), place, dtype), tokenizer, stored)

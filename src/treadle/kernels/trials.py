@@ -69,7 +69,7 @@ def fp32_products_are_faster() -> bool:
     return _winner(in_bf16, [linear], x, weight) is linear
 
 
-def fp32_is_faster(shape: Shape, data: Data) -> bool:
+def fp32_is_faster(shape: Shape, data: Data | None = None) -> bool:
     def measure() -> _Precision:
         return _Precision(fp32_products_are_faster())
 
@@ -101,11 +101,11 @@ def _host() -> list[str | int]:
 
 
 def _remembered(
-    kind: type[Answer], measure: Callable[[], Answer], data: Data, *question: Any
+    kind: type[Answer], measure: Callable[[], Answer], data: Data | None, *question: Any
 ) -> Answer:
     """Measured once for each host, so that the noise of timing does not set runs apart."""
     key = json_sha256([*_host(), torch.__version__, *(f.name for f in fields(kind)), *question])
-    path = cache_root(data.cache_dir) / "kernels" / f"{key[:24]}.json"
+    path = cache_root(data.cache_dir if data else None) / "kernels" / f"{key[:24]}.json"
     with suppress(InputError, TypeError):
         return kind(**read_json(path))
     answer = measure()

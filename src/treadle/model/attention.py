@@ -1,7 +1,8 @@
 """The choice of an attention kernel, and the key-value cache."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 from torch.utils.checkpoint import checkpoint
 
 from treadle.model.chunks import MASK_QUERIES, SCORED_QUERIES
-from treadle.model.masks import LongMask, Mask, dense_mask
+from treadle.model.masks import LongMask, Mask
 
 FLEX_HEAD_DIMS = (16, 32, 64, 128, 256)
 MOST_GRAPHS = 256
@@ -46,6 +47,10 @@ def attend(
         return _in_chunks(queries, keys, values, mask, softmax)
     if not softmax.is_plain:
         return _with_own_softmax(queries, keys, values, mask, softmax)
+    if queries.shape[2] == 1:  # A group's heads pass for positions, so its keys are read once.
+        folded = queries.reshape(len(queries), keys.shape[1], -1, queries.shape[3])
+        with sdpa_kernel(_ALL_BUT_CUDNN) if queries.is_cuda else nullcontext():
+            return F.scaled_dot_product_attention(folded, keys, values, mask).reshape(queries.shape)
     if not queries.is_cuda:
         return _scaled_dot_product(queries, keys, values, mask)
     if torch.compiler.is_compiling():
@@ -59,12 +64,8 @@ def attend_without_math_kernel(
     queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None
 ) -> Tensor:
     """On CUDA, shared key heads with a mask or in fp32 may take a kernel that holds all scores."""
-    sequences, heads, length, head_dim = queries.shape
-    group = heads // keys.shape[1]
+    group = queries.shape[1] // keys.shape[1]
     if group > 1 and (mask is not None or queries.dtype == torch.float32):
-        if length == 1:  # A group's heads pass for positions, which saves copying the cache.
-            folded = queries.reshape(sequences, -1, group, head_dim)
-            return F.scaled_dot_product_attention(folded, keys, values, mask).reshape(queries.shape)
         keys, values = (x[:, :, None].expand(-1, -1, group, -1, -1) for x in (keys, values))
         keys, values = keys.flatten(1, 2), values.flatten(1, 2)
     return _scaled_dot_product(queries, keys, values, mask)
@@ -73,11 +74,9 @@ def attend_without_math_kernel(
 def _scaled_dot_product(
     queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None
 ) -> Tensor:
-    # A single query without a mask is the newest token of a cached sequence, and sees every key.
-    causal = mask is None and queries.shape[2] == keys.shape[2]
     grouped = queries.shape[1] != keys.shape[1]
     return F.scaled_dot_product_attention(
-        queries, keys, values, attn_mask=mask, is_causal=causal, enable_gqa=grouped
+        queries, keys, values, attn_mask=mask, is_causal=mask is None, enable_gqa=grouped
     )
 
 
@@ -163,45 +162,60 @@ def _compiled_flex() -> Callable[..., Any]:
 
 
 class Cache:
-    """The keys and values of the tokens so far, for up to `capacity` in each sequence."""
+    """Keys and values in slots. Each holds one sequence from its start, of up to `longest` tokens.
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self.length = 0
-        self._documents: Tensor | None = None
+    It grows as it is filled. What lies beyond a sequence's end is finite, and masked.
+    """
+
+    def __init__(self, slots: int, longest: int) -> None:
+        self.slots, self._longest = slots, longest
         self._layers: dict[int, Tensor] = {}
 
-    def admit(self, tokens: Tensor, documents: Tensor | None, *, needs_mask: bool) -> None:
-        """Make room for `tokens`. Without `documents` they go on the last one."""
-        sequences, new = tokens.shape
-        start, self.length = self.length, self.length + new
-        if self.length > self.capacity:
-            raise ValueError(f"the cache holds {self.capacity} tokens, not {self.length}")
-        if self._documents is None:
-            if documents is None and (start == 0 or new == 1) and not needs_mask:
-                return
-            self._documents = tokens.new_zeros(sequences, self.capacity)
-        if documents is None:
-            documents = self._documents[:, max(0, start - 1), None].clone()
-        self._documents[:, start : self.length] = documents
+    def admit(
+        self, tokens: Tensor, first: int, starts: Sequence[int], reaches: Sequence[int]
+    ) -> Tensor:
+        """The positions of `tokens`, whose rows go into the slots from `first` on, at `starts`.
 
-    def mask(self, queries: int, dtype: torch.dtype, window: int | None) -> Mask:
+        `reaches` are the lengths that their sequences may come to.
+        """
+        rows, new = tokens.shape
+        offsets, self.reaches = tokens.new_tensor([starts, reaches])
+        self._positions = offsets[:, None] + torch.arange(new, device=tokens.device)
+        self._rows = torch.arange(first, first + rows, device=tokens.device)[:, None]
+        self._slots, self._length = slice(first, first + rows), _whole_blocks(max(starts) + new)
+        return self._positions
+
+    def mask(self, dtype: torch.dtype, window: int | None) -> Tensor:
         """Of the tokens that were admitted last."""
-        if self._documents is None:
-            return None
-        return dense_mask(self._documents[:, : self.length], dtype, queries, window)
+        queries = self._positions[:, None, :, None]
+        keys = torch.arange(self._length, device=queries.device)
+        hidden = keys > queries
+        if window:
+            hidden |= keys <= queries - window
+        return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -math.inf)
 
     def extend(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Store a layer's entries for the admitted tokens, and return all of that layer's."""
-        sequences, heads, new, head_dim = keys.shape
-        if layer not in self._layers:
-            self._layers[layer] = keys.new_empty(2, sequences, heads, self.capacity, head_dim)
-        stored = self._layers[layer][:, :, :, : self.length]
-        stored[0, :, :, -new:], stored[1, :, :, -new:] = keys, values
-        return stored[0], stored[1]
+        """Store a layer's entries for the admitted tokens, and return all of their slots'."""
+        stored = self._layers.get(layer)
+        if stored is None or stored.shape[3] < self._length:
+            capacity = _whole_blocks(max(self._length, min(self._longest, 2 * self._length)))
+            grown = keys.new_zeros(2, self.slots, keys.shape[1], capacity, keys.shape[3])
+            if stored is not None:
+                grown[:, :, :, : stored.shape[3]] = stored
+            stored = self._layers[layer] = grown
+        stored[0, self._rows, :, self._positions] = keys.transpose(1, 2)
+        stored[1, self._rows, :, self._positions] = values.transpose(1, 2)
+        seen = stored[:, self._slots, :, : self._length]
+        return seen[0], seen[1]
 
-    def select(self, sequences: Tensor) -> None:
-        """Keep these sequences, in this order. One that is named twice is duplicated."""
-        self._layers = {layer: stored[:, sequences] for layer, stored in self._layers.items()}
-        if self._documents is not None:
-            self._documents = self._documents[sequences]
+    def copy(self, sources: Sequence[int], targets: Sequence[int], length: int) -> None:
+        """The first `length` entries of some slots, to others."""
+        if sources:
+            read, write = self._positions.new_tensor([sources, targets])
+            for stored in self._layers.values():
+                stored[:, write, :, :length] = stored[:, read, :, :length]
+
+
+def _whole_blocks(keys: int) -> int:
+    """A CPU rounds a ragged end otherwise, and so a batch's longest row would affect the rest."""
+    return keys + -keys % 64

@@ -1,19 +1,14 @@
-"""Continuing sequences of tokens, in batches and with a key-value cache."""
+"""Choosing the next token."""
 
 import math
 import random
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from treadle.errors import InputError, TreadleError
-from treadle.model.attention import Cache
-from treadle.model.decoder import Decoder
-
-IsDone = Callable[[list[int]], bool]
-"""Looks at one sequence's new tokens, and says whether they are enough."""
+from treadle.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -70,58 +65,3 @@ class Sampling:
 
 
 GREEDY = Sampling()
-
-
-@torch.inference_mode()
-def new_tokens(
-    model: Decoder,
-    prompts: Sequence[Sequence[int]],
-    *,
-    max_tokens: int,
-    sampling: Sampling = GREEDY,
-    stop_ids: Collection[int] = (),
-    vocab_size: int | None = None,
-    is_done: IsDone | None = None,
-) -> Iterator[tuple[int, int]]:
-    """Yield (prompt's number, token) as each token is chosen. Stop tokens are left out.
-
-    No prompt may be empty. Rows of the embedding from `vocab_size` on are padding, and are chosen
-    only as stop tokens. A sequence that ends leaves the batch, and each has its own draws.
-    """
-    if not prompts:
-        return
-    longest = max(map(len, prompts))
-    padded = [[0] * (longest - len(prompt)) + list(prompt) for prompt in prompts]
-    tokens = torch.tensor(padded, device=model.device)
-    padding = tokens.new_tensor([[longest - len(prompt)] for prompt in prompts])
-    positions = torch.arange(longest, device=model.device) - padding
-    documents = (positions >= 0).long() if padding.any() else None
-    unused = [i for i in range(model.shape.vocab_size)[vocab_size:] if i not in stop_ids]
-    banned = tokens.new_tensor(unused if vocab_size else [])
-    seeds = random.Random(sampling.seed)
-    sources = [random.Random(seeds.getrandbits(64)) for _ in prompts]
-    written: list[list[int]] = [[] for _ in prompts]
-    active = list(range(len(prompts)))
-    cache = Cache(longest + max_tokens)
-    for _ in range(max_tokens):
-        logits = model.logits(model.hidden(tokens, documents, cache, positions)[:, -1])
-        if not logits.isfinite().all():
-            raise TreadleError("The model's logits are not finite, so its weights are damaged.")
-        logits = sampling.penalised(logits, ([*prompts[n], *written[n]] for n in active))
-        chosen = sampling.choose(
-            logits.index_fill_(-1, banned, -math.inf), [sources[number] for number in active]
-        )
-        going_on = []
-        for row, (number, token) in enumerate(zip(active, chosen.tolist(), strict=True)):
-            if token not in stop_ids:
-                written[number].append(token)
-                yield number, token
-                if not (is_done and is_done(written[number])):
-                    going_on.append(row)
-        if not going_on:
-            return
-        tokens, documents, positions = chosen[:, None], None, positions[:, -1:] + 1
-        if len(going_on) < len(active):
-            rows = tokens.new_tensor(going_on)
-            cache.select(rows)
-            tokens, positions, active = tokens[rows], positions[rows], [active[r] for r in going_on]

@@ -56,14 +56,15 @@ class Rotary:
         self._scaling = rope.scaling
         self._short, self._long = frequencies(rope), frequencies(rope, is_long=True)
 
-    def at(self, positions: Tensor, length: int = 0) -> Rotation:
-        """`length` is what the sequences will come to, where more tokens follow."""
+    def at(self, positions: Tensor, lengths: Tensor | None = None) -> Rotation:
+        """`lengths` are what the sequences will come to, where more tokens follow."""
         scaling = self._scaling
         self._short = used = self._short.to(positions.device)
         if scaling and scaling.name == "longrope":  # Each sequence by its own length.
             self._long = self._long.to(positions.device)
-            lengths = (positions.amax(dim=1) + 1).clamp(min=length)[:, None, None, None]
-            used = torch.where(lengths > scaling.original_context, self._long, self._short)
+            lengths = positions.amax(dim=1) + 1 if lengths is None else lengths
+            is_long = lengths[:, None, None, None] > scaling.original_context
+            used = torch.where(is_long, self._long, self._short)
         angles = positions[:, :, None, None].float() * used
         if scaling and scaling.magnitude != 1:
             return angles.cos() * scaling.magnitude, angles.sin() * scaling.magnitude

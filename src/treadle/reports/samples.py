@@ -16,7 +16,7 @@ from treadle.devices.choice import is_out_of_memory, pick_device, pick_dtype
 from treadle.errors import InputError
 from treadle.files import to_json
 from treadle.formats.find import StoredModel, find_model
-from treadle.inference.loading import LoadedModel, text_pieces
+from treadle.inference.loading import LoadedModel, fastest_dtype, text_pieces
 from treadle.model.build import build_model
 from treadle.model.generate import Sampling
 from treadle.ownership import write_output
@@ -30,7 +30,6 @@ from treadle.text.tokenizer import Tokenizer
 _PROMPT_TOKENS = 48
 _CONTINUATION_TOKENS = 96
 _LONGEST_ANSWER = 512
-_AT_ONCE = 16
 _ROOM_TO_WORK = 1.25
 _NO_END = " [no end after"
 _CUT_OFF = _NO_END + " {} tokens]"
@@ -98,7 +97,8 @@ def _generate(
 
 def _load(recipe: Recipe, stored: StoredModel, tokenizer: Tokenizer) -> LoadedModel:
     device = pick_device(recipe.train.device)
-    dtype = pick_dtype(device, recipe.train.precision)
+    asked = recipe.train.precision
+    dtype = fastest_dtype(stored.shape, device) if asked == "auto" else pick_dtype(device, asked)
     if device.type == "cuda":
         torch.cuda.empty_cache()
         free = torch.cuda.mem_get_info()[0]
@@ -127,7 +127,7 @@ def _continue(
 ) -> list[dict[str, Any]]:
     length = max(1, min(_CONTINUATION_TOKENS, recipe.data.seq_len - max(map(len, openings))))
     sampling = Sampling(temperature=0.8, top_k=50, seed=recipe.seed)
-    written = _in_batches(loaded, openings, max_tokens=length, sampling=sampling)
+    written = loaded.generate(openings, max_tokens=length, sampling=sampling)
     return [
         {
             "prompt": loaded.tokenizer.decode(opening),
@@ -145,7 +145,7 @@ def _answer(loaded: LoadedModel, questions: list[Example]) -> list[str]:
     stop_ids = {*reply_stop_ids(tokenizer), *loaded.stop_ids}
     return [
         tokenizer.decode(new).strip() + (_CUT_OFF.format(length) if len(new) == length else "")
-        for new in _in_batches(loaded, prompts, max_tokens=length, stop_ids=stop_ids)
+        for new in loaded.generate(prompts, max_tokens=length, stop_ids=stop_ids)
     ]
 
 
@@ -154,11 +154,6 @@ def _prompt(tokenizer: Tokenizer, example: Example) -> list[int]:
         start = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
         return plain_ids(tokenizer, example.messages[0]["content"]) or start
     return prompt_ids(tokenizer, example.messages[:-1], example.variables)
-
-
-def _in_batches(loaded: LoadedModel, prompts: list[list[int]], **options: Any) -> list[list[int]]:
-    batches = (prompts[start : start + _AT_ONCE] for start in range(0, len(prompts), _AT_ONCE))
-    return [new for batch in batches for new in loaded.generate(batch, **options)]
 
 
 def _as_asked(example: Example) -> str:
