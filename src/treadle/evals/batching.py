@@ -45,7 +45,9 @@ class Batcher:
             self._tell(len(outcomes), len(items))
         return [outcomes[number] for number in range(len(items))]
 
-    def collect(self, completions: Iterable[Completion], total: int, longest: int) -> list[list[int]]:
+    def collect(
+        self, completions: Iterable[Completion], total: int, longest: int
+    ) -> list[list[int]]:
         """Their tokens, in the order of the requests. Generation shrinks its own batches."""
         written: dict[int, list[int]] = {}
         try:

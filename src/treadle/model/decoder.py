@@ -206,34 +206,28 @@ class Decoder(nn.Module):
         self,
         tokens: Tensor,
         documents: Tensor | None = None,
-        cache: Cache | None = None,
         positions: Tensor | None = None,
         auxiliary: list[Auxiliary] | None = None,
     ) -> Tensor:
         """The final states of [sequences, length] tokens.
 
         A token sees only earlier ones with its own number in `documents`, so left padding is a
-        document of its own. Positions default to counting on from the cache, and without a cache
-        to counting from each document's start.
+        document of its own. Positions default to counting from each document's start.
         """
-        start, length = 0 if cache is None else cache.length, tokens.shape[1]
-        if cache is not None:
-            cache.admit(tokens, documents, needs_mask=self.shape.slides_within(start + length))
-        elif documents is not None and positions is None:
+        length = tokens.shape[1]
+        if documents is not None and positions is None:
             positions = positions_in_documents(documents)
         if positions is None:
-            positions = torch.arange(start, start + length, device=tokens.device)[None]
+            positions = torch.arange(length, device=tokens.device)[None]
 
         def mask_of(window: int | None) -> Mask:
-            if cache is not None:
-                return cache.mask(length, self.dtype, window)
             if documents is not None:
                 return self.ops.mask(documents, self.dtype, window)
             if (window and window < length) or not self.shape.has_plain_softmax:
                 return self.ops.mask(torch.zeros_like(tokens), self.dtype, window)
             return None
 
-        return self.hidden_under(mask_of, tokens, positions, cache, auxiliary)
+        return self.hidden_under(mask_of, tokens, positions, auxiliary=auxiliary)
 
     def hidden_under(
         self,
@@ -244,7 +238,7 @@ class Decoder(nn.Module):
         auxiliary: list[Auxiliary] | None = None,
     ) -> Tensor:
         """The same under any masks. Layers of one kind share their mask and their rotation."""
-        reach = 0 if cache is None else cache.capacity
+        reach = None if cache is None else cache.reaches
         rotations = {rope: rotary.at(positions, reach) for rope, rotary in self._rotaries.items()}
         masks = {window: mask_of(window) for window in {window for _, window in self._layers}}
         layouts = [(rotations[rope] if rope else None, masks[w]) for rope, w in self._layers]
