@@ -51,6 +51,7 @@ bench: $(VENV)/.dev peers
 	$(BIN)/python benchmarks/throughput.py --precision fp32 --shape 20m
 	$(BIN)/python benchmarks/throughput.py --suite levels
 	$(BIN)/python benchmarks/throughput.py --suite gossip
+	$(BIN)/python benchmarks/generation.py
 	$(BIN)/python benchmarks/data.py
 	$(BIN)/python benchmarks/campaign.py status
 	$(BIN)/python benchmarks/campaign.py overhead

@@ -1,6 +1,6 @@
-import random
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -80,7 +80,7 @@ def test_probabilities_are_those_of_transformers(temperature, top_k, top_p, seed
 def test_draws_follow_the_probabilities():
     shares = [0.0, 0.1, 0.0, 0.6, 0.3, 0.0]
     logits = torch.tensor(shares).log().expand(10_000, -1)
-    counts = Counter(Sampling(1.0).choose(logits, [random.Random(0)] * 10_000).tolist())
+    counts = Counter(Sampling(1.0).choose(logits, [np.random.default_rng(0)] * 10_000).tolist())
     assert counts.keys() == {1, 3, 4}
     assert [counts[token] / 10_000 for token in range(6)] == pytest.approx(shares, abs=0.015)
 

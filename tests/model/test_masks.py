@@ -50,7 +50,7 @@ def test_a_mask_made_in_chunks_gives_the_same_attention(lengths, shared, cached)
 @pytest.mark.parametrize("lengths", [[30], [4, 20, 6]])
 def test_shared_key_heads_are_spread_as_cuda_needs_them(queries, lengths):
     documents, inputs = numbered(lengths), operands(queries, 30)
-    is_plain = len(lengths) == 1 and queries != 7
+    is_plain = len(lengths) == 1 and queries == 30
     mask = None if is_plain else dense_mask(documents, torch.float32, queries)
     found = attend_without_math_kernel(*inputs, mask)
     torch.testing.assert_close(found, by_definition(*inputs, documents))

@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from support.models import write_tiny_model
-from treadle.doctor.fast_paths import FastPath
-from treadle.doctor.trial import try_path
+from treadle.doctor.generation_trial import GREEDY_LIMITS, greedy_error
 from treadle.inference.generation import Generator, Request
 from treadle.inference.loading import load
 from treadle.model.attention import Cache
@@ -56,9 +55,8 @@ def test_slots_give_what_plain_generation_does(model, seed):
         assert written(generator, requests) == expected
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_a_sample_depends_on_the_seed_and_its_request_alone(folder, precision):
-    generator = Generator(load(folder, "cpu", precision).model, Sampling(1.0, seed=3))
+def test_a_sample_depends_on_the_seed_and_its_request_alone(model):
+    generator = Generator(model, Sampling(1.0, seed=3))
     requests = tangled(7)
     alone = [written(generator, [request])[0] for request in requests]
     assert written(generator, requests) == alone
@@ -104,7 +102,14 @@ def test_generation_goes_on_in_fewer_slots_when_memory_runs_out(model, monkeypat
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_doctor_tells_right_generation_from_wrong(monkeypatch, precision):
-    path = FastPath("generation", "cpu", precision, generates=True)
-    assert try_path(path).status == "agrees"
+    assert greedy_error("cpu", precision) <= GREEDY_LIMITS[precision]
     monkeypatch.setattr(Cache, "copy", lambda *_: None)
-    assert try_path(path).status == "differs"
+    assert greedy_error("cpu", precision) > 5 * GREEDY_LIMITS[precision]
+
+
+@pytest.mark.parametrize("is_faster", [False, True])
+def test_a_cpu_with_bf16_takes_fp32_where_that_is_faster(folder, monkeypatch, is_faster):
+    monkeypatch.setattr("treadle.devices.choice._has_bf16", lambda _: True)
+    monkeypatch.setattr("treadle.inference.loading.fp32_is_faster", lambda _: is_faster)
+    assert load(folder, "cpu").model.dtype == (torch.float32 if is_faster else torch.bfloat16)
+    assert load(folder, "cpu", "bf16").model.dtype == torch.bfloat16

@@ -12,7 +12,7 @@ from treadle.recipe.model import Model
 
 _VOCABULARY = 512
 _MODEL = {"width": 128, "layers": 2, "heads": 4, "kv_heads": 2, "head_dim": HEAD_DIM, "ffn": 256}
-LIMITS = {"fp32": 1e-3, "bf16": 0.15}
+GREEDY_LIMITS = {"fp32": 1e-3, "bf16": 0.15}
 
 
 @torch.no_grad()

@@ -6,19 +6,20 @@ request. A prompt that starts like another in the cache copies that one's keys a
 
 import math
 import os
-import random
 from bisect import bisect
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from treadle.console import warn
 from treadle.devices.choice import is_out_of_memory
 from treadle.errors import InputError, TreadleError
+from treadle.files import json_sha256
 from treadle.host_memory import host_memory_bytes
 from treadle.model.attention import Cache
 from treadle.model.chunks import MASK_QUERIES
@@ -125,9 +126,9 @@ class _Sequence:
         self._seed, self._key, self._given = seed, request.key, len(self.tokens)
 
     @cached_property
-    def draws(self) -> random.Random:
-        name = f"{self._seed} {self._key} {self.tokens[: self._given]}"
-        return random.Random(None if self._seed is None else name)
+    def draws(self) -> np.random.Generator:
+        name = json_sha256([self._seed, self._key, self.tokens[: self._given]])
+        return np.random.default_rng(None if self._seed is None else int(name, 16))
 
     @property
     def unread(self) -> int:

@@ -217,5 +217,5 @@ class Cache:
 
 
 def _whole_blocks(keys: int) -> int:
-    """A CPU rounds a ragged end otherwise, and so a batch's longest row would affect the rest."""
-    return keys + -keys % 64
+    """CUDA's kernel copies a mask whose rows are not aligned."""
+    return keys + -keys % 16

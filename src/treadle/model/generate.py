@@ -1,11 +1,12 @@
 """Choosing the next token."""
 
 import math
-import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.errors import InputError
@@ -47,7 +48,7 @@ class Sampling:
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """What each row of [sequences, vocabulary] logits is drawn from."""
-        scaled = (logits - logits.amax(-1, keepdim=True)) / max(self.temperature, 1e-30)
+        scaled = (logits - logits.amax(-1, keepdim=True)).div_(max(self.temperature, 1e-30))
         if self.top_k is None and self.top_p == 1:
             return scaled.softmax(-1)
         likeliest, tokens = scaled.topk(min(self.top_k or logits.shape[-1], logits.shape[-1]))
@@ -56,12 +57,22 @@ class Sampling:
             kept *= kept.cumsum(-1) - kept < self.top_p
         return torch.zeros_like(logits).scatter_(-1, tokens, kept / kept.sum(-1, keepdim=True))
 
-    def choose(self, logits: Tensor, sources: Sequence[random.Random]) -> Tensor:
+    def choose(self, logits: Tensor, sources: Sequence[np.random.Generator]) -> Tensor:
+        """The Gumbel-max trick: among blocks of tokens, and then within the block that won.
+
+        Rounding changes its choice only in a near tie, where it would shift every boundary of a
+        cumulative sum. In two rounds it needs few random numbers.
+        """
         if self.temperature == 0:
             return logits.argmax(-1)
-        cumulative = self.probabilities(logits).cumsum(-1)
-        draws = cumulative.new_tensor([[1 - source.random()] for source in sources])
-        return torch.searchsorted(cumulative, draws * cumulative[:, -1:])[:, 0]
+        side = math.isqrt(logits.shape[1] - 1) + 1
+        shares = F.pad(self.probabilities(logits), (0, side**2 - logits.shape[1]))
+        shares = shares.view(-1, side, side)
+        draws = np.stack([each.standard_exponential((2, side), np.float32) for each in sources])
+        first, second = torch.from_numpy(draws).to(logits.device).clamp(min=1e-30).unbind(1)
+        blocks = (shares.sum(-1) / first).argmax(-1)
+        within = shares[torch.arange(len(shares), device=logits.device), blocks]
+        return blocks * side + (within / second).argmax(-1)
 
 
 GREEDY = Sampling()
