@@ -15,7 +15,7 @@ def doctor(*, json: JsonFlag = False) -> int:
     """Check this machine's install, devices and fast paths. It takes about a minute.
 
     A tiny model is trained on each fast path, and its loss and gradients are compared with those
-    of plain fp32 on the CPU. The exit code is 1 if anything is wrong.
+    of plain fp32 on the CPU, and so is what it generates. The exit code is 1 if anything is wrong.
     """
     from treadle.doctor.checkup import try_fast_paths
     from treadle.doctor.machine import describe_machine
@@ -55,5 +55,7 @@ def _facts(machine: "Machine") -> str:
 def _row(verdict: "Verdict") -> str:
     found = verdict.detail
     if verdict.loss_error is not None:
-        found = f"{verdict.loss_error:<9.1e}{verdict.gradient_error:.1e}"
+        found = f"{verdict.loss_error:.1e}"
+    if verdict.gradient_error is not None:
+        found = f"{found:<9}{verdict.gradient_error:.1e}"
     return f"{verdict.path:<32}{verdict.status:<13}{found}"

@@ -26,6 +26,8 @@ class FastPath:
     float8: bool = False
     masked: tuple[bool, ...] = (False, True)
     """For each pass of a step, whether it has a document mask. Each kind compiles apart."""
+    generates: bool = False
+    """Whether it is tried by generating, and not by training."""
 
 
 def fast_paths() -> list[FastPath]:
@@ -33,6 +35,9 @@ def fast_paths() -> list[FastPath]:
     paths = [*_on_cuda(), *_on_cpu()] if cuda_works() else list(_on_cpu())
     if torch.backends.mps.is_available():
         paths.append(FastPath("plain", "mps", "fp32"))
+    for kind in dict.fromkeys(path.device for path in paths):
+        precisions = _precisions(torch.device(kind))
+        paths += [FastPath("generation", kind, each, generates=True) for each in precisions]
     return sorted(paths, key=lambda path: not path.compile)
 
 

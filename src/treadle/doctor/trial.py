@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from treadle.doctor.fast_paths import HEAD_DIM, FastPath
+from treadle.doctor.generation_trial import GREEDY_LIMITS, greedy_error
 from treadle.model.init import RandomWeights
 from treadle.model.loss import Targets
 from treadle.model.steps import StepSettings
@@ -45,6 +46,12 @@ def title(path: FastPath) -> str:
 
 
 def try_path(path: FastPath) -> Verdict:
+    if path.generates:
+        error, limit = greedy_error(path.device, path.precision), GREEDY_LIMITS[path.precision]
+        detail = f"a greedy token trails the likeliest by {error:.2g} nats (limit {limit:g})"
+        if error <= limit:
+            return Verdict(title(path), "agrees", loss_error=error)
+        return Verdict(title(path), "differs", detail, error)
     needs_compiler = path.compile or path.kernels.triton_loss
     if needs_compiler and not has_compiler(torch.device(path.device)):
         needs = "Triton, a C compiler and Python.h" if path.device == "cuda" else "a C++ compiler"
