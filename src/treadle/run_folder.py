@@ -37,8 +37,11 @@ class Result:
     val_bits_per_byte: float | None = None
     val_losses: dict[str, float] = field(default_factory=dict)
     """By validation source."""
+    val_metrics: dict[str, float] = field(default_factory=dict)
+    """What else was measured on all of it, such as DPO's `val_accuracy`."""
     initial_val_loss: float | None = None
     """Of `model.from` before any update, on the rows of the periodic validation."""
+    initial_val_metrics: dict[str, float] = field(default_factory=dict)
     test_loss: float | None = None
     model_step: int | None = None
     """The step whose weights `model/` holds."""

@@ -38,6 +38,7 @@ class RunState:
     skipped_steps: int = 0
     bad_steps_in_a_row: int = 0
     initial_val_loss: float | None = None
+    initial_val_metrics: dict[str, float] = field(default_factory=dict)
     val_set: int = 1
     """Counts the sets of rows that the periodic validation has had."""
     best: list[Ranked] = field(default_factory=list)

@@ -15,6 +15,7 @@ from treadle.cli.output import JsonFlag
 from treadle.cli.output import show as show_result
 from treadle.cli.slurm_options import NO_SLURM, SlurmFlags, submit_and_show
 from treadle.data.examples.inspection import inspect_examples
+from treadle.data.examples.reading import holds_pairs
 from treadle.data.examples.source import longest_row
 from treadle.data.inspection import inspect_text, inspect_tokens
 from treadle.data.preparing.prepare import choose_bos, finished, plan_parts, prepare_parts
@@ -163,7 +164,7 @@ def inspect(
     *,
     show: int = 3,
     tokenizer: Annotated[str | None, Parameter(alias="--model")] = None,
-    kind: Literal["auto", "text", "tokens", "examples"] = "auto",
+    kind: Literal["auto", "text", "tokens", "examples", "pairs"] = "auto",
     field: str | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
@@ -240,6 +241,8 @@ def inspect(
     if chat_template and not (loaded and holds == "examples"):
         raise InputError("--chat-template needs --model, and questions or chats to apply to.")
     if holds == "examples":
+        if kind != "examples" and holds_pairs(spec):
+            spec = spec.as_pairs()
         loaded = loaded and with_template_of(loaded, chat_template)
         if loaded and chat_template:
             warn_about_missing_tokens(loaded)

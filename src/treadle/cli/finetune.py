@@ -38,7 +38,7 @@ def finetune(
     plugin: PluginFlag = (),
     json: JsonFlag = False,
 ) -> int:
-    """Fine-tune a model on a file of questions or chats.
+    """Fine-tune a model on a file of questions or chats, or with DPO on one of pairs.
 
     Parameters
     ----------
@@ -48,7 +48,7 @@ def finetune(
         A CSV, TSV, xlsx, JSON, JSONL or Parquet file, a folder of them, or a hub dataset.
     overrides
         Changes to the recipe, as KEY=VALUE: train.epochs=1, lora.rank=16, data.test=FILE,
-        data.validation_fraction=0.2.
+        data.validation_fraction=0.2, objective.teacher=MODEL.
     out
         The run's folder.
     question

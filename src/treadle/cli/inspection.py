@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from treadle.data.examples.inspection import ExampleInspection
-from treadle.data.examples.source import PLAIN_NOTE
+from treadle.data.examples.source import plain_note
 from treadle.data.inspection import Inspection
 from treadle.tables.records import RowLocation
 from treadle.text.printable import printable
@@ -43,13 +43,13 @@ def print_examples(found: ExampleInspection) -> None:
     def say(text: str, style: str = "", end: str = "\n") -> None:
         console.print(Text(printable(text), style), end=end)
 
-    say(f"{len(examples):,} examples in {origin}", "bold")
+    say(f"{len(examples):,} {'pairs' if found.has_pairs else 'examples'} in {origin}", "bold")
     for columns in found.columns():
         say("Columns: " + ", ".join(f"{part} = {name}" for part, name in columns.items()))
     if unused := found.unused():
         say(f"Not used: {', '.join(unused)}")
-    if any(example.is_plain for example in examples):
-        say(f"Note: {PLAIN_NOTE}")
+    if note := plain_note(examples):
+        say(f"Note: {note}")
     if found.tokens:
         say("{total:,} tokens, {trained:,} trained; at most {longest:,}".format(**found.tokens))
     else:
@@ -58,6 +58,8 @@ def print_examples(found: ExampleInspection) -> None:
     for example, rows in zip(examples, found.shown, strict=False):
         for number, parts in enumerate(rows, 1):
             which = f", sequence {number} of {len(rows)}" if len(rows) > 1 else ""
+            if example.rejected:
+                which = ", chosen" if number == 1 else ", rejected"
             say(f"\n--- {_name([example.place], origin)}{which}", "bold")
             for text, trained in parts:
                 if trained:

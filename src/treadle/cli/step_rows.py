@@ -81,7 +81,11 @@ def _nearest_checkpoint(folder: RunFolder, step: int) -> StoredCheckpoint:
 
 
 def _content(row: Row, tokenizer: Tokenizer) -> tuple[list[int], list[int], str]:
+    text = "\n--- compared with\n".join(_text(member, tokenizer) for member in row.group)
+    return row.tokens.tolist(), row.targets.tolist(), text
+
+
+def _text(row: Row, tokenizer: Tokenizer) -> str:
     trained = np.flatnonzero(row.targets != IGNORED)  # What follows the last is padding.
     ids = [*row.tokens[: trained[-1] + 1], row.targets[trained[-1]]] if len(trained) else []
-    text = tokenizer.decode(ids)
-    return row.tokens.tolist(), row.targets.tolist(), text
+    return tokenizer.decode(ids)

@@ -20,6 +20,7 @@ from treadle.launch.slurm.submission import poll
 from treadle.launch.slurm.training import training_job
 from treadle.locks import busy_error, is_locked
 from treadle.plugins.registry import load_plugins
+from treadle.recipe.objective import headline
 from treadle.recipe.schema import Recipe
 from treadle.run_folder import Result, RunFolder
 
@@ -117,7 +118,8 @@ def show_result(result: Result, out: Path, as_json: bool) -> int:
     progress = f"{result.steps} steps, {short_count(result.tokens)} tokens"
     if result.status == "finished":
         loss = "" if result.val_loss is None else f", val_loss {result.val_loss:.4f}"
-        lines = [f"Finished: {progress}{loss}.", f"Model: {folder.model}"]
+        lines = [f"Finished: {progress}{loss}{headline(result.val_metrics)}."]
+        lines += [f"Model: {folder.model}"]
         lines += [f"A hook ended it: {result.reason}"] if result.reason else []
         lines += [f"Report: {folder.report}"] if folder.report.exists() else []
     else:

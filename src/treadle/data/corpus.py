@@ -99,7 +99,7 @@ def _open_corpus(recipe: Recipe, tokenizer: Tokenizer) -> Corpus:
     holds = {}
     for key, spec in specs.items():  # Find every wrong path before tokenizing anything.
         with _about(key):
-            specs[key] = pin(spec)
+            specs[key] = pin(spec if key in withholds else recipe.objective.reading(spec))
             holds[key] = kind_of(specs[key], data.cache_dir)
             if key in withholds and holds[key] == "examples":
                 raise InputError("this holds questions or chats, and only text can be withheld.")

@@ -23,7 +23,8 @@ def describe_examples(
     spec: SourceSpec, files: Sequence[Path], parts: Sequence[Source | None]
 ) -> str:
     rows = sum(len(part) for part in parts if part)
-    return f"{_counted(rows, 'example')} from {_place(spec, files)}"
+    unit = "pair" if spec.kind == "pairs" else "example"
+    return f"{_counted(rows, unit)} from {_place(spec, files)}"
 
 
 def describe_held_out(part: Source | None) -> str:

@@ -4,6 +4,7 @@ import os
 import platform
 import shutil
 
+from treadle.architecture.shape import Shape
 from treadle.parallel.layout import DeviceLayout
 from treadle.recipe.schema import Recipe
 
@@ -12,9 +13,13 @@ SHORTEST_SEQUENCE = 128
 _FUSED_OPTIONS = {"qkv_bias", "window"}  # The C++ knows only Llama's block, with any mask.
 
 
+def has_known_options(shape: Shape) -> bool:
+    return shape.options().keys() <= _FUSED_OPTIONS
+
+
 def has_plain_layers(recipe: Recipe, layout: DeviceLayout) -> bool:
     """Fused blocks read the layers' weights, and so would miss what else a layer does."""
-    is_known = recipe.model.shape().options().keys() <= _FUSED_OPTIONS
+    is_known = has_known_options(recipe.model.shape())
     return is_known and not (recipe.lora or recipe.float8 or layout.tensor > 1)
 
 

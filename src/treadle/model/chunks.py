@@ -11,6 +11,11 @@ SCORED_QUERIES = 256
 """Where no fused kernel has the softmax, so many queries' scores exist at a time."""
 
 
+def divergence_rows(device_type: str, vocab_size: int) -> int:
+    """A divergence makes several fp32 tensors of a chunk's logits, and so takes them in parts."""
+    return max(1, _LOGITS[device_type] // (64 if device_type == "cpu" else 8) // vocab_size)
+
+
 def chunk_rows(device_type: str, vocab_size: int, tokens: int = 0) -> int:
     def rows_of(logits: int) -> int:
         return _ROW_MULTIPLE * max(1, logits // vocab_size // _ROW_MULTIPLE)

@@ -2,23 +2,27 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from treadle.data.corpus import open_corpus
-from treadle.data.examples.reading import holds_examples
+from treadle.data.examples.reading import holds_examples, holds_pairs
 from treadle.data.examples.source import longest_example, longest_row
+from treadle.data.hub_datasets import pin
+from treadle.errors import InputError
 from treadle.formats.find import find_model
 from treadle.hub import is_hub_id
 from treadle.planning.resolve import count_steps, resolve
 from treadle.planning.vocabulary import recipe_tokenizer
-from treadle.recipe.data import READING_KEYS
+from treadle.recipe.data import READING_KEYS, Data
 from treadle.recipe.overrides import Overrides, apply_overrides, flatten, parse_overrides
-from treadle.recipe.schema import Recipe
+from treadle.recipe.schema import Recipe, is_under
 from treadle.sections.marks import EDITION
 from treadle.tables.formats import TABLE_SUFFIXES, own_suffix
 
 SOURCE = "examples"
+_FILE_KEYS = (f"data.sources.{SOURCE}", "data.cache_dir")
 _SMALL_FILE = 5000
 # With fewer held-out examples than this, the lowest validation loss is mostly chance.
 _FEWEST_TO_CHOOSE_BY = 20
@@ -42,12 +46,17 @@ def finetune_recipe(
         merged = apply_overrides(apply_overrides(values, defaults), stated)
         return Recipe.from_dict(_read_held_out_alike(merged), origin="finetune")
 
+    if edition > 1 and "objective.name" not in stated:
+        if stated.get("objective.teacher"):
+            stated["objective.name"] = "distill"
+        elif _has_pairs(Recipe.from_dict(values, _of_data(stated), origin="finetune").data):
+            stated["objective.name"] = "dpo"
     recipe = resolve(recipe_with({}))
     stored = find_model(recipe.model.from_ or model, recipe.model.revision)
     tokenizer = recipe_tokenizer(recipe)
 
     data = recipe.data
-    specs = [*data.sources.values(), *data.scored.values()]
+    specs = map(recipe.objective.reading, (*data.sources.values(), *data.scored.values()))
     of_examples = [spec for spec in specs if holds_examples(spec, data.cache_dir)]
     longest = max((longest_example(spec, data, tokenizer) for spec in of_examples), default=1)
     most = longest_row(stored.context)
@@ -60,8 +69,10 @@ def finetune_recipe(
     can_choose = sum(map(len, corpus.validation.values())) >= _FEWEST_TO_CHOOSE_BY
     # Wider models need lower rates: this gives 1e-4 at 135M parameters and 1.5e-5 at 8B.
     rate = 0.06 / stored.shape.width * (5 if recipe.lora else 1)
+    is_dpo = recipe.objective.name == "dpo"
+    rate /= 10 if is_dpo else 1
     defaults |= {
-        "train.epochs": 3 if rows < _SMALL_FILE else 1,
+        "train.epochs": 3 if rows < _SMALL_FILE and not is_dpo else 1,
         "train.batch_size": 8 if rows < _SMALL_FILE else 32,
         "train.final_model": "best" if can_choose else "last",
         "optimizer.lr": float(f"{rate:.2g}"),
@@ -76,6 +87,17 @@ def finetune_recipe(
     defaults["eval.every"] = min(200, max(5, math.ceil(steps / _VALIDATIONS)))
     defaults["logging.every"] = 1 if steps < 50 else 10
     return recipe_with(defaults)
+
+
+def _of_data(stated: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in stated.items() if is_under(key, _FILE_KEYS)}
+
+
+def _has_pairs(data: Data) -> bool:
+    spec = data.sources[SOURCE]
+    with suppress(InputError):  # Opening the data reports it.
+        return holds_pairs(pin(spec), data.cache_dir)
+    return False
 
 
 def _read_held_out_alike(values: dict[str, Any]) -> dict[str, Any]:

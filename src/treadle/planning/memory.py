@@ -3,11 +3,14 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
+from treadle.architecture.shape import Shape
 from treadle.data.order.stages import Reading
 from treadle.kernels.limits import expects_arena, expects_fusing
-from treadle.model.chunks import MASK_QUERIES, WHOLE_MASK_QUERIES, chunk_rows
+from treadle.model.chunks import MASK_QUERIES, WHOLE_MASK_QUERIES, chunk_rows, divergence_rows
 from treadle.parallel.layout import DeviceLayout
+from treadle.planning.second_model import second_shape
 from treadle.plugins.choosing import chosen_class
 from treadle.recipe.schema import Recipe
 from treadle.transforms.groups import matching_layers
@@ -17,6 +20,7 @@ _USABLE = 0.8  # Of a device's memory. The rest covers the runtime and this esti
 _HEAP_OVERHEAD, _ARENA_OVERHEAD = 1.25, 1.1  # Gaps between the blocks, which are never returned.
 # Beyond these a larger micro-batch is no faster.
 _TOKENS_AT_ONCE = {"cpu": 4096, "mps": 16_384, "cuda": 131_072}
+_DIVERGENCE_TENSORS = 10  # At most, each with the size of its rows' logits.
 
 
 @dataclass(frozen=True)
@@ -43,12 +47,14 @@ class MemoryEstimate:
 
     def memory(self, micro_batch_size: int) -> dict[str, int]:
         """Bytes, by what they hold."""
-        return self._for_parameters() | self._for_activations(micro_batch_size)
+        held = self._for_parameters() | self._for_activations(micro_batch_size)
+        return held | self._for_second_model(micro_batch_size)
 
     def micro_batch_size(self, device_bytes: float) -> int:
         """The recipe's, or the largest useful one that fits; failing that, the smallest."""
         workers = self.packed_workers
         rows = math.ceil(self.reading.batch_size / self.layout.readers / workers)
+        rows *= self.recipe.objective.rows_per_example
         if (stated := self.recipe.train.micro_batch_size) != "auto":
             stated = stated * self.recipe.data.seq_len // self.reading.seq_len  # As many tokens.
             return workers * min(rows, max(1, stated // workers))
@@ -104,10 +110,35 @@ class MemoryEstimate:
             peak *= _ARENA_OVERHEAD if expects_arena(self.recipe) else _HEAP_OVERHEAD
         return {"activations": int(peak)} | self._for_masks(tokens)
 
+    def _for_second_model(self, micro_batch_size: int) -> dict[str, int]:
+        """Its forward pass ends before the trained model's begins, and keeps no activations."""
+        if (shape := self._second_shape) is None:
+            return {}
+        layout, settings, item = self.layout, self.recipe.parallel, self._item_size
+        values = shape.parameters / layout.shard
+        if settings.cpu_offload and self.device_type != "cpu":
+            values = 0
+        if layout.readers > 1 or settings.cpu_offload:
+            blocks = sorted(block.parameters for block in shape.blocks())
+            frees = settings.reshard_after_forward and layout.shard > 1
+            values += shape.parameters - (sum(blocks[:-2]) if frees else 0)
+        weights = int(item * values / layout.tensor)
+        if not self.recipe.objective.teacher:
+            return {"reference": weights}
+        tokens, head = micro_batch_size * self.reading.seq_len, shape.vocab_size
+        logits = item * min(tokens, chunk_rows(self.device_type, head)) * head
+        in_fp32 = 4 * _DIVERGENCE_TENSORS * min(tokens, divergence_rows(self.device_type, head))
+        return {"teacher": weights + item * tokens * shape.width + logits + in_fp32 * head}
+
+    @cached_property
+    def _second_shape(self) -> Shape | None:
+        return second_shape(self.recipe)
+
     def _for_masks(self, tokens: int) -> dict[str, int]:
         """A dense one, which validation takes even where training has a kernel that needs none."""
         data = self.recipe.data
-        if not (data.document_masking or any(s.kind == "examples" for s in data.sources.values())):
+        kinds = {self.recipe.objective.reading(spec).kind for spec in data.sources.values()}
+        if not (data.document_masking or kinds & {"examples", "pairs"}):
             return {}
         length = self.reading.seq_len
         queries = length if length <= WHOLE_MASK_QUERIES else MASK_QUERIES

@@ -11,6 +11,7 @@ from treadle.optim.timeline import Timeline
 from treadle.parallel.layout import choose_layout
 from treadle.planning.memory import GIB, MemoryEstimate, checkpoint_bytes
 from treadle.planning.resolve import count_steps, resolve, resolve_offline, with_warmup
+from treadle.planning.second_model import flops_with_second_model
 from treadle.planning.vocabulary import recipe_tokenizer
 from treadle.recipe.schema import Recipe
 from treadle.recipe.unused import refuse_unreached
@@ -83,7 +84,8 @@ def plan(
     if steps:
         refuse_unreached(recipe, steps)
     stages = Stages(recipe, steps) if steps else None
-    tokens = stages.tokens(stages.steps) if stages else None
+    rows = recipe.objective.rows_per_example
+    tokens = rows * stages.tokens(stages.steps) if stages else None
 
     memory = device_memory_gib * GIB
     settings = _setting(recipe, devices, memory).in_each(readings_of(recipe, steps))
@@ -97,13 +99,14 @@ def plan(
     hours = None
     if stages and device_tflops:
         flops_per_hour = 3600 * devices * device_tflops * 1e12 * ASSUMED_UTILISATION
-        hours = stages.flops(stages.steps, shape.flops_per_token) / flops_per_hour
+        hours = stages.flops(stages.steps, flops_with_second_model(recipe)) / flops_per_hour
+        hours *= rows
     checkpoint = checkpoint_bytes(recipe)
     return Plan(
         parameters=shape.parameters,
         steps=steps,
         tokens=tokens,
-        tokens_per_step=settings[0].reading.tokens_per_step,
+        tokens_per_step=rows * settings[0].reading.tokens_per_step,
         lr_at=_rates(recipe, steps, lr_at),
         layout=str(setting.layout),
         micro_batch_size=micro_batch_size,
@@ -129,6 +132,7 @@ def _stage_plan(setting: MemoryEstimate, stages: Stages | None, memory: float) -
     if stages:
         first_step = reading.first_step
         tokens = stages.total(stages.steps, lambda r: r.tokens_per_step if r == reading else 0)
+        tokens *= setting.recipe.objective.rows_per_example
     return StagePlan(
         first_step=first_step,
         tokens=tokens,
@@ -164,7 +168,8 @@ def _rates(recipe: Recipe, steps: int | None, asked: Sequence[int]) -> dict[str,
 
 
 def _setting(recipe: Recipe, devices: int, memory: float) -> MemoryEstimate:
-    layout = choose_layout(recipe, devices, min(devices, _DEVICES_PER_NODE), memory)
+    per_node = min(devices, _DEVICES_PER_NODE)
+    layout = choose_layout(recipe, devices, per_node, memory)
     device, precision = recipe.train.device, recipe.train.precision
     return MemoryEstimate(
         recipe, layout, device.replace("auto", "cuda"), precision.replace("auto", "bf16")

@@ -21,6 +21,7 @@ from treadle.hub import is_hub_id
 from treadle.optim.timeline import Timeline
 from treadle.planning.base_model import BASE, find_base, is_gone
 from treadle.planning.resolve import count_steps, resolve, with_warmup
+from treadle.planning.second_model import SecondModel, find_second_model
 from treadle.planning.task_scores import check_tasks
 from treadle.planning.vocabulary import as_identified, recipe_tokenizer, rows_to_train
 from treadle.recipe.migration import stored_identity
@@ -48,6 +49,7 @@ class ResolvedRun:
     """What `model.from` names."""
     base_fingerprint: str | None = None
     """That of a local model. A hub model is known by its commit."""
+    second_model: SecondModel | None = None
 
     @cached_property
     def timeline(self) -> Timeline:
@@ -56,7 +58,13 @@ class ResolvedRun:
     @property
     def fingerprints(self) -> dict[str, str]:
         """What the data and the base model are, wherever they lie."""
-        return self._of_data | ({BASE: self.base_fingerprint} if self.base_fingerprint else {})
+        base = {BASE: self.base_fingerprint} if self.base_fingerprint else {}
+        return self._of_data | self._of_second_model | base
+
+    @property
+    def _of_second_model(self) -> dict[str, str]:
+        second = self.second_model
+        return {second.title: second.fingerprint} if second else {}
 
     @cached_property
     def _of_data(self) -> dict[str, str]:
@@ -75,9 +83,10 @@ class ResolvedRun:
 
     @property
     def hashed_base(self) -> dict[str, str]:
-        """The base model's part in a hash. The first edition hashed its path instead."""
+        """The models' part in a hash. The first edition hashed the base's path instead."""
         is_hashed = self.recipe.defaults > 1
-        return {BASE: self.base_fingerprint} if self.base_fingerprint and is_hashed else {}
+        base = {BASE: self.base_fingerprint} if self.base_fingerprint and is_hashed else {}
+        return base | self._of_second_model
 
     @property
     def best_metric(self) -> str:
@@ -139,6 +148,7 @@ def preflight(
     check_tasks(recipe, tokenizer)
     if base:
         base.fetch()
+    second = find_second_model(recipe, tokenizer)
 
     corpus = open_corpus(recipe, tokenizer)
     tokenizer = corpus.for_prompts(tokenizer, from_scratch=base is None)
@@ -160,7 +170,7 @@ def preflight(
     if base and recipe.lora and recipe.lora.rows == "auto":
         pins["lora.rows"] = _lora_rows(recipe, tokenizer, corpus, base, saved)
     recipe = with_warmup(recipe.with_overrides(pins), steps)
-    prepared = ResolvedRun(recipe, shape, steps, tokenizer, corpus, base, base_fingerprint)
+    prepared = ResolvedRun(recipe, shape, steps, tokenizer, corpus, base, base_fingerprint, second)
     prepared.timeline.at(steps)  # Refuses now what it would refuse late in the run.
     _check_row_lengths(prepared)
     return prepared
@@ -198,6 +208,8 @@ def _pin(recipe: Recipe, saved: Recipe) -> Recipe:
     """Take over the commits that were recorded for the same hub model and datasets."""
     old, new = flatten(saved.to_dict()), flatten(recipe.to_dict())
     places = {"model.revision": "model.from", "tokenizer_revision": "tokenizer"}
+    other = "teacher" if recipe.objective.teacher else "reference"
+    places["objective.revision"] = f"objective.{other}"
     places |= {f"{key.removesuffix('hub')}revision": key for key in new if key.endswith(".hub")}
     pins = {
         key: old.get(key)

@@ -14,7 +14,8 @@ from treadle.data.corpus import Corpus, prepared_tokenizer
 from treadle.data.order.stages import Stages, nearest_steps, steps_to_reach
 from treadle.errors import InputError, RecipeError
 from treadle.formats.find import StoredModel, find_model
-from treadle.planning.vocabulary import default_vocab_size
+from treadle.planning.second_model import find_named
+from treadle.planning.vocabulary import default_vocab_size, recipe_tokenizer
 from treadle.recipe.model import WRITTEN_OUT
 from treadle.recipe.plugin_uses import with_plugins_settled
 from treadle.recipe.schema import Recipe
@@ -31,13 +32,16 @@ def resolve(recipe: Recipe, stored: StoredModel | None = None) -> Recipe:
     model = recipe.model
     if stored is None and model.from_:
         stored = find_model(model.from_, model.revision)
+    other = find_named(recipe)
     tokenizer = recipe.tokenizer or (stored.tokenizer if stored else prepared_tokenizer(recipe))
     if tokenizer is None and stored:
         raise RecipeError(f"model.from: {model.from_} has no tokenizer. Name one with `tokenizer`.")
-    tokenizer = tokenizer or "bytes"
+    tokenizer = tokenizer or (other and other.tokenizer) or "bytes"
     revision = recipe.tokenizer_revision
     if stored and tokenizer == model.from_:
         revision = revision or stored.revision
+    elif other and tokenizer == other.name:
+        revision = revision or other.revision
     if stored:
         recipe = _with_carried_optimizer(recipe, stored)
     changes = {
@@ -45,8 +49,12 @@ def resolve(recipe: Recipe, stored: StoredModel | None = None) -> Recipe:
         "tokenizer_revision": revision,
         "model.revision": stored and stored.revision,
     }
+    if other:
+        changes["objective.revision"] = other.revision
     recipe = recipe.with_overrides(changes)
     rows = model.vocab_size or default_vocab_size(recipe, stored)
+    if other and not (stored or model.vocab_size):  # A new student has its teacher's rows.
+        rows = max(other.shape.vocab_size, recipe_tokenizer(recipe).vocab_size)
     return with_shape(recipe, _shape_from(recipe, stored, rows) if stored else model.shape(rows))
 
 
@@ -77,6 +85,7 @@ def with_shape(recipe: Recipe, shape: Shape) -> Recipe:
     if from_model and recipe.model.window == "none":
         changes["model.window"] = "none"
     changes["model.rope_scaling"] = changes["model.rope_scaling"] or "none"
+    changes |= {f"objective.{key}": v for key, v in recipe.objective.open_defaults().items()}
     changes["optimizer.name"] = name = recipe.optimizer.name_for(from_model=from_model)
     if name == "muon" and recipe.optimizer.momentum is None:
         changes["optimizer.momentum"] = 0.9

@@ -81,7 +81,7 @@ def rows_to_train(
             met |= {tokenizer.bos_id, tokenizer.eos_id, recipe.data.eos_id}
             met |= {*tokenizer.added_tokens.values()} - {*tokenizer.special_tokens.values()}
         else:
-            for row in map(source.row, range(len(source))):
+            for row in (row for index in range(len(source)) for row in source.row(index).group):
                 met.update(row.tokens.tolist(), row.targets.tolist())
     suspects = [id_ for id_ in tokenizer.added_tokens.values() if id_ in met and id_ < new.start]
     ids = [*(untrained_rows(base.weights(), base.shape, suspects) if suspects else ()), *new]

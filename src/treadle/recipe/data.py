@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
+from treadle.errors import RecipeError
 from treadle.sections.choices import Choice, PluginName
 from treadle.sections.fields import (
     Count,
@@ -49,8 +50,9 @@ class SourceSpec(Choice):
     """A Hugging Face dataset, instead of `path`."""
     weight: NonNegative | None = None
     """The source's part of the mixture, relative to the others. Default: its size."""
-    kind: Literal["auto", "text", "tokens", "examples"] | PluginName = "auto"
-    """What the files hold; `examples` are questions and chats. `auto` looks. A
+    kind: Literal["auto", "text", "tokens", "examples", "pairs"] | PluginName = "auto"
+    """What the files hold; `examples` are questions and chats, and `pairs` have a
+    [chosen and a rejected answer](post-training.md#files-of-pairs). `auto` looks. A
     [plug-in's](plugins.md) source brings keys of its own, and may need no `path`."""
     field: str | None = None
     """The JSON key or column that holds the text. Default: `text`, else `content`."""
@@ -104,6 +106,11 @@ class SourceSpec(Choice):
         if self.loop_drills and self.loss_on != "answers":
             raise ValueError("loop_drills needs loss_on: answers")
         return self
+
+    def as_pairs(self) -> Self:
+        if self.answer or self.loop_drills or self.loss_on != "answers":
+            raise RecipeError("answer, loss_on and loop_drills do not apply to pairs.")
+        return self.model_copy(update={"kind": "pairs"})
 
     @property
     def names_columns(self) -> bool:

@@ -109,6 +109,7 @@ class Recipe(Section):
         check_stages(self.stages, self.data, self.gossip.workers if self.gossip else 1)
         if self.lora and self.model.from_ is None:
             raise ValueError("lora adds to trained weights, so it needs model.from")
+        self.objective.check_beside(self)
         return self
 
     def _uses(self, key: str) -> bool:

@@ -73,6 +73,17 @@ class Curves:
             self._metric("Bytes sent", "bytes_sent", from_zero=True),
         )
 
+    def both_splits(self, title: str, key: str) -> list[Html]:
+        """A metric of the steps' rows and of the held-out ones: for one run, in one plot."""
+        if len(self._runs) > 1:
+            held_out = self._metric(f"{title}, held out", f"val_{key}", "joined")
+            return [self._metric(title, key), held_out]
+        series = [
+            *self._series(self._runs[0], key, "training", "line", 0),
+            *self._series(self._runs[0], f"val_{key}", "validation", "joined", 1),
+        ]
+        return [self._plot(title, series)]
+
     def _losses(self) -> list[Html]:
         if len(self._runs) > 1:
             validation = self._metric("Validation loss", "val_loss", "joined")
@@ -82,7 +93,8 @@ class Curves:
             *self._series(self._runs[0], "val_loss", "validation", "joined", 1),
             *self._series(self._runs[0], "unaveraged_val_loss", "not averaged", "joined", 2),
         ]
-        return [self._plot("Loss", series, y_label="nats per token")]
+        unit = "pair" if self._runs[0].settings.get("objective.name") == "dpo" else "token"
+        return [self._plot("Loss", series, y_label=f"nats per {unit}")]
 
     def _metric(
         self,

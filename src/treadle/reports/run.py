@@ -8,6 +8,7 @@ from typing import Any
 from treadle.console import short_count
 from treadle.reports import page
 from treadle.reports.curves import Curves, probe_plots, score_names
+from treadle.reports.objectives import objective_sections
 from treadle.reports.page import Html, tag
 from treadle.reports.plots import swatch
 from treadle.reports.run_data import RunData, read_runs
@@ -26,6 +27,7 @@ def write_run_report(folders: Sequence[Path], out: Path) -> dict[str, dict[str, 
         out,
         runs[0].name if alone else f"{len(runs)} runs",
         _overview(runs[0]) if alone else _comparison(runs),
+        *objective_sections(runs, curves),
         page.section("Training", curves.training(), _final_validation_hint(runs), stages),
         page.section("Validation sets", _validation_sets(runs)),
         page.section("Answers", *_under_names(runs, [_answers(run) for run in runs])),

@@ -3,6 +3,7 @@
 from functools import partial
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.checkpoint import checkpoint
 
 from treadle.devices.torch_settings import override
@@ -19,6 +20,7 @@ from treadle.training.choices import HardwarePlan
 from treadle.training.feed import DataParallelRanks
 from treadle.training.objectives.base import Context
 from treadle.training.objectives.choice import build_objective
+from treadle.training.second_model import build_second_model
 from treadle.training.worker import Worker
 from treadle.transforms.average import WeightAverage
 from treadle.transforms.float8 import Float8Products
@@ -37,7 +39,9 @@ def build_worker(recipe: Recipe, choices: HardwarePlan, world: World) -> Worker:
     choices.kernels.install(model, world.device.type)
     if recipe.float8:
         actions.append(Float8Products(model, recipe.float8, world.device))
-    place = _place_gossiping if recipe.gossip else _place_together
+    is_spread = not recipe.gossip and (world.size > 1 or recipe.parallel.cpu_offload)
+    mesh = sharding.build_mesh(choices.layout, world) if is_spread else None
+    place = _place_gossiping if recipe.gossip else partial(_place_together, mesh=mesh)
     parts, readers = place(model, recipe, choices, world, actions)
 
     group = None if readers.are_independent else world.everyone
@@ -49,16 +53,23 @@ def build_worker(recipe: Recipe, choices: HardwarePlan, world: World) -> Worker:
     optimizers = [
         Optimizer(own, recipe.optimizer, choices.dtype, group, world.per_node) for own in by_worker
     ]
-    objective = build_objective(Context(recipe, model, world, readers))
-    return Worker(model, parts, optimizers, objective, [*actions, objective], readers, world)
+    second = build_second_model(recipe, choices, world, mesh)
+    frozen = second.model if second else None
+    objective = build_objective(Context(recipe, model, world, readers, frozen))
+    actions.append(objective)
+    return Worker(model, parts, optimizers, objective, actions, readers, world, second)
 
 
 def _place_together(
-    model: Decoder, recipe: Recipe, choices: HardwarePlan, world: World, actions: list[StepAction]
+    model: Decoder,
+    recipe: Recipe,
+    choices: HardwarePlan,
+    world: World,
+    actions: list[StepAction],
+    mesh: DeviceMesh | None,
 ) -> tuple[list[ParameterSlice], DataParallelRanks]:
     """One model, on one device or split and copied over many."""
     layout, offloads = choices.layout, recipe.parallel.cpu_offload
-    mesh = sharding.build_mesh(layout, world) if world.size > 1 or offloads else None
     tensor_group = mesh.get_group("tensor") if mesh and layout.tensor > 1 else None
     if tensor_group:
         with torch.device("meta"):

@@ -28,6 +28,7 @@ class Results:
             self.state.step,
             self.state.tokens,
             initial_val_loss=self.state.initial_val_loss,
+            initial_val_metrics=self.state.initial_val_metrics,
             train_seconds=self.state.train_seconds,
             identity=self.prepared.identity,
             versions={

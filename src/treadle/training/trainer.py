@@ -17,6 +17,7 @@ from treadle.ownership import output_folder
 from treadle.parallel.world import World
 from treadle.planning.cadence import Cadence
 from treadle.planning.preflight import ResolvedRun
+from treadle.recipe.objective import headline
 from treadle.reports.run import write_run_report
 from treadle.reports.samples import write_samples
 from treadle.run_folder import Result, RunFolder
@@ -69,6 +70,8 @@ class Trainer:
         )
 
     def restore(self, checkpoint: StoredCheckpoint | None) -> None:
+        if second := self._worker.second_model:
+            self._world.on_each(partial(second.load, self._prepared, self._world))
         if checkpoint and validated_on_other_rows(checkpoint, self._prepared):
             self._start_val_set()
         if checkpoint:
@@ -80,8 +83,11 @@ class Trainer:
         self._announce()
         announce_stages(self._prepared, self._choices, self._stream, self._state.row_offset)
         if checkpoint is None and self._prepared.base and self._prepared.corpus.validation:
-            self._state.initial_val_loss = self._validator.sample().loss
-            note(f"Validation loss before training: {self._state.initial_val_loss:.4f}")
+            before = self._validator.sample()
+            self._state.initial_val_loss = before.loss
+            self._state.initial_val_metrics = before.of_objective
+            shown = headline(before.of_objective)
+            note(f"Validation loss before training: {before.loss:.4f}{shown}")
 
     def _start_val_set(self) -> None:
         """Measure the best steps again, since losses on other rows do not compare."""
@@ -93,6 +99,7 @@ class Trainer:
             if math.isfinite(loss):
                 ranked.append(Ranked(loss, step))
         state.best, state.initial_val_loss = sorted(ranked), None
+        state.initial_val_metrics = {}
         state.val_set += 1
 
     def _verified(self, step: int) -> StoredCheckpoint:
@@ -187,6 +194,7 @@ class Trainer:
                 raise DivergedError("the final validation loss is not finite")
             details["val_loss"], details["val_losses"] = held_out.loss, held_out.by_source
             details["val_bits_per_byte"] = held_out.bits_per_byte
+            details["val_metrics"] = held_out.of_objective
             if step == self._state.step:
                 in_full = {f"full_{k}": v for k, v in held_out.metrics().items() if "val_" in k}
                 world.on_main(partial(log.add_to_last_line, in_full))

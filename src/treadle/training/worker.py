@@ -17,6 +17,7 @@ from treadle.parallel.slices import ParameterSlice
 from treadle.parallel.world import World
 from treadle.training.feed import DataParallelRanks, StepBatch
 from treadle.training.objectives.base import Objective
+from treadle.training.second_model import FrozenModel
 
 
 @dataclass
@@ -30,6 +31,7 @@ class Worker:
     """The objective is one of them."""
     readers: DataParallelRanks
     world: World
+    second_model: FrozenModel | None = None
     _last_work: StepBatch | None = field(default=None, init=False)
 
     def accumulate(self, work: StepBatch) -> Tensor:
@@ -64,7 +66,8 @@ class Worker:
     def release(self) -> None:
         """Give up the tensors for good. Reference cycles could keep them long into the next run."""
         self.model.zero_grad()
-        for storage in [x.untyped_storage() for p in self.parts for x in p.tensors().values()]:
+        parts = [*self.parts, *(self.second_model.parts if self.second_model else ())]
+        for storage in [x.untyped_storage() for p in parts for x in p.tensors().values()]:
             if storage.resizable():
                 storage.resize_(0)
         for part in self.parts:

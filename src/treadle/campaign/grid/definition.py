@@ -135,8 +135,9 @@ class Campaign(Execution):
     branch_every: BranchEvery | None = None
     """Default: a run is continued from its last step before the decay."""
     metric: Annotated[str | None, Added(2, before="val_loss")] = None
-    """What runs are ranked by: `val_loss`, `val_bits_per_byte`, `test_loss`, `val_loss/SOURCE` or
-    `eval/TASK/SCORE`. Default: `val_loss`, or bits per byte if the tokenizers differ."""
+    """What runs are ranked by: `val_loss`, `val_bits_per_byte`, `test_loss`, `val_loss/SOURCE`,
+    `eval/TASK/SCORE`, or an [objective's](post-training.md) such as `val_accuracy`. Default:
+    `val_loss`; bits per byte if the tokenizers differ; `val_accuracy` if DPO's losses do."""
     maximize: Annotated[bool | None, Added(2, before=None)] = None
     """Whether more of the metric is better. Default: as its name says."""
     policy: PolicyName = "full"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from treadle.campaign.grid.definition import Campaign
-from treadle.campaign.grid.metric import BITS_PER_BYTE, TEST_LOSS, VAL_LOSS, Metric
+from treadle.campaign.grid.metric import BITS_PER_BYTE, OF_OBJECTIVES, TEST_LOSS, VAL_LOSS, Metric
 from treadle.data.corpus import prepared_tokenizer
 from treadle.errors import InputError, RecipeError
 from treadle.evals.tasks import task_labels
@@ -15,8 +15,14 @@ from treadle.text.tokenizer import load_tokenizer
 
 def choose_metric(campaign: Campaign, recipes: Sequence[Recipe]) -> Metric:
     default = BITS_PER_BYTE if campaign.metric is None and _tokenizers_differ(recipes) else VAL_LOSS
+    if all(one.objective.name == "dpo" for one in recipes) and _losses_differ(recipes):
+        default = "val_accuracy"
     metric = Metric.named(campaign.metric or default, campaign.maximize)
     for recipe in recipes:
+        objective = recipe.objective
+        is_unmeasured = metric.name == BITS_PER_BYTE and objective.scale_of_val_loss is not None
+        if is_unmeasured or metric.name in {*OF_OBJECTIVES} - {*objective.held_out_metrics}:
+            raise RecipeError(f"metric: the objective {objective.name} has no {metric.name}.")
         if metric.task and not metric.label_among(task_labels(recipe.eval.tasks)):
             raise RecipeError(f"metric: {metric.name} needs {metric.task} among eval.tasks.")
     return metric
@@ -36,6 +42,14 @@ def unfairness(metric: Metric, recipes: Sequence[Recipe], seeds: int) -> str | N
             f"The settings have different tokenizers, so their {metric.name}, which is per token, "
             f"does not compare. Set `metric: {BITS_PER_BYTE}`."
         )
+    follows_scale = not metric.task and metric.name != "val_accuracy"
+    if follows_scale and _losses_differ(recipes):
+        return (
+            f"The settings have different objectives or reference models, so their {metric.name} "
+            "does not compare. Set `metric: val_accuracy`, or rank by a benchmark."
+        )
+    if metric.name == "val_divergence" and len({_divergence(one) for one in recipes}) > 1:
+        return f"The settings measure different divergences. Set `metric: {VAL_LOSS}`."
     if len({_scored_text(recipe, metric) for recipe in recipes}) > 1:
         key = "data.test" if metric.name == TEST_LOSS else "data.validation"
         return f"Each setting would be scored on other text. Give them all one {key}."
@@ -50,6 +64,20 @@ def why_seeds_agree(recipe: Recipe) -> str | None:
         "With model.carry.data, every seed starts from the same weights and reads the same rows, "
         "so the seeds would measure no noise. Leave carry.data out."
     )
+
+
+def _losses_differ(recipes: Sequence[Recipe]) -> bool:
+    def scale(recipe: Recipe) -> object:
+        objective = recipe.objective
+        reference = objective.has_reference and (objective.reference or recipe.model.from_)
+        return objective.scale_of_val_loss, reference
+
+    return len(set(map(scale, recipes))) > 1
+
+
+def _divergence(recipe: Recipe) -> object:
+    objective = recipe.objective
+    return objective.teacher, objective.beta or 0, objective.temperature or 1
 
 
 def _tokenizers_differ(recipes: Sequence[Recipe]) -> bool:

@@ -7,12 +7,18 @@ from dataclasses import dataclass
 from typing import Self
 
 from treadle.errors import InputError, RecipeError
+from treadle.recipe.objective import HELD_OUT_METRICS
 from treadle.reports.scores import SCORE_PREFIX, is_score, read_scores
 from treadle.run_folder import Result, RunFolder
 
 VAL_LOSS, BITS_PER_BYTE, TEST_LOSS = "val_loss", "val_bits_per_byte", "test_loss"
-_LESS_IS_BETTER = re.compile(r"(\w+_)?(loss|nll|perplexity|bits_per_byte|brier_score|ter)(,.*)?")
-_MORE_IS_BETTER = re.compile(r"(\w+_)?(acc|exact_match|contains|f1|mcc|bleu|chrf)([_,].*)?")
+OF_OBJECTIVES = [name for names in HELD_OUT_METRICS.values() for name in names]
+_LESS_IS_BETTER = re.compile(
+    r"(\w+_)?(loss|nll|perplexity|bits_per_byte|brier_score|ter|divergence)(,.*)?"
+)
+_MORE_IS_BETTER = re.compile(
+    r"(\w+_)?(acc|accuracy|margin|exact_match|contains|f1|mcc|bleu|chrf)([_,].*)?"
+)
 
 
 @dataclass(frozen=True)
@@ -23,10 +29,12 @@ class Metric:
 
     @classmethod
     def named(cls, name: str, maximize: bool | None) -> Self:
-        if not re.fullmatch(rf"{VAL_LOSS}(/.+)?|{BITS_PER_BYTE}|{TEST_LOSS}|eval/.+/.+", name):
+        usual = rf"{VAL_LOSS}(/.+)?|{BITS_PER_BYTE}|{TEST_LOSS}|eval/.+/.+"
+        if not (re.fullmatch(usual, name) or name in OF_OBJECTIVES):
             raise RecipeError(
                 f"metric: choose {VAL_LOSS}, {BITS_PER_BYTE}, {TEST_LOSS}, {VAL_LOSS}/SOURCE or "
-                f"{SCORE_PREFIX}TASK/SCORE, not '{name}'."
+                f"{SCORE_PREFIX}TASK/SCORE, not '{name}'. Some objectives add their own: "
+                f"{', '.join(OF_OBJECTIVES)}."
             )
         if maximize is None:
             kind = cls(name).kind
@@ -75,6 +83,8 @@ class Metric:
             return self.cost(self._score(run, result.model_step or result.steps))
         if self.source:
             return self.cost(result.val_losses.get(self.source))
+        if self.name in OF_OBJECTIVES:
+            return self.cost(result.val_metrics.get(self.name))
         return self.cost(getattr(result, self.name))
 
     def _score(self, run: RunFolder, step: int) -> float | None:

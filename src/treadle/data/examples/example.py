@@ -1,6 +1,6 @@
 """What one row of a file of questions or chats says."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle.tables.records import RowLocation
@@ -29,9 +29,21 @@ class Example:
     """Whether the two messages are a prompt and its completion, which get no template."""
     trains_all: bool
     """Whether the loss covers every token, and not only the answers."""
+    rejected: "Example | None" = None
+    """In a pair: the same prompt with the answer that this one is preferred to."""
+
+    @property
+    def sides(self) -> tuple["Example", ...]:
+        """The example itself, or a pair's two answers as examples of their own."""
+        return (replace(self, rejected=None), self.rejected) if self.rejected else (self,)
 
     def as_row(self) -> dict[str, Any]:
         """Columns that are read back as this example."""
+        if self.rejected:
+            chosen, rejected = (side.as_row() for side in self.sides)
+            key = "completion" if self.is_plain else "messages"
+            pair = {"chosen": chosen.pop(key), "rejected": rejected[key]}
+            return chosen | pair
         if self.is_plain:
             prompt, completion = self.messages
             return {"prompt": prompt["content"], "completion": completion["content"]}

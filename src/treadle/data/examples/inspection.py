@@ -41,7 +41,7 @@ class ExampleInspection:
 
     def as_dict(self) -> dict[str, Any]:
         return {
-            "kind": "examples",
+            "kind": "pairs" if self.has_pairs else "examples",
             "count": len(self.reading.examples),
             "columns": self.columns(),
             "unused": self.unused(),
@@ -53,6 +53,10 @@ class ExampleInspection:
             "tokens": self.tokens,
             **{kind: [f.as_dict() for f in found] for kind, found in self.findings.items()},
         }
+
+    @property
+    def has_pairs(self) -> bool:
+        return any(layout.rejected for layout in self.reading.layouts)
 
     def columns(self) -> list[dict[str, str]]:
         return [layout.parts() for layout in self.reading.layouts]
@@ -66,16 +70,17 @@ def inspect_examples(
 ) -> ExampleInspection:
     reading = read_examples(spec)
     if tokenizer is None:
-        shown = [[_as_turns(example)] for example in reading.examples[:show]]
+        shown = [list(map(_as_turns, example.sides)) for example in reading.examples[:show]]
         return ExampleInspection(reading, shown, _findings(reading), None)
     reading, items = tokenize(reading, tokenizer, seq_len)
     overlong = [_overlong(item, seq_len) for item in items if item.length > seq_len]
+    sides = [side for item in items for side in item.sides]
     tokens = {
-        "total": sum(len(item.ids[1:]) for item in items),
-        "trained": sum(int(item.trained.sum()) for item in items),
+        "total": sum(len(side.ids[1:]) for side in sides),
+        "trained": sum(int(side.trained.sum()) for side in sides),
         "longest": max((item.length for item in items), default=0),
     }
-    by_example = islice(groupby(items, lambda item: id(item.example)), show)
+    by_example = islice(groupby(sides, lambda item: id(item.example)), show)
     shown = [[_as_tokens(item, tokenizer) for item in rows] for _, rows in by_example]
     return ExampleInspection(reading, shown, _findings(reading) | {"overlong": overlong}, tokens)
 
@@ -101,8 +106,8 @@ def _prompt(example: Example) -> tuple[str, ...]:
     return (str(example.variables), *said)
 
 
-def _answer(example: Example) -> str:
-    return comparable(message_text(example.messages[-1]))
+def _answer(example: Example) -> tuple[str, ...]:
+    return tuple(comparable(message_text(side.messages[-1])) for side in example.sides)
 
 
 def _duplicates(examples: Sequence[Example]) -> list[Finding]:
@@ -111,8 +116,12 @@ def _duplicates(examples: Sequence[Example]) -> list[Finding]:
 
 
 def _conflicts(examples: Sequence[Example]) -> list[Finding]:
-    groups = (group for group in _groups(examples, _prompt) if len(set(map(_answer, group))) > 1)
-    return [_about(group, "different answers") for group in groups]
+    if examples and examples[0].rejected:  # Many pairs for one prompt are usual.
+        same = _groups(examples, lambda pair: (_prompt(pair), frozenset(_answer(pair))))
+        what = "opposite choices between two answers"
+    else:
+        same, what = _groups(examples, _prompt), "different answers"
+    return [_about(group, what) for group in same if len(set(map(_answer, group))) > 1]
 
 
 def _about(group: list[Example], what: str) -> Finding:

@@ -13,6 +13,7 @@ _QUESTIONS = ("question", "questions", "instruction", "prompt", "query", "proble
 _ANSWERS = ("answer", "answers", "output", "completion", "response", "solution", "reply")
 QUESTION_COLUMNS = (*_QUESTIONS, "user", "q")
 ANSWER_COLUMNS = (*_ANSWERS, "assistant", "a")
+_CHOSEN, _REJECTED = ("chosen", "chosen_response"), ("rejected", "rejected_response")
 _CONTEXTS = ("context", "passage")
 _SYSTEMS = ("system", "system_prompt", "system_message")
 _REASONINGS = ("reasoning", "reasoning_content", "thinking", "thought", "rationale")
@@ -23,12 +24,14 @@ _MEDIA = ("images", "videos", "audios")
 
 @dataclass(frozen=True)
 class Columns:
-    """What a table's columns hold. Either `chat` is set, or `question` and `answer`."""
+    """What a table's columns hold. Either `chat` is set, or `question` and `answer`, or a pair."""
 
     chat: str | None = None
     question: str | None = None
     answer: str | None = None
     """Beside `chat`, it answers a question that the chat ends with."""
+    rejected: str | None = None
+    """In a pair, the answer that `answer` is preferred to."""
     instruction: str | None = None
     """Goes before the context."""
     context: str | None = None
@@ -66,10 +69,16 @@ def find_layout(columns: Sequence[str], spec: SourceSpec) -> Columns | None:
     names_parts = spec.question or spec.answer or spec.context
     chat = None if names_parts else pick(None, *CHAT_COLUMNS)
     question = None if chat else pick(spec.question, *QUESTION_COLUMNS)
-    is_lettered = find_column(columns, "b") is not None  # Then `a` is the first of the choices.
-    answer = pick(spec.answer, *(n for n in ANSWER_COLUMNS if not (n == "a" and is_lettered)))
-    if not chat and (question is None or answer is None):
-        return None
+    if spec.kind == "pairs":
+        answer, rejected = pick(None, *_CHOSEN), pick(None, *_REJECTED)
+        if answer is None or rejected is None:
+            return None
+    else:
+        is_lettered = find_column(columns, "b") is not None  # Then `a` is the first of the choices.
+        usual = (name for name in ANSWER_COLUMNS if not (name == "a" and is_lettered))
+        answer, rejected = pick(spec.answer, *usual), None
+        if not chat and (question is None or answer is None):
+            return None
     is_instruction = column_key(question or "") == "instruction"
     inputs = ("input", "query", "problem") if is_instruction else ("input",)
     is_final = not spec.answer and column_key(answer or "") in ("answer", "answers")
@@ -77,6 +86,7 @@ def find_layout(columns: Sequence[str], spec: SourceSpec) -> Columns | None:
         chat=chat,
         question=question,
         answer=answer,
+        rejected=rejected,
         instruction=question and pick(None, "instruction"),
         context=question and pick(spec.context, *_CONTEXTS),
         input=question and pick(None, *inputs),
@@ -91,6 +101,10 @@ def find_layout(columns: Sequence[str], spec: SourceSpec) -> Columns | None:
     )
 
 
+def has_pair(columns: Sequence[str], spec: SourceSpec) -> bool:
+    return find_layout(columns, spec.model_copy(update={"kind": "pairs"})) is not None
+
+
 def check_columns(origin: str, columns: Sequence[str], spec: SourceSpec) -> None:
     """Refuse a file that lacks a named column, or in which no layout is found."""
     listed = list_columns(columns)
@@ -101,9 +115,17 @@ def check_columns(origin: str, columns: Sequence[str], spec: SourceSpec) -> None
                 f"{origin} has no column '{name}' for the {part}. Its columns are {listed}. "
                 f"Name one of them with --{part}, or with the source's `{part}` key in a recipe."
             )
-    if find_layout(columns, spec) is None:
+    if find_layout(columns, spec):
+        return
+    if spec.kind == "pairs":
+        raise InputError(f"{origin} needs the columns 'chosen' and 'rejected', and has {listed}.")
+    if has_pair(columns, spec) and not spec.answer:
         raise InputError(
-            f"{origin}: cannot tell which columns hold the questions and the answers. Its columns "
-            f"are {listed}. Name them with --question COLUMN and --answer COLUMN (in a recipe, the "
-            "source's `question` and `answer` keys). If the file has no header row, add one."
+            f"{origin} holds pairs. Train on them with objective.name=dpo, or on the chosen "
+            "answers alone with --answer chosen (in a recipe, the source's `answer` key)."
         )
+    raise InputError(
+        f"{origin}: cannot tell which columns hold the questions and the answers. Its columns "
+        f"are {listed}. Name them with --question COLUMN and --answer COLUMN (in a recipe, the "
+        "source's `question` and `answer` keys). If the file has no header row, add one."
+    )

@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from itertools import chain, islice
 from pathlib import Path
 
 from treadle.data.examples import layouts
 from treadle.data.examples.example import Example, UnusableRow, UnwantedRow
-from treadle.data.examples.layouts import Columns, check_columns, find_layout
+from treadle.data.examples.layouts import Columns, check_columns, find_layout, has_pair
+from treadle.data.examples.pairs import PairReader
 from treadle.data.examples.row_reader import RowReader, holds_marks
 from treadle.data.examples.values import is_blank, truth, without_nulls
 from treadle.data.preparing.documents import TEXT_FIELDS
@@ -41,9 +42,9 @@ class Reading:
 
 
 def holds_examples(spec: SourceSpec, cache_dir: str | None = None) -> bool:
-    """Whether a source is questions or chats, rather than text or tokens."""
+    """Whether a source is questions, chats or pairs, rather than text or tokens."""
     if spec.kind != "auto" or spec.field:
-        return spec.kind == "examples"
+        return spec.kind in ("examples", "pairs")
     if spec.names_columns:
         return True
     columns = first_columns(spec, cache_dir, _header_test(spec))
@@ -52,7 +53,16 @@ def holds_examples(spec: SourceSpec, cache_dir: str | None = None) -> bool:
     if find_column(columns, *TEXT_FIELDS):
         return False
     halves = (*layouts.QUESTION_COLUMNS, *layouts.ANSWER_COLUMNS)
-    return is_spreadsheet(spec, cache_dir) or find_column(columns, *halves) is not None
+    has_half = find_column(columns, *halves) is not None
+    return has_half or has_pair(columns, spec) or is_spreadsheet(spec, cache_dir)
+
+
+def holds_pairs(spec: SourceSpec, cache_dir: str | None = None) -> bool:
+    """Whether examples have a chosen and a rejected answer, and no key asks for one answer."""
+    if spec.kind == "pairs":
+        return True
+    is_header = partial(has_pair, spec=spec)
+    return not spec.answer and is_header(first_columns(spec, cache_dir, is_header))
 
 
 def read_examples(spec: SourceSpec, cache_dir: str | None = None) -> Reading:
@@ -119,9 +129,10 @@ def _of_one_split(
 
 def _read_row(reading: Reading, record: Record, layout: Columns | None, spec: SourceSpec) -> None:
     if layout is None:
-        reading.unusable.append((record.place, "the question or the answer is missing"))
+        parts = "chosen or the rejected" if spec.kind == "pairs" else "question or the"
+        reading.unusable.append((record.place, f"the {parts} answer is missing"))
         return
-    row = RowReader(record, layout, spec)
+    row = (PairReader if layout.rejected else RowReader)(record, layout, spec)
     try:
         reading.examples.append(row.read())
     except UnusableRow as reason:

@@ -26,24 +26,29 @@ from treadle.recipe.data import DEFAULT_SEQ_LEN, Data, SourceSpec
 from treadle.text.messages import message_text
 from treadle.text.tokenizer import Tokenizer
 
-PLAIN_NOTE = (
+_PLAIN_NOTE = (
     "prompts and completions that are text get no chat template. To make chats of them, add "
     "--question prompt --answer completion, or the source's `question` and `answer` keys."
+)
+_PLAIN_PAIRS_NOTE = (
+    "pairs that are text get no chat template. To make chats of them, name the column of "
+    "questions: --question prompt, or the source's `question` key."
 )
 _LONGEST_ROW = 4096
 
 
 @dataclass(frozen=True, eq=False)
 class ExampleSource:
-    """One example to a row."""
+    """One example to a row. A pair's rejected answer is its row's partner."""
 
     items: Sequence[TokenizedExample]
     drills: Drills | None = None
 
     @cached_property
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(np.array([len(item.ids) for item in self.items], "<i8").tobytes())
-        for item in self.items:
+        sides = [side for item in self.items for side in item.sides]
+        digest = hashlib.sha256(np.array([len(item.ids) for item in sides], "<i8").tobytes())
+        for item in sides:
             digest.update(item.ids.astype("<i4").tobytes() + item.trained.tobytes())
         if self.drills:
             for row in map(self.row, range(len(self))):
@@ -55,15 +60,13 @@ class ExampleSource:
     def token_count(self) -> int:
         if self.drills:
             return sum(len(self.row(index).tokens) for index in range(len(self)))
-        return sum(len(item.ids) - 1 for item in self.items)
+        return sum(len(side.ids) - 1 for item in self.items for side in item.sides)
 
     def __len__(self) -> int:
         return len(self.items)
 
     def row(self, index: int) -> Row:
-        item = self.items[index]
-        ids = item.ids.astype(np.int64)
-        row = Row(ids[:-1], np.where(item.trained[1:], ids[1:], IGNORED))
+        row = _as_row(self.items[index])
         return self.drills.added_to(row) if self.drills else row
 
     def examples(self) -> list[Example]:
@@ -75,6 +78,12 @@ class ExampleSource:
     def select(self, chosen: Sequence[bool]) -> Self:
         items = [item for item, keep in zip(self.items, chosen, strict=True) if keep]
         return replace(self, items=items)
+
+
+def _as_row(item: TokenizedExample) -> Row:
+    ids = item.ids.astype(np.int64)
+    partners = (_as_row(item.rejected),) if item.rejected else ()
+    return Row(ids[:-1], np.where(item.trained[1:], ids[1:], IGNORED), partners=partners)
 
 
 @dataclass(frozen=True)
@@ -117,9 +126,16 @@ def open_all_examples(
     if to_train:
         refuse_heavy_loss(reading, items, data)
     warn_about_losses(reading, items, data.seq_len)
-    if tokenizer.chat_template and any(example.is_plain for example in reading.examples):
-        warn_once(f"{reading.origin}: {PLAIN_NOTE}")
+    if tokenizer.chat_template and (note := plain_note(reading.examples)):
+        warn_once(f"{reading.origin}: {note}")
     return ExampleSource(kept)
+
+
+def plain_note(examples: Iterable[Example]) -> str | None:
+    plain = next((example for example in examples if example.is_plain), None)
+    if plain is None:
+        return None
+    return _PLAIN_PAIRS_NOTE if plain.rejected else _PLAIN_NOTE
 
 
 def has_chats(sources: Iterable[object]) -> bool:

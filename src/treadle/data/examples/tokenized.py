@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from treadle.text.tokenizer import Tokenizer
 
 # Whether these are printed is checked for each row. An id only pairs a result with its call.
 _USUAL_KEYS = {"role", "content", "weight", "tool_calls", "tool_call_id", *REASONING_KEYS}
+_REWRITTEN = "an answer has several turns, and the template rewrites the earlier ones"
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +32,12 @@ class TokenizedExample:
     trained: NDArray[np.bool_]
     length: int
     """The positions that the whole example needs."""
+    rejected: "TokenizedExample | None" = None
+    """A pair's other row."""
+
+    @property
+    def sides(self) -> tuple["TokenizedExample", ...]:
+        return (self, self.rejected) if self.rejected else (self,)
 
 
 def tokenize(
@@ -38,13 +46,18 @@ def tokenize(
     """The rows, and the reading with what the template refuses or does not know."""
     examples, unusable = [], list(reading.unusable)
     items: list[TokenizedExample] = []
-    encoded = encode_examples(reading.examples, tokenizer, token_cache)
-    for example, chats in zip(reading.examples, encoded, strict=True):
-        if isinstance(chats, str):
-            unusable.append((example.place, chats[0].lower() + chats[1:].removesuffix(".")))
+    sides = [side for example in reading.examples for side in example.sides]
+    encoded = iter(encode_examples(sides, tokenizer, token_cache))
+    for example in reading.examples:
+        own = list(islice(encoded, len(example.sides)))
+        chats = [chat for side in own if not isinstance(side, str) for chat in side]
+        if reason := next((side for side in own if isinstance(side, str)), None):
+            unusable.append((example.place, reason[0].lower() + reason[1:].removesuffix(".")))
+        elif example.rejected and len(chats) > 2:
+            unusable.append((example.place, _REWRITTEN))
         else:
             examples.append(example)
-            items += _fit(example, chats, seq_len)
+            items += (_fit_pair if example.rejected else _fit)(example, chats, seq_len)
     unused = reading.unused + Counter(_unknown_names(examples, tokenizer))
     return replace(reading, examples=examples, unusable=unusable, unused=unused), items
 
@@ -59,6 +72,18 @@ def _fit(
         # The last token is only a target, so a row of seq_len positions holds one token more.
         end = int(np.flatnonzero(trained[: seq_len + 1]).max(initial=-1)) + 1
         yield TokenizedExample(example, chat.ids[:end], trained[:end], last)
+
+
+def _fit_pair(
+    example: Example, chats: Sequence[EncodedChat], seq_len: int
+) -> Iterator[TokenizedExample]:
+    if example.is_plain:  # One answer may merge with the prompt's last token, and the other not.
+        start = min(int(chat.in_answer.argmax()) for chat in chats)
+        chats = [EncodedChat(chat.ids, np.arange(len(chat.ids)) >= start) for chat in chats]
+    chosen, rejected = _fit(example, chats, seq_len)
+    if not len(rejected.ids):
+        chosen = replace(chosen, ids=rejected.ids, trained=rejected.trained)
+    yield replace(chosen, length=max(chosen.length, rejected.length), rejected=rejected)
 
 
 def _unknown_names(examples: Sequence[Example], tokenizer: Tokenizer) -> Iterator[str]:

@@ -11,6 +11,7 @@ from rich.console import Console
 
 from treadle.console import note, short_count
 from treadle.data.order.stages import Stages
+from treadle.recipe.objective import headline
 from treadle.reports.scores import SCORE_PREFIX, is_score
 from treadle.reports.tables import duration
 from treadle.training.hooks.base import RunInfo
@@ -117,7 +118,7 @@ def _validation(record: dict[str, Any]) -> str:
         line += f" ({', '.join(f'{name} {_number(loss)}' for name, loss in by_source.items())})"
     if record.get("val_bits_per_byte") is not None:
         line += f", {record['val_bits_per_byte']:.3f} bits per byte"
-    return line
+    return line + headline(record)
 
 
 def _scores(record: dict[str, Any]) -> str:

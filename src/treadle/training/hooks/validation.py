@@ -37,6 +37,12 @@ class HeldOutLoss:
     of_model: dict[str, float]
     """What was learned about the model on the way."""
 
+    @property
+    def of_objective(self) -> dict[str, float]:
+        """The finite values of what the objective recorded."""
+        recorded = ((key, v) for key, v in self.of_model.items() if key.startswith("val_"))
+        return {key: value for key, value in recorded if math.isfinite(value)}
+
     def metrics(self) -> dict[str, float]:
         named = self.by_source if len(self.by_source) > 1 else {}
         return {

@@ -1,6 +1,7 @@
 """The seam that says what is minimised."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -15,6 +16,7 @@ from treadle.recipe.schema import Recipe
 from treadle.training.feed import DataParallelRanks, MicroBatch, StepBatch, StepRows
 from treadle.training.objectives.means import Means
 from treadle.training.objectives.output import Output
+from treadle.transforms.lora import without_adapters
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Context:
     model: Decoder
     world: World
     readers: DataParallelRanks
+    second_model: Decoder | None = None
+    """A frozen teacher or reference, spread over the ranks as `model` is."""
 
 
 class Objective(StepAction):
@@ -59,6 +63,15 @@ class Objective(StepAction):
     @property
     def validates_cross_entropy(self) -> bool:
         return type(self).held_out is Objective.held_out
+
+    @contextmanager
+    def reference(self, model: Decoder) -> Iterator[Decoder]:
+        """The reference model. With LoRA it needs no weights of its own."""
+        if self.context.second_model is not None:
+            yield self.context.second_model
+        else:
+            with without_adapters(model):
+                yield model
 
     def plan_step(self, read: StepRows) -> StepBatch:
         """Agree with the other ranks on the step's normaliser, and on its number of passes.

@@ -2,8 +2,14 @@
 
 from treadle.plugins.choosing import chosen_class
 from treadle.training.objectives.base import Context, Objective
+from treadle.training.objectives.distill import Distillation
+from treadle.training.objectives.dpo import DPO
 
-OBJECTIVES: dict[str, type[Objective]] = {"next_token": Objective}
+OBJECTIVES: dict[str, type[Objective]] = {
+    "next_token": Objective,
+    "dpo": DPO,
+    "distill": Distillation,
+}
 
 
 def build_objective(context: Context) -> Objective:

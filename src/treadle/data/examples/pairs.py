@@ -1,0 +1,81 @@
+"""From a row with a chosen and a rejected answer to an example."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+from treadle.data.examples import turns
+from treadle.data.examples.example import Example, UnusableRow
+from treadle.data.examples.layouts import Columns
+from treadle.data.examples.row_reader import RowReader
+from treadle.data.examples.values import exact_text, is_blank
+from treadle.recipe.data import SourceSpec
+from treadle.tables.cells import find_column
+from treadle.tables.records import Record
+from treadle.text.messages import is_learned
+
+# Under these names, two texts are a prompt and its completion, which get no template.
+_PROMPT, _COMPLETION = "prompt", "completion"
+
+
+class PairReader(RowReader):
+    """Each answer is read as a row of its own, so a pair may have any form that an example has."""
+
+    def __init__(self, record: Record, layout: Columns, spec: SourceSpec) -> None:
+        super().__init__(record, layout, spec)
+        self._sides: list[RowReader] = []
+
+    def read(self) -> Example:
+        self._check_keys()
+        layout = self._layout
+        pair = layout.answer, layout.rejected
+        values = {c: v for c, v in self._record.values.items() if c not in pair}
+        answers = list(map(self._peek, pair))
+        of_side = replace(layout, answer=_COMPLETION, rejected=None)
+        if any(map(is_blank, answers)):
+            raise UnusableRow("the chosen or the rejected answer is empty")
+        if shared := self._shared_prompt(*answers):
+            # Beside whole chats, a column of prompts or messages only repeats them.
+            values.pop(layout.chat or "", None)
+            question = layout.question or find_column(list(values), _PROMPT) or _PROMPT
+            values[question], *answers = shared
+            of_side = replace(of_side, chat=None, question=question)
+        self._sides = [
+            RowReader(replace(self._record, values=values | {_COMPLETION: a}), of_side, self._spec)
+            for a in answers
+        ]
+        chosen, rejected = (side.read() for side in self._sides)
+        for ours, theirs in zip(chosen.messages, rejected.messages, strict=False):
+            if ours != theirs:
+                break
+            if is_learned(ours):  # What both chats have is part of the prompt.
+                ours["weight"] = theirs["weight"] = 0
+        if not all(any(map(is_learned, side.messages)) for side in (chosen, rejected)):
+            raise UnusableRow("the chosen and the rejected answer are the same")
+        return replace(chosen, rejected=rejected)
+
+    def unused(self) -> list[str]:
+        return list(dict.fromkeys(what for side in self._sides for what in side.unused()))
+
+    def _shared_prompt(self, chosen: Any, rejected: Any) -> tuple[Any, Any, Any] | None:
+        """The prompt and the two answers, where each column has the prompt before its answer."""
+        first, second = turns.as_messages(chosen), turns.as_messages(rejected)
+        if first and second and not turns.answers_in(self._turns(first[:1])):
+            pairs = zip(self._turns(first), self._turns(second), strict=False)
+            length = next((n for n, (a, b) in enumerate(pairs) if a != b), None)
+            if length is None:
+                raise UnusableRow("the chosen and the rejected answer are the same")
+            if not all(turns.answers_in(self._turns([c[length]])) for c in (first, second)):
+                raise UnusableRow("the chosen and the rejected chat have different prompts")
+            return first[:length], first[length:], second[length:]
+        if self._layout.question or self._layout.chat:
+            return None
+        if first or second:
+            raise UnusableRow("the pair has no prompt")
+        chosen, rejected = exact_text(chosen), exact_text(rejected)
+        prompt = os.path.commonprefix([chosen, rejected]).removesuffix(" ")  # noqa: RUF071
+        if chosen == rejected:
+            raise UnusableRow("the chosen and the rejected answer are the same")
+        if not prompt:
+            raise UnusableRow("the pair has no prompt, and its two texts begin differently")
+        return prompt, chosen[len(prompt) :], rejected[len(prompt) :]

@@ -1,0 +1,112 @@
+"""The frozen model that an objective compares with: a teacher, or a reference."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from treadle.architecture.shape import Shape
+from treadle.console import warn
+from treadle.errors import InputError, RecipeError
+from treadle.formats.find import StoredModel, find_model
+from treadle.recipe.schema import Recipe
+from treadle.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class SecondModel:
+    title: str
+    """Its name among a run's fingerprints."""
+    stored: StoredModel
+    fingerprint: str
+
+
+def find_named(recipe: Recipe) -> StoredModel | None:
+    """What `objective.teacher` or `objective.reference` names."""
+    objective = recipe.objective
+    if objective.other_model is None:
+        return None
+    try:
+        return find_model(objective.other_model, objective.revision)
+    except InputError as error:
+        raise type(error)(f"{_key(recipe)}: {error}") from error
+
+
+def second_shape(recipe: Recipe) -> Shape | None:
+    """That of the model which a resolved recipe holds beside the one that it trains."""
+    if named := find_named(recipe):
+        return named.shape
+    # An optimizer's state comes with its adapters, which are then part of the reference.
+    is_base_at_hand = recipe.lora is not None and not recipe.model.carry.optimizer
+    if recipe.objective.has_reference and not is_base_at_hand:
+        return recipe.model.shape()
+    return None
+
+
+def second_bytes(recipe: Recipe) -> int:
+    """Its weights in bf16."""
+    shape = second_shape(recipe)
+    return 2 * shape.parameters if shape else 0
+
+
+def flops_with_second_model(recipe: Recipe) -> Callable[[int], int]:
+    """For each token of a sequence of some length. A forward pass is a third of a whole one."""
+    trained = recipe.model.shape()
+    second = second_shape(recipe) or (trained if recipe.objective.has_reference else None)
+    return lambda length: (
+        trained.flops_per_token(length) + (second.flops_per_token(length) // 3 if second else 0)
+    )
+
+
+def find_second_model(recipe: Recipe, tokenizer: Tokenizer) -> SecondModel | None:
+    """Check and fetch it. Unlike a base model it is needed to the end: no checkpoint holds it."""
+    if stored := find_named(recipe):
+        _check_vocabulary(recipe, stored, tokenizer)
+    elif recipe.objective.has_reference:
+        stored = _base_as_reference(recipe)
+    else:
+        return None
+    title = "the teacher" if recipe.objective.teacher else "the reference model"
+    return SecondModel(title, stored, stored.fingerprint())
+
+
+def _base_as_reference(recipe: Recipe) -> StoredModel:
+    assert recipe.model.from_ is not None
+    try:
+        return find_model(recipe.model.from_, recipe.model.revision)
+    except InputError as error:
+        raise type(error)(
+            f"model.from is also the reference model, which every step needs. {error}"
+        ) from error
+
+
+def _check_vocabulary(recipe: Recipe, stored: StoredModel, tokenizer: Tokenizer) -> None:
+    key, rows = _key(recipe), recipe.model.shape().vocab_size
+    if stored.tokenizer is None:
+        raise RecipeError(f"{key}: {stored.name} has no tokenizer to check its vocabulary by.")
+    theirs = stored.load_tokenizer().backend.get_vocab()
+    differing = sorted(
+        (id_, text)
+        for text, id_ in tokenizer.backend.get_vocab().items()
+        if theirs.get(text) != id_
+    )
+    their_ids = set(theirs.values())
+    for id_, text in differing:
+        # Models of one family give their reserved tokens other names.
+        if text not in tokenizer.added_tokens or text in theirs or id_ not in their_ids:
+            raise RecipeError(
+                f"{key}: {stored.name} has another vocabulary than the model that is trained, "
+                f"whose token {id_} is {text!r}. Both need the same tokenizer."
+            )
+    if differing:
+        warn(f"{key}: {stored.name} knows the token {differing[0][1]!r} by another name.")
+    if recipe.objective.teacher and rows > stored.shape.vocab_size:
+        raise RecipeError(
+            f"{key}: {stored.name} predicts {stored.shape.vocab_size} tokens, and the student "
+            f"{rows}. model.vocab_size must not exceed the teacher's."
+        )
+    for size in ("heads", "kv_heads", "ffn", "vocab_size"):
+        if getattr(stored.shape, size) % recipe.parallel.tensor:
+            raise RecipeError(f"parallel.tensor must divide the {size} of {stored.name}.")
+
+
+def _key(recipe: Recipe) -> str:
+    return "objective.teacher" if recipe.objective.teacher else "objective.reference"
