@@ -23,6 +23,7 @@ FEATURES = {
     "sharding": {"parallel.cpu_offload": True, "train.micro_batch_size": 3},
     "recomputation": {"train.recompute_every": 1},
     "gossip": {"gossip.workers": 2, "gossip.scheme": "atc"},
+    "stages": {"stages": [{"from_step": 3, "seq_len": 13}, {"from": 0.7, "seq_len": 200}]},
 }
 
 
