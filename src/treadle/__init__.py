@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 from treadle.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from treadle.architecture.parameters import ParameterSpec
     from treadle.data.plugin_sources import Source
     from treadle.errors import CheckpointError, InputError, RecipeError, TreadleError
     from treadle.evals.evaluate import evaluate
     from treadle.formats.export import export
     from treadle.inference.loading import load
+    from treadle.model.decoder import Block
     from treadle.optim.plugin_rule import Optimizer
     from treadle.plugins.registry import load_plugin, offer
     from treadle.recipe.schema import Recipe
@@ -23,12 +25,14 @@ if TYPE_CHECKING:
     from treadle.training.run import train
 
 __all__ = [
+    "Block",
     "CheckpointError",
     "Hook",
     "InputError",
     "Objective",
     "Optimizer",
     "Options",
+    "ParameterSpec",
     "Recipe",
     "RecipeError",
     "Source",
@@ -42,10 +46,12 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Block": "model.decoder",
     "Hook": "training.hooks.base",
     "Objective": "training.objectives.base",
     "Optimizer": "optim.plugin_rule",
     "Options": "sections.choices",
+    "ParameterSpec": "architecture.parameters",
     "Recipe": "recipe.schema",
     "Source": "data.plugin_sources",
     "evaluate": "evals.evaluate",

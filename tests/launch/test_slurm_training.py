@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from support.awkward import FOLDER
+from support.plugins import ALL_THREE, EXAMPLES, plugin_flags
 from support.slurm import wait_until
 from support.tiny import write_corpus
 from treadle.launch.slurm.client import call
@@ -52,15 +53,28 @@ def test_a_two_node_job_outlasts_a_signal_and_a_killed_rank(
 
 
 def test_a_separate_evaluation_is_a_job_of_its_own(cli, slurm_cluster, reference, tmp_path):
+    """Both jobs have the plug-ins as they were when the first was submitted."""
     run = RunFolder(tmp_path / FOLDER)
+    copies = [Path(shutil.copy(file, tmp_path)) for file in EXAMPLES]
     text = write_corpus(tmp_path / "held out.jsonl", documents=10, seed=1)
     evals = (f"eval.tasks=['loss={text}']", "eval.tasks_every=20", "eval.separate=true")
-    command = ("train", reference.recipe, *evals, "--out", run.path, "--slurm", "--json")
+    command = (
+        "train",
+        reference.recipe,
+        *evals,
+        *ALL_THREE,
+        "--out",
+        run.path,
+        "--slurm",
+        "--json",
+    )
     before = slurm_cluster.job_ids()
-    job = cli(*command).json
+    job = cli(*command, *plugin_flags(*copies)).json
+    for copy in copies:
+        copy.write_text("an edit that must not reach the jobs")
     slurm_cluster.wait()
     assert run.scores(20).exists(), Path(job["log"]).read_text()
-    assert cli(*command).json["status"] == "finished"
+    assert cli(*command, *plugin_flags(*EXAMPLES)).json["status"] == "finished"
     assert len(slurm_cluster.job_ids()) == len(before) + 2
     assert "loss/loss" in str(run.read_metrics()[-1])
 

@@ -19,6 +19,7 @@ from support.campaigns import write_campaign
 from support.docs import PAGES, Piece, pieces
 from support.evals import hellaswag_rows, write_rows
 from support.imports import TRAINING_ARGUMENTS, write_config
+from support.paths import ROOT
 from support.public import commands, flags
 from support.questions import QWEN_STYLE, sums, write_csv, write_jsonl, write_model
 from support.runs import metrics
@@ -49,7 +50,7 @@ STAND_INS = {
 }
 LONG = re.compile(r"campaign (?!.*--dry-run)|mix search|--nproc|final\.yaml")
 # They take long. tests/mixture, tests/importers and test_doctor.py run them.
-ELSEWHERE = ("doctor", "mix cluster", "examples/")
+ELSEWHERE = re.compile(r"doctor|mix cluster|examples/(?!plugins)")
 ANY_RECIPE = {"model": {"from": "a/model"}, "data": {"sources": {"text": "text"}}}
 
 
@@ -79,7 +80,7 @@ def test_a_command_has_real_flags_and_keys(piece):
         name, is_pair, _ = word.partition("=")
         if word.startswith("--"):
             assert name in {"--help", *flags(known[command])}
-        elif is_pair and not before.startswith("--"):
+        elif is_pair and not before.startswith("--") and "--plugin" not in words:  # It adds keys.
             assert is_key(name, command), name
 
 
@@ -128,6 +129,7 @@ def stand_ins(tmp_path_factory):
     write_config(
         folder, TRAINING_ARGUMENTS, places | {"max_steps": 2, "report_to": []}, "config.yaml"
     )
+    shutil.copytree(ROOT / "examples/plugins", folder / "examples/plugins")
     write_search(folder)
     write_campaign(folder / "sweep.yaml", recipe="base.yaml", grid={"optimizer.lr": [0.01, 0.02]})
     write_model(folder / "model", QWEN_STYLE)
@@ -166,9 +168,11 @@ def run_page(page, cli, *, long):
                 write_small(named[1], piece.text)
         elif piece.kind == "shell" and long:
             subprocess.run(["sh", "-ec", stood_in(piece.text)], check=True)
+        elif piece.kind == "python" and (named := re.match(r"# (\w+\.py)\n", piece.text)):
+            Path(named[1]).write_text(piece.text)
         elif piece.kind == "python":
             exec(stood_in(piece.text), {})
-        elif is_whole and not any(part in piece.text for part in ELSEWHERE):
+        elif is_whole and not ELSEWHERE.search(piece.text):
             command = Piece("command", stood_in(piece.text + " "))
             if LONG.search(" ".join(command.words)) and not long:
                 continue

@@ -58,6 +58,10 @@ class BlockSpec:
         return _NORMS[self.shape.norm_placement]
 
     def table(self) -> list[ParameterSpec]:
+        usual, plugin = self.usual_table(), self.shape.block
+        return plugin.table(self.shape, self.layer, usual) if plugin else usual
+
+    def usual_table(self) -> list[ParameterSpec]:
         norms = (self.shape.norm(name, self.shape.width) for name in self.norms if name)
         specs = (*self._attention(), *self._feed_forward(), *norms)
         return [replace(spec, layer=self.layer) for spec in specs]

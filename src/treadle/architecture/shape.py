@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 
 from treadle.architecture.block import BlockSpec
 from treadle.architecture.parameters import ParameterSpec
+from treadle.architecture.plugin_block import PluginBlock
 from treadle.architecture.rope import RopeScaling
 from treadle.architecture.window import Window
 from treadle.sections.fields import Count, Positive, Section
@@ -57,6 +58,7 @@ class Shape(Section):
     residual_multiplier: Positive = 1.0
     attention_multiplier: Positive | None = None
     logit_divisor: Positive = 1.0
+    block: PluginBlock | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -128,7 +130,7 @@ class Shape(Section):
 
     def table(self) -> Mapping[str, ParameterSpec]:
         """Every parameter, under Hugging Face's names. A tied head has no entry."""
-        return _table(self)
+        return _table(self, self.block and self.block.offered())
 
     def tensors(self) -> dict[str, tuple[int, ...]]:
         return {name: spec.size for name, spec in self.table().items()}
@@ -169,7 +171,8 @@ def _around(shape: Shape) -> Iterator[ParameterSpec]:
 
 
 @lru_cache(16)
-def _table(shape: Shape) -> dict[str, ParameterSpec]:
+def _table(shape: Shape, _block: object) -> dict[str, ParameterSpec]:
+    """A plug-in that is loaded anew offers another `_block`, perhaps with another table."""
     embedding, *after = _around(shape)
     blocks = (spec for block in shape.blocks() for spec in block.table())
     return {spec.name: spec for spec in (embedding, *blocks, *after)}

@@ -210,6 +210,8 @@ class _CheckpointFiles:
 
 def _from_checkpoint(name: str, path: Path) -> StoredModel:
     checkpoint = open_checkpoint(path)
+    if block := checkpoint.shape.block:
+        block.require_plugin(checkpoint.recipe.plugins.get(f"block/{block.name}"))
     return StoredModel(
         shape=checkpoint.shape,
         **checkpoint.traits,

@@ -6,15 +6,17 @@ The residual stream and the norms are fp32. Matrix products run in `dtype`.
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from treadle.architecture.block import BlockSpec
+from treadle.architecture.parameters import ParameterSpec
 from treadle.architecture.shape import Shape
 from treadle.model.attention import Cache, Softmax
+from treadle.model.fitting import fit_to_table
 from treadle.model.layers import Embedding, Layer, Linear, RMSNorm
 from treadle.model.loss import FusedLoss, Targets
 from treadle.model.masks import Mask, positions_in_documents
@@ -76,9 +78,15 @@ class Attention(nn.Module):
         queries, keys, values = (part.transpose(1, 2) for part in (queries, keys, values))
         if cache is not None:
             keys, values = cache.extend(self.layer, keys, values)
-        attended = self.ops.attend(queries, keys, values, mask, self._softmax(len(x)))
+        attended = self.attend(queries, keys, values, mask, self._softmax(len(x)))
         output: Tensor = self.o_proj(attended.transpose(1, 2).flatten(2))
         return output
+
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, softmax: Softmax
+    ) -> Tensor:
+        """The only place where tokens meet. Context parallelism wraps it."""
+        return self.ops.attend(queries, keys, values, mask, softmax)
 
     def _heads(self, projected: Tensor, norm: Callable[[Tensor], Tensor]) -> Tensor:
         by_head = (*projected.shape[:2], -1, self.head_dim)
@@ -109,6 +117,15 @@ class FeedForward(nn.Module):
 
 
 class Block(nn.Module):
+    """One layer. A plug-in's block derives from it, and overrides `forward` and perhaps `table`."""
+
+    plugin_kind: ClassVar[str] = "block"
+
+    @classmethod
+    def table(cls, shape: Shape, layer: int, usual: list[ParameterSpec]) -> list[ParameterSpec]:
+        """Its parameters. Layers are dropped, resized and made to match."""
+        return usual
+
     def __init__(self, shape: Shape, layer: int, dtype: torch.dtype) -> None:
         super().__init__()
         self.dtype = dtype
@@ -132,11 +149,17 @@ class Block(nn.Module):
         return output
 
 
+def _block(spec: BlockSpec, dtype: torch.dtype) -> nn.Module:
+    if plugin := spec.shape.block:
+        return fit_to_table(plugin.offered()(spec.shape, spec.layer, dtype), spec)
+    return Block(spec.shape, spec.layer, dtype)
+
+
 class Trunk(nn.Module):
     def __init__(self, shape: Shape, dtype: torch.dtype) -> None:
         super().__init__()
         self.embed_tokens = Embedding(shape.vocab_size, shape.width)
-        self.layers = nn.ModuleList(Block(shape, layer, dtype) for layer in range(shape.layers))
+        self.layers = nn.ModuleList(_block(spec, dtype) for spec in shape.blocks())
         self.norm = _norm(shape, shape.width)
         self.embedding_multiplier = shape.embedding_multiplier
         self.logit_divisor = shape.logit_divisor

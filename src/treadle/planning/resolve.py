@@ -5,6 +5,7 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
+from treadle.architecture.plugin_block import PluginBlock
 from treadle.architecture.rope import RopeScaling
 from treadle.architecture.shape import FREE_OF_WEIGHTS, Shape
 from treadle.architecture.window import Window
@@ -75,11 +76,13 @@ def resolve_offline(recipe: Recipe, tell: Callable[[str], None] = note) -> Recip
 
 def with_shape(recipe: Recipe, shape: Shape) -> Recipe:
     """Write out the shape, and the defaults that follow from it."""
+    if shape.block:  # It may be that of `model.from`.
+        recipe = recipe.with_overrides({"model.block": stated_values(shape.block)})
     recipe = with_plugins_settled(recipe)
     refuse_unused(recipe)
     from_model = recipe.model.from_ is not None
     changes: dict[str, Any] = {}
-    for key, value in shape.model_dump().items():
+    for key, value in shape.model_dump(exclude={"block"}).items():
         is_stated = key in WRITTEN_OUT or key in shape.options()
         changes[f"model.{key}"] = value if is_stated else None
     if from_model and recipe.model.window == "none":
@@ -113,7 +116,7 @@ def _shape_from(recipe: Recipe, stored: StoredModel, rows: int) -> Shape:
     actual = {key: getattr(stored.shape, key) for key in Shape.model_fields}
     actual["vocab_size"] = max(actual["vocab_size"], rows)
     for key, stated in recipe.model.stated().items():
-        if key not in FREE_OF_WEIGHTS and stated != actual[key]:
+        if key not in (*FREE_OF_WEIGHTS, "block") and stated != actual[key]:
             raise RecipeError(
                 f"model.{key} is {stated}, but {recipe.model.from_} has {actual[key]}. "
                 "Leave the key out to take the model's."
@@ -126,7 +129,24 @@ def _shape_from(recipe: Recipe, stored: StoredModel, rows: int) -> Shape:
         before = stored.shape.rope_scaling
         original = before.original_context if before and before.name != "linear" else stored.context
         values["rope_scaling"] = {"original_context": original} | stated_values(scaling)
-    return validate(Shape, values, folder=None, origin=f"model, with {recipe.model.from_}")
+    shape = validate(Shape, values, folder=None, origin=f"model, with {recipe.model.from_}")
+    return _with_block(recipe, shape, stored.shape.block) if recipe.model.block else shape
+
+
+def _with_block(recipe: Recipe, shape: Shape, trained: PluginBlock | None) -> Shape:
+    """A trained model can take another block, or other options, if the parameters stay the same."""
+    if trained and shape.block and trained.name == shape.block.name:
+        recipe = recipe.with_overrides(
+            {"model.block": stated_values(trained) | stated_values(shape.block)}
+        )
+    shape = shape.model_copy(update={"block": with_plugins_settled(recipe).model.block})
+    before = shape.model_copy(update={"block": trained}).tensors()
+    if differing := before.items() ^ shape.tensors().items():
+        raise RecipeError(
+            f"model.block has other parameters than {recipe.model.from_}, such as "
+            f"{min(differing)[0]}. Train it from scratch."
+        )
+    return shape
 
 
 def count_steps(recipe: Recipe, corpus: Corpus | None = None) -> int | None:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from treadle.architecture.plugin_block import PluginBlock
 from treadle.architecture.rope import RopeScaling
 from treadle.architecture.shape import (
     MOST_LAYERS,
@@ -124,6 +125,7 @@ class Model(Section):
     """Multiplies the attention's scores. Default: 1/sqrt(`head_dim`)."""
     logit_divisor: Annotated[Positive | None, _NEW] = None
     """Divides the logits, before `logit_cap`. Default: 1."""
+    block: Annotated[PluginBlock | None, _NEW] = None
     init: Init = Field(default_factory=Init)
 
     @model_validator(mode="after")

@@ -41,6 +41,8 @@ class _Hook(Choice):
 
 def _choices(recipe: "Recipe") -> Iterator[Use]:
     """A new kind of plug-in needs a line here, and a base class with its `plugin_kind`."""
+    if recipe.model.block:
+        yield Use("block", "model.block", recipe.model.block)
     yield Use("objective", "objective", recipe.objective)
     yield Use("optimizer", "optimizer", recipe.optimizer)
     for name, options in recipe.hooks.items():

@@ -10,6 +10,7 @@ from treadle.architecture.families.multimodal import Multimodal
 from treadle.architecture.families.own import OWN
 from treadle.files import NewerFormatError, read_json
 from treadle.formats.description import Description, Place, checked_shape
+from treadle.text.printable import printable
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -28,7 +29,9 @@ def to_config(model: Description, family: Family, dtype: str) -> dict[str, Any]:
     if base is not family:
         stale |= {*_WINDOW_KEYS, *base.keys.values(), *base.write(model.shape)}
     kept = {key: value for key, value in model.settings.items() if key not in stale}
-    own = {"format_version": _FORMAT, "levels": model.levels}
+    own: dict[str, Any] = {"format_version": _FORMAT, "levels": model.levels}
+    if block := model.shape.block:
+        own |= {"plugin": block.version()}
     kept |= {
         "max_position_embeddings": max(model.context, kept.get("max_position_embeddings", 0)),
         "torch_dtype": dtype,
@@ -58,6 +61,8 @@ def describe(place: Place) -> Description:
     config = family.with_defaults(stated, whole.origin)
     own = _own_section(config)
     shape = checked_shape(family.shape_values(config), config.origin)
+    if shape.block:
+        shape.block.require_plugin(printable(str(own.get("plugin", ""))))
     context = config.count("max_position_embeddings")
     generation_file = place.folder / GENERATION_CONFIG
     generation = read_json(generation_file) if generation_file.exists() else {}
