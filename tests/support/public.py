@@ -20,6 +20,8 @@ from treadle.training.hooks.base import RunInfo, StepReport
 _NOT_PUBLIC = re.compile(
     r"""command:\ campaign\ work.*
     | python:\ (LoadedModel\.stored | RunInfo\.shape | Recipe\.identity.*)
+    | python:\ (Block\.normed.* | Block\.forward\([2-9].*)
+    | python:\ ParameterSpec\.(?!(module|size|kind|start)$).*
     | python:\ .*\((is_done|stop_ids|origin)\)
     | recipe:\ data\.(validation|test|withhold)\..*loop_drills  # These keys are always refused.
     | search:\ targets\.NAME\.task\.(half|label).*

@@ -37,6 +37,8 @@ _CONFLICTS = (
     ("gossip", "lora", "the mean of low-rank factors is not the mean of their products"),
     ("train.average", "lora", "the mean of low-rank factors is not the mean of their products"),
     ("train.average", "quantize", "the mean of few-level weights is not a few-level model"),
+    ("model.block", "gossip", "a plug-in's block is not written for packed workers"),
+    ("model.block", "parallel.tensor", "a plug-in's block is not written for split matrices"),
     ("lora", "quantize", "merging the additions would move the weights off their levels"),
     ("lora", "parallel.tensor", "the low-rank factors are not split"),
 )

@@ -158,7 +158,8 @@ def probe_plots(run: RunData) -> Html:
     if newest is None or not run.folder.has_saved_recipe():
         return Html()
     probe = read_manifest(newest, PROBE_FORMAT)
-    matrices, plots = Recipe.load(run.folder.recipe).model.shape().matrices(), []
+    shape = Recipe.load(run.folder.recipe).model.shape()
+    matrices, plots = shape.model_copy(update={"block": None}).matrices(), []  # Needs no plug-in.
     for tensor in ("weight", "gradient", "output", "output_gradient"):
         spreads: dict[str, dict[int, float]] = {}
         for spec in matrices:
