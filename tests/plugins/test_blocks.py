@@ -1,6 +1,8 @@
 """A model with a plug-in's block is never taken for a plain one."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +11,8 @@ import torch.nn.functional as F
 import treadle
 from support.plugins import BLOCK, write_plugin
 from support.runs import metrics
-from support.tiny import tiny_recipe
+from support.slurm import wait_until
+from support.tiny import tiny_recipe, write_corpus
 from treadle.model.decoder import Decoder
 from treadle.planning.resolve import resolve
 from treadle.plugins.registry import own_plugins
@@ -76,6 +79,16 @@ def test_a_run_that_starts_from_it_keeps_the_block(run, tmp_path):
     result = treadle.train(recipe, tmp_path / "next")
     assert result.initial_val_loss == pytest.approx(metrics(run, "val_loss")[-1], abs=1e-5)
     assert treadle.load(tmp_path / "next").model.blocks[0].options.power == 3
+
+
+def test_a_separate_evaluation_has_the_plugin_as_it_was_loaded(tmp_path):
+    copy = Path(shutil.copy(BLOCK, tmp_path))
+    treadle.load_plugin(copy)
+    copy.write_text("an edit that must not reach the evaluation")
+    text = write_corpus(tmp_path / "held-out.jsonl", documents=3, seed=1)
+    evals = [f"eval.tasks=['loss={text}']", "eval.separate=true"]
+    treadle.train(tiny_recipe(tmp_path, [*CHANGED, *evals]), tmp_path / "run")
+    wait_until((tmp_path / "run/evals/step-3.json").exists, "the scores", timeout=120)
 
 
 def test_it_is_never_fused(tmp_path):

@@ -55,7 +55,8 @@ def side_job_spawner(recipe: Recipe) -> Callable[[list[str], str], None] | None:
         try:
             gib = evaluation_gib(recipe, options) if parent.memory_gib else None
             folder = parent.folder / name
-            job = Job(folder, tuple(arguments), options, code=parent.code, memory_gib=gib)
+            command = (*arguments, *frozen_plugin_flags())
+            job = Job(folder, command, options, code=parent.code, memory_gib=gib)
             note(f"{name} is Slurm job {submit(job).job_id}.")
         except TreadleError as error:  # A full queue must not end the training.
             warn(f"{name} was not submitted: {error}")

@@ -10,8 +10,10 @@ from pathlib import Path
 
 from treadle.console import note, warn
 from treadle.errors import InputError
+from treadle.files import atomic_file
 from treadle.planning.cadence import Cadence
 from treadle.planning.task_scores import join_scores, score_step
+from treadle.plugins.registry import plugin_files
 from treadle.reports.scores import scored_steps
 from treadle.run_folder import Result, RunFolder
 from treadle.training.hooks.base import Hook, RunInfo, Sink, StepReport
@@ -100,7 +102,8 @@ class BenchmarkHook(Hook):
             device = ["--device=cuda"] if run.device.startswith("cuda") else []
             self._spawn([*_arguments(run.folder, steps), *device], f"eval-step-{steps[0]}")
         else:
-            self._process = _LocalProcess([*_arguments(run.folder, steps), *_spare_device(run)])
+            flags = [*_spare_device(run), *_plugin_flags(run.folder)]
+            self._process = _LocalProcess([*_arguments(run.folder, steps), *flags])
 
 
 class _LocalProcess:
@@ -132,6 +135,18 @@ class _LocalProcess:
 
 def _arguments(folder: RunFolder, steps: Sequence[int]) -> list[str]:
     return ["eval", str(folder.path.resolve()), *(f"--record={step}" for step in steps)]
+
+
+def _plugin_flags(folder: RunFolder) -> list[str]:
+    """For copies of the plug-ins as they were loaded, since their files may have been edited."""
+    flags = []
+    for plugin in plugin_files():
+        copy = folder.scores(0).with_name("plug-ins").resolve() / plugin.name
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_file(copy) as scratch:
+            scratch.write_bytes(plugin.source)
+        flags.append(f"--plugin={copy}")
+    return flags
 
 
 def _spare_device(run: RunInfo) -> list[str]:
