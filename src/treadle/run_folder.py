@@ -105,6 +105,11 @@ class RunFolder:
         return self.path / "checkpoints"
 
     @property
+    def backed_off(self) -> Path:
+        """The smaller micro-batch that an attempt which ran out of memory left for the next."""
+        return self.checkpoints / "backed-off.json"
+
+    @property
     def final_outputs(self) -> list[Path]:
         """What a run writes as it finishes, besides `result.json`."""
         return [self.report, self.samples, self.answers, self.held_out, self.model]

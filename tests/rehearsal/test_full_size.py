@@ -10,6 +10,7 @@ import treadle
 from support.paths import ROOT
 from support.tiny import write_corpus
 from treadle.parallel.world import World
+from treadle.planning.plan import plan
 from treadle.planning.preflight import preflight
 from treadle.training.assembly import build_worker
 from treadle.training.choices import choose
@@ -43,6 +44,7 @@ def test_the_step_of_8b_fits_and_never_waits(prepared, rank, request):
     recipe, world = prepared.recipe, AmongEquals(torch.device("cuda", 0), rank, RANKS, per_node=8)
     choices = choose(prepared, world, None)
     assert (choices.layout.replicate, choices.layout.shard, choices.compile) == (64, 8, True)
+    assert choices.micro_batch_size == 2  # Two passes a step.
     worker = build_worker(recipe, choices, world)
     request.addfinalizer(worker.release)
     state, stream = first_position(prepared, None)
@@ -57,6 +59,7 @@ def test_the_step_of_8b_fits_and_never_waits(prepared, rank, request):
 
     run_steps(worker, feed, prepared.timeline, state, [], should_stop)
     assert so_far[0] == so_far[-1]
+    planned = plan(recipe, RANKS).memory_per_device_gib
+    assert planned == pytest.approx(torch.cuda.max_memory_allocated() / 2**30, rel=0.15)
     with worker.rerun():  # As `logging.probe_every` does.
         pass
-    assert torch.cuda.max_memory_allocated() < 45 << 30

@@ -88,7 +88,10 @@ def test_a_layout_that_does_not_fit_the_devices_is_refused(override, message):
 
 def test_plan_says_what_to_change_and_is_right():
     assert plan(llama(), devices=512).fits
-    tight = plan(llama(), devices=8, device_memory_gib=40)
+    recomputing = plan(llama(), devices=8, device_memory_gib=40)
+    assert recomputing.fits
+    assert "recomputes" in recomputing.notes[0]
+    tight = plan(llama("train.micro_batch_size=1"), devices=8, device_memory_gib=40)
     assert not tight.fits
     advice = tight.notes[0].partition("set ")[2].rstrip(".").split()
     assert plan(llama(*advice), devices=8, device_memory_gib=40).fits

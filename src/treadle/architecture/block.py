@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from treadle.architecture.parameters import ParameterSpec
 from treadle.architecture.rope import Rope
@@ -86,6 +86,20 @@ class BlockSpec:
         norms = (8 * len([name for name in self.norms if name]) + 2 * item_size) * shape.width
         norms += 8 * queries_and_keys * bool(shape.qk_norm)
         return norms + attention * (2 if shape.qkv_clip else 1) + 4 * item_size * shape.ffn
+
+    def gpu_activation_bytes(
+        self, item_size: int, mode: Literal["eager", "compiled", "frugal"]
+    ) -> int:
+        """The same on CUDA. `frugal` is compiled under any `activation_memory_budget` below 1."""
+        shape = self.shape
+        normed = len([name for name in self.norms if name]) * shape.width
+        normed += (shape.heads + shape.kv_heads) * shape.head_dim * bool(shape.qk_norm)
+        spared = 4 * normed  # A norm is one kernel there, which keeps only its input.
+        if mode != "eager":  # It makes the gate's activation and the stream's middle again.
+            spared += item_size * shape.ffn + (4 - item_size) * shape.width
+        if mode == "frugal":  # And the gated product, and the inputs of the first matmuls.
+            spared += item_size * (shape.ffn + 2 * shape.width)
+        return self.activation_bytes(item_size) - spared
 
     def _attention(self) -> Iterator[ParameterSpec]:
         shape = self.shape

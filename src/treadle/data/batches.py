@@ -25,6 +25,15 @@ def lay_out(rows: Sequence[Row], seq_len: int, sequences_per_batch: int) -> list
     ]
 
 
+def end_to_end(batch: Batch) -> Batch:
+    """The same rows in the same order, as one sequence without padding."""
+    if not batch.rows:
+        return batch
+    joined = _batch([list(batch.rows)], sum(len(row.tokens) for row in batch.rows))
+    documents = np.zeros_like(joined.tokens) if joined.documents is None else joined.documents
+    return replace(joined, documents=documents, groups=batch.groups)
+
+
 def _lay_out_groups(rows: Sequence[Row], seq_len: int, sequences_per_batch: int) -> list[Batch]:
     """A group stays in one batch, which grows if the group alone is too much for it."""
     parts: list[list[list[Row]]] = []

@@ -69,7 +69,8 @@ def as_far_as_they_agree_on_gpu(
     if not (compiles or kernels.flex_attention):
         return kernels, False
     # Attention's kernels depend on the heads, so those stay as they are.
-    narrow = _NARROW | {"layers": 1, "heads": shape.heads, "kv_heads": shape.kv_heads}
+    narrow: dict[str, int | None] = {**_NARROW, "heads": shape.heads, "kv_heads": shape.kv_heads}
+    narrow |= {"layers": 1, "experts": None}  # A near tie in routing would pass for a fault.
     gradients = partial(
         _gradients, shape.model_copy(update=narrow), _GPU_TOKENS, (masked,), dtype, device
     )

@@ -1,10 +1,12 @@
 """Training on the machine where the command runs."""
 
+import gc
 import os
 import time
 from pathlib import Path
 
-from treadle.errors import InputError
+from treadle.console import warn
+from treadle.errors import InputError, TreadleError
 from treadle.launch.processes import train_in_processes
 from treadle.launch.rank import train_as_rank
 from treadle.launch.signals import handling, interrupt
@@ -39,13 +41,42 @@ def train_here(
             recipe, out, stop_at=stop_at, continue_from=continue_from, started=started
         )
 
+    while True:
+        before = _backed_off(out)
+        try:
+            return _attempt(recipe, out, nproc or 1, stop_at, continue_from, started)
+        except TreadleError as error:
+            if _backed_off(out) == before:
+                raise
+            warn(str(error))
+        gc.collect()  # The failed attempt's tensors lie in reference cycles.
+
+
+def _backed_off(out: Path) -> bytes | None:
+    path = RunFolder(Path(out).expanduser()).backed_off
+    return path.read_bytes() if path.exists() else None
+
+
+def _attempt(
+    recipe: Recipe,
+    out: Path,
+    nproc: int,
+    stop_at: int | None,
+    continue_from: Path | None,
+    started: float,
+) -> Result:
     with handling(interrupt):  # Until the run is under way there is nothing to save.
-        if nproc in (None, 1):
+        if nproc == 1:
             from treadle.training.run import launch_run
 
             spawn = side_job_spawner(recipe)
             return launch_run(
-                recipe, out, stop_at=stop_at, continue_from=continue_from, spawn=spawn
+                recipe,
+                out,
+                stop_at=stop_at,
+                continue_from=continue_from,
+                spawn=spawn,
+                started=started,
             )
         if not RunFolder(out).result.exists():
             require_device(recipe.train.device)

@@ -10,6 +10,7 @@ from treadle.data.order.stages import Reading
 from treadle.kernels.limits import expects_arena, expects_fusing
 from treadle.model.chunks import MASK_QUERIES, WHOLE_MASK_QUERIES, chunk_rows, divergence_rows
 from treadle.parallel.layout import DeviceLayout
+from treadle.planning.gpu_activations import gpu_activation_bytes
 from treadle.planning.second_model import second_shape
 from treadle.plugins.choosing import chosen_class
 from treadle.recipe.schema import Recipe
@@ -33,6 +34,9 @@ class MemoryEstimate:
     precision: str
     stage: Reading | None = None
     """Default: the steps before any stage."""
+    is_compiled: bool = False
+    recompute: bool = False
+    """Whether all blocks are recomputed, whatever the recipe says."""
 
     @property
     def reading(self) -> Reading:
@@ -44,6 +48,33 @@ class MemoryEstimate:
     @property
     def packed_workers(self) -> int:
         return self.recipe.gossip.workers // self.layout.readers if self.recipe.gossip else 1
+
+    @property
+    def recompute_every(self) -> int:
+        return 1 if self.recompute else self.recipe.train.recompute_every
+
+    @property
+    def has_examples(self) -> bool:
+        specs, objective = self.recipe.data.sources.values(), self.recipe.objective
+        return any(objective.reading(spec).kind in ("examples", "pairs") for spec in specs)
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether FSDP2 holds the weights, which it does for replicas too."""
+        recipe = self.recipe
+        return not recipe.gossip and (self.layout.readers > 1 or recipe.parallel.cpu_offload)
+
+    @property
+    def casts_weights(self) -> bool:
+        """Whether each matmul makes a bf16 copy of its weight."""
+        return self.precision == "bf16" and not self.is_sharded
+
+    def fitted(self, device_bytes: float) -> "MemoryEstimate":
+        """With recomputation, if the micro-batch is `auto` and none would fit without."""
+        smallest, recomputing = self.packed_workers, replace(self, recompute=True)
+        if self.recipe.train.micro_batch_size != "auto" or self.fits(smallest, device_bytes):
+            return self
+        return recomputing if recomputing.fits(smallest, device_bytes) else self
 
     def memory(self, micro_batch_size: int) -> dict[str, int]:
         """Bytes, by what they hold."""
@@ -75,13 +106,16 @@ class MemoryEstimate:
             share = 0
         gathered = 0.0
         blocks = [block.parameters for block in shape.blocks()]
-        if not recipe.gossip and (layout.readers > 1 or recipe.parallel.cpu_offload):
+        if self.is_sharded:
             frees = recipe.parallel.reshard_after_forward and layout.shard > 1
             tables = shape.parameters - sum(blocks)
-            gathered = self._item_size * (tables + sum(sorted(blocks)[-2:] if frees else blocks))
-            gathered += 4 * (tables + 2 * max(blocks))  # Gradients before their reduction.
-        elif self.precision == "bf16":
-            gathered = 2 * sum(blocks) * self.packed_workers
+            gathered = self.item_size * (tables + sum(sorted(blocks)[-2:] if frees else blocks))
+            if self.device_type != "cuda":  # There they count with the pass, at their moment.
+                gathered += 4 * (tables + 2 * max(blocks))  # Gradients before their reduction.
+        elif self.casts_weights:
+            every = self.recompute_every if self.device_type == "cuda" else 0
+            dropped = sum(blocks[::every]) - max(blocks) if every else 0
+            gathered = 2 * (sum(blocks) - dropped) * self.packed_workers
         held = {
             "weights": int(share * weights + gathered / layout.tensor),
             "gradients": int(share * gradients),
@@ -92,11 +126,13 @@ class MemoryEstimate:
         return held
 
     def _for_activations(self, micro_batch_size: int) -> dict[str, int]:
-        shape, item = self.recipe.model.shape(), self._item_size
+        shape, item = self.recipe.model.shape(), self.item_size
         tokens = micro_batch_size * self.reading.seq_len
+        if self.device_type == "cuda":
+            return {"activations": gpu_activation_bytes(self, tokens)} | self._for_masks(tokens)
         is_fused = self.device_type == "cpu" and expects_fusing(self.recipe, self.layout)
         blocks = [block.activation_bytes(item, is_fused=is_fused) for block in shape.blocks()]
-        every = self.recipe.train.recompute_every
+        every = self.recompute_every
         recomputed = blocks[::every] if every else []
         kept = sum(blocks) - sum(recomputed) + (len(recomputed) + 4) * 4 * shape.width
         head = shape.vocab_size // self.layout.tensor
@@ -114,7 +150,7 @@ class MemoryEstimate:
         """Its forward pass ends before the trained model's begins, and keeps no activations."""
         if (shape := self._second_shape) is None:
             return {}
-        layout, settings, item = self.layout, self.recipe.parallel, self._item_size
+        layout, settings, item = self.layout, self.recipe.parallel, self.item_size
         values = shape.parameters / layout.shard
         if settings.cpu_offload and self.device_type != "cpu":
             values = 0
@@ -135,17 +171,15 @@ class MemoryEstimate:
         return second_shape(self.recipe)
 
     def _for_masks(self, tokens: int) -> dict[str, int]:
-        """A dense one, which validation takes even where training has a kernel that needs none."""
-        data = self.recipe.data
-        kinds = {self.recipe.objective.reading(spec).kind for spec in data.sources.values()}
-        if not (data.document_masking or kinds & {"examples", "pairs"}):
+        """A dense one, which is counted even where FlexAttention will need none."""
+        if not (self.recipe.data.document_masking or self.has_examples):
             return {}
         length = self.reading.seq_len
         queries = length if length <= WHOLE_MASK_QUERIES else MASK_QUERIES
-        return {"masks": tokens * queries * (self._item_size + 1)}
+        return {"masks": tokens * queries * (self.item_size + 1)}
 
     @property
-    def _item_size(self) -> int:
+    def item_size(self) -> int:
         return 2 if self.precision == "bf16" else 4
 
 

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from treadle.data.corpus import open_corpus
 from treadle.data.order.stages import Stages, readings_of
 from treadle.errors import InputError
 from treadle.optim.timeline import Timeline
 from treadle.parallel.layout import choose_layout
+from treadle.planning.compiling import wants_compiling
 from treadle.planning.memory import GIB, MemoryEstimate, checkpoint_bytes
 from treadle.planning.resolve import count_steps, resolve, resolve_offline, with_warmup
 from treadle.planning.second_model import flops_with_second_model
@@ -93,6 +94,8 @@ def plan(
     micro_batch_size = setting.micro_batch_size(memory)
     held = setting.memory(micro_batch_size)
     fits = setting.fits(micro_batch_size, memory)
+    if setting.recompute:
+        notes.append("To fit into memory, the run recomputes its activations in the backward pass.")
     if not fits:
         remedies = ", or ".join(_remedies(setting, devices, memory)) or "use a smaller model"
         notes.append(f"This leaves too little of {device_memory_gib:g} GiB. To fit: {remedies}.")
@@ -170,10 +173,13 @@ def _rates(recipe: Recipe, steps: int | None, asked: Sequence[int]) -> dict[str,
 def _setting(recipe: Recipe, devices: int, memory: float) -> MemoryEstimate:
     per_node = min(devices, _DEVICES_PER_NODE)
     layout = choose_layout(recipe, devices, per_node, memory)
-    device, precision = recipe.train.device, recipe.train.precision
-    return MemoryEstimate(
-        recipe, layout, device.replace("auto", "cuda"), precision.replace("auto", "bf16")
-    )
+    device = recipe.train.device.replace("auto", "cuda")
+    precision = recipe.train.precision.replace("auto", "bf16")
+    setting = MemoryEstimate(recipe, layout, device, precision)
+    flops = 0.0  # How much work examples are depends on their lengths, so they count as eager.
+    if not setting.has_examples and (steps := count_steps(recipe)):
+        flops = Stages(recipe, steps).flops(steps, recipe.model.shape().flops_per_token) / devices
+    return replace(setting, is_compiled=wants_compiling(recipe, device, flops)).fitted(memory)
 
 
 def _remedies(setting: MemoryEstimate, devices: int, memory: float) -> Iterator[str]:

@@ -7,7 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.checkpoint import checkpoint
 
 from treadle.devices.torch_settings import override
-from treadle.model.attention import MOST_GRAPHS
+from treadle.kernels.compiling import compiled
 from treadle.model.decoder import Decoder
 from treadle.model.steps import StepAction
 from treadle.optim.optimizer import Optimizer
@@ -107,19 +107,18 @@ def _recompute_and_compile(
     model: Decoder, train: Train, choices: HardwarePlan, device_type: str
 ) -> None:
     """Wrap `forward` and not the module, which keeps parameter names and leaves hooks outside."""
+    every = 1 if choices.recompute else train.recompute_every
     for layer, block in enumerate(model.blocks):
         forward = block.forward
-        if train.recompute_every and layer % train.recompute_every == 0:
+        if every and layer % every == 0:
             forward = partial(checkpoint, forward, use_reentrant=False, preserve_rng_state=False)
         if choices.compile:
-            # Static shapes, because a graph must not depend on which batch came first.
-            forward = torch.compile(forward, dynamic=False)
+            forward = compiled(forward)
         block.forward = forward  # type: ignore[method-assign]
     if choices.compile:
         from torch._functorch import config as partitioner
 
         model.ops.compile_loss()
-        override(torch._dynamo.config, "recompile_limit", MOST_GRAPHS)  # A campaign needs many.
         budget = train.activation_memory_budget
         override(partitioner, "activation_memory_budget", 1.0 if budget is None else budget)
         # Norms' outputs and the gated product are a quarter of the activations, and cheap to redo.

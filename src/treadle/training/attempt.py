@@ -22,6 +22,7 @@ from treadle.planning.recording import as_continued
 from treadle.planning.resume import Start, check_folder, find_start
 from treadle.recipe.training import Train
 from treadle.run_folder import Result, RunFolder
+from treadle.training.back_off import backed_off
 from treadle.training.choices import choose
 from treadle.training.folder_entry import enter_folder
 from treadle.training.hooks.base import Hook
@@ -73,6 +74,7 @@ def attempt(
         checkpoint = open_checkpoint(start.checkpoint) if start.checkpoint else None
         prepared = as_continued(prepared, checkpoint)
         recorded = checkpoint.manifest.choices if checkpoint else None
+        recorded = world.on_main(partial(backed_off, prepared, folder, world)) or recorded
         choices = world.on_main(partial(choose, prepared, world, recorded))
         state, stream = first_position(prepared, checkpoint)
         world.on_main(partial(enter_folder, prepared, folder, start))

@@ -7,6 +7,7 @@ import shutil
 import sysconfig
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Self
 
 import torch
@@ -16,21 +17,20 @@ from treadle.data.order.stages import Reading
 from treadle.devices.choice import pick_dtype
 from treadle.errors import RecipeError
 from treadle.host_memory import host_memory_bytes
-from treadle.kernels.comparison import as_far_as_they_agree
+from treadle.kernels.comparison import as_far_as_they_agree, as_far_as_they_agree_on_gpu
 from treadle.kernels.limits import has_plain_layers
 from treadle.kernels.selection import Kernels, has_fusable_blocks
 from treadle.kernels.trials import fastest_kernels, fp32_is_faster, processor_name
 from treadle.model.attention import FLEX_HEAD_DIMS
 from treadle.parallel.layout import DeviceLayout, choose_layout
 from treadle.parallel.world import World
+from treadle.planning.compiling import wants_compiling
+from treadle.planning.lengths import MOST_LENGTHS, first_steps, padded_lengths, tokens_in
 from treadle.planning.memory import MemoryEstimate
 from treadle.planning.preflight import ResolvedRun
 from treadle.recipe.overrides import flatten
 from treadle.recipe.schema import HARDWARE_KEYS, is_under
 from treadle.transforms.float8 import check_float8
-
-# A run of this many operations, for each thread or GPU, gains more than compiling costs it.
-_WORTH_COMPILING = {"cpu": 5e13, "cuda": 3e16}
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,18 @@ class HardwarePlan:
     kernels: Kernels
     stage_micro_batches: dict[str, int] = field(default_factory=dict)
     """Those of the stages with other sizes, by `Reading.size`."""
+    recompute: bool = False
+    """Whether all blocks are recomputed though the recipe does not ask it, so that the run fits."""
+    padded_lengths: list[int] = field(default_factory=list)
+    """Of compiled passes over examples. See `Packing.lengths`."""
 
     def micro_batch_in(self, reading: Reading) -> int:
         return self.stage_micro_batches.get(reading.size, self.micro_batch_size)
+
+    def with_micro_batch(self, reading: Reading, size: int) -> Self:
+        if reading.size not in self.stage_micro_batches:
+            return replace(self, micro_batch_size=size)
+        return replace(self, stage_micro_batches=self.stage_micro_batches | {reading.size: size})
 
     @property
     def dtype(self) -> torch.dtype:
@@ -72,11 +81,19 @@ def describe_hardware(world: World) -> dict[str, Any]:
 
 
 def record(choices: HardwarePlan, prepared: ResolvedRun, world: World) -> dict[str, Any]:
+    return _circumstances(prepared, world) | {"chosen": asdict(choices)}
+
+
+def is_for_this_hardware(recorded: dict[str, Any], prepared: ResolvedRun, world: World) -> bool:
+    """And for these values of the recipe's hardware keys."""
+    return all(recorded[key] == now for key, now in _circumstances(prepared, world).items())
+
+
+def _circumstances(prepared: ResolvedRun, world: World) -> dict[str, Any]:
     asked = flatten(prepared.recipe.to_dict())
     return {
         "hardware": describe_hardware(world),
         "asked": {key: value for key, value in asked.items() if is_under(key, HARDWARE_KEYS)},
-        "chosen": asdict(choices),
     }
 
 
@@ -87,6 +104,7 @@ def choose(prepared: ResolvedRun, world: World, recorded: dict[str, Any] | None)
     """
     plan, memory = _choose_at_start(prepared, world, recorded), _memory_bytes(world)
     estimate = MemoryEstimate(prepared.recipe, plan.layout, world.device.type, plan.precision)
+    estimate = replace(estimate, is_compiled=plan.compile, recompute=plan.recompute)
     sizes = dict(plan.stage_micro_batches)
     for stage in estimate.in_each(prepared.timeline.stages.readings):
         if stage.reading.size != estimate.reading.size:
@@ -104,14 +122,7 @@ def _choose_at_start(
 ) -> HardwarePlan:
     if recorded is not None:
         earlier = HardwarePlan.from_dict(recorded["chosen"])
-        now = record(earlier, prepared, world)
-        if (
-            all(now[key] == recorded[key] for key in ("hardware", "asked"))
-            and (not earlier.compile or has_compiler(world.device))
-            and earlier.kernels.flex_attention == _takes_flex(prepared, world.device)
-            and earlier.kernels.are_available(earlier.dtype, prepared.shape.head_dim)
-            and _checked(earlier.kernels, prepared) == earlier.kernels
-        ):
+        if is_for_this_hardware(recorded, prepared, world) and _holds(earlier, prepared, world):
             return earlier
         note("The hardware or its settings have changed, so rounding will differ from here on.")
     recipe, device = prepared.recipe, world.device
@@ -124,21 +135,86 @@ def _choose_at_start(
     precision = "bf16" if dtype == torch.bfloat16 else "fp32"
     if recipe.float8:
         check_float8(recipe.float8, device, dtype)
-    micro_batch_size = MemoryEstimate(recipe, layout, device.type, precision).micro_batch_size(
-        memory
+    estimate = MemoryEstimate(recipe, layout, device.type, precision)
+    choose_paths = _choose_for_gpu if device.type == "cuda" else _choose_for_host
+    return choose_paths(prepared, world, estimate, dtype)
+
+
+def _choose_for_host(
+    prepared: ResolvedRun, world: World, estimate: MemoryEstimate, dtype: torch.dtype
+) -> HardwarePlan:
+    """For a CPU, or for MPS."""
+    recipe, kernels = prepared.recipe, Kernels()
+    plan = _fitted(estimate, world, kernels)
+    if world.device.type == "cpu" and recipe.train.kernels == "auto":
+        kernels = fastest_kernels(prepared.shape, recipe.data, plan.micro_batch_size, dtype)
+    can_fuse = _can_fuse(prepared, plan.layout, kernels, dtype)
+    # Its compiled passes have one fixed size, which short examples would mostly fill with padding.
+    flops = 0 if can_fuse or prepared.corpus.has_examples else _flops(prepared, world)
+    compiles = _compiles(prepared, world, flops / torch.get_num_threads())
+    kernels = replace(kernels, fused=can_fuse and not compiles)
+    kernels, _ = _checked(kernels, prepared, world, dtype, compiles=compiles)
+    return replace(plan, compile=compiles, kernels=kernels)
+
+
+def _choose_for_gpu(
+    prepared: ResolvedRun, world: World, estimate: MemoryEstimate, dtype: torch.dtype
+) -> HardwarePlan:
+    recipe, device, readers = prepared.recipe, world.device, estimate.layout.readers
+    has_triton = recipe.train.kernels == "auto" and has_compiler(device)
+    kernels = Kernels(flex_attention=_takes_flex(prepared, device), triton_loss=has_triton)
+    flops, steps = _flops(prepared, world), []
+    if has_examples := prepared.corpus.has_examples:
+        steps = first_steps(prepared, readers * estimate.packed_workers)
+        filled = fmean(tokens_in(rows) / len(rows) for rows in steps) / recipe.data.seq_len
+        flops *= filled / MOST_LENGTHS if kernels.flex_attention else 0
+    compiles = _compiles(prepared, world, flops)
+    kernels, compiles = _checked(kernels, prepared, world, dtype, compiles=compiles)
+    if has_examples and not kernels.flex_attention:  # Each pass would be padded to the full size.
+        compiles &= wants_compiling(recipe, device.type, flops=0)
+    plan = _fitted(replace(estimate, is_compiled=compiles), world, kernels)
+    if compiles and has_examples and kernels.flex_attention:
+        sequences = plan.micro_batch_size // estimate.packed_workers
+        return replace(plan, padded_lengths=padded_lengths(steps, recipe.data.seq_len, sequences))
+    return plan
+
+
+def _fitted(estimate: MemoryEstimate, world: World, kernels: Kernels) -> HardwarePlan:
+    estimate = estimate.fitted(memory := _memory_bytes(world))
+    if estimate.recompute:
+        note("To fit into memory, this run recomputes its activations in the backward pass.")
+    return HardwarePlan(
+        estimate.layout,
+        estimate.precision,
+        estimate.micro_batch_size(memory),
+        estimate.is_compiled,
+        kernels,
+        recompute=estimate.recompute,
     )
-    kernels = Kernels(flex_attention=_takes_flex(prepared, device))
-    if device.type == "cpu" and recipe.train.kernels == "auto":
-        kernels = fastest_kernels(prepared.shape, recipe.data, micro_batch_size, dtype)
-    can_fuse = _can_fuse(prepared, layout, kernels, dtype)
-    compiles = _compiles(prepared, world, can_fuse=can_fuse)
-    kernels = _checked(replace(kernels, fused=can_fuse and not compiles), prepared)
-    return HardwarePlan(layout, precision, micro_batch_size, compiles, kernels)
 
 
-def _checked(kernels: Kernels, prepared: ResolvedRun) -> Kernels:
+def _holds(plan: HardwarePlan, prepared: ResolvedRun, world: World) -> bool:
+    """Whether the fast paths of an earlier attempt are still there, and still right."""
+    if (plan.compile or plan.kernels.triton_loss) and not has_compiler(world.device):
+        return False
+    if not plan.kernels.are_available(plan.dtype, prepared.shape.head_dim):
+        return False
+    kernels = replace(plan.kernels, flex_attention=_takes_flex(prepared, world.device))
+    checked = _checked(kernels, prepared, world, plan.dtype, compiles=plan.compile)
+    return checked == (plan.kernels, plan.compile)
+
+
+def _checked(
+    kernels: Kernels, prepared: ResolvedRun, world: World, dtype: torch.dtype, *, compiles: bool
+) -> tuple[Kernels, bool]:
+    shape, masked, device = prepared.shape, prepared.is_masked, world.device
+    if device.type == "cuda":
+        masked |= kernels.flex_attention
+        return as_far_as_they_agree_on_gpu(
+            kernels, shape, dtype, device, compiles=compiles, masked=masked
+        )
     seq_len = prepared.recipe.data.seq_len
-    return as_far_as_they_agree(kernels, prepared.shape, seq_len, masked=prepared.is_masked)
+    return as_far_as_they_agree(kernels, shape, seq_len, masked=masked), compiles
 
 
 def _takes_flex(prepared: ResolvedRun, device: torch.device) -> bool:
@@ -176,18 +252,17 @@ def _memory_bytes(world: World) -> float:
     return float(host_memory_bytes() / world.per_node)
 
 
-def _compiles(prepared: ResolvedRun, world: World, *, can_fuse: bool) -> bool:
+def _flops(prepared: ResolvedRun, world: World) -> float:
+    """Of the whole run on one device, if its rows are full."""
+    stages = prepared.timeline.stages
+    return stages.flops(prepared.steps, prepared.shape.flops_per_token) / world.size
+
+
+def _compiles(prepared: ResolvedRun, world: World, flops: float) -> bool:
     recipe, device = prepared.recipe, world.device
-    needed = recipe.train.activation_memory_budget is not None
-    wanted = needed or recipe.train.compile is True
-    # Compiled passes have one fixed size, which short examples would mostly fill with padding.
-    if recipe.train.compile == "auto" and not can_fuse and not prepared.corpus.has_examples:
-        flops = prepared.timeline.stages.flops(prepared.steps, prepared.shape.flops_per_token)
-        units = world.size * (torch.get_num_threads() if device.type == "cpu" else 1)
-        operations = flops / units
-        wanted |= operations > _WORTH_COMPILING.get(device.type, float("inf"))
+    wanted = wants_compiling(recipe, device.type, flops)
     if wanted and not has_compiler(device):
-        if needed:
+        if recipe.train.activation_memory_budget is not None:
             raise RecipeError("train.activation_memory_budget needs a compiler, and there is none.")
         note(f"There is no compiler for {device.type} here, so the model runs eagerly and slower.")
         return False

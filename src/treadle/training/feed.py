@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.data.batches import lay_out
+from treadle.data.batches import end_to_end, lay_out
 from treadle.data.order.stages import Reading, Stages
 from treadle.data.order.stream import Stream
 from treadle.data.rows import IGNORED, Batch, Ids, Row
@@ -61,6 +61,11 @@ class Packing:
     length_multiple: int = 1
     fixed_size: bool = False
     """Pad every pass to the full size and give it a mask, so that one compiled graph serves."""
+    lengths: Sequence[int] = ()
+    """With `fixed_size`, lay each pass out as one sequence instead, padded to the next of these.
+
+    Past the last they double, up to the full size. It suits attention that skips empty blocks.
+    """
 
     def passes(self, rows_by_worker: Sequence[Sequence[Row]]) -> list[MicroBatch]:
         laid_out = [lay_out(rows, self.seq_len, self.sequences) for rows in rows_by_worker if rows]
@@ -71,12 +76,16 @@ class Packing:
         return self._join([_NOTHING] * workers)
 
     def _join(self, batches: Sequence[Batch]) -> MicroBatch:
+        if is_joined := self.fixed_size and self.lengths:
+            batches = list(map(end_to_end, batches))
         sequences, length = np.max([batch.tokens.shape for batch in batches], axis=0).tolist()
-        if self.fixed_size:
+        if is_joined:
+            length = self._padded(length)
+        elif self.fixed_size:
             sequences, length = max(sequences, self.sequences), max(length, self.seq_len)
         length += -length % self.length_multiple
 
-        def stacked(arrays: Sequence[Ids | None], fill: int) -> Ids:
+        def stacked(arrays: Sequence[Ids | None], fill: int | Ids) -> Ids:
             only, *others = arrays
             if not others and only is not None and only.shape == (sequences, length):
                 return only
@@ -88,7 +97,9 @@ class Packing:
 
         documents = None
         if self.fixed_size or any(batch.documents is not None for batch in batches):
-            documents = torch.from_numpy(stacked([batch.documents for batch in batches], length))
+            # Long padding is many documents, or its attention would cost more than the rows'.
+            padding = length + np.arange(length) if is_joined else length
+            documents = torch.from_numpy(stacked([batch.documents for batch in batches], padding))
         tokens = torch.from_numpy(stacked([batch.tokens for batch in batches], 0))
         targets = stacked([batch.targets for batch in batches], IGNORED)
         rows: list[Row] = []
@@ -98,6 +109,13 @@ class Packing:
             rows += batch.rows
         scales = (1.0,) * len(batches)
         return MicroBatch(tokens, documents, Targets.of(targets, scales), rows, groups)
+
+    def _padded(self, tokens: int) -> int:
+        length = next((each for each in self.lengths if each >= tokens), self.lengths[-1])
+        while length < tokens:
+            length *= 2
+        full = self.sequences * self.seq_len
+        return min(length, full) if tokens <= full else length  # A group of rows may outgrow it.
 
 
 @dataclass(frozen=True)

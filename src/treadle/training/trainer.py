@@ -1,8 +1,10 @@
 """Wiring a worker, its rows and its hooks to the loop, and finishing the run."""
 
+import gc
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -22,6 +24,7 @@ from treadle.reports.run import write_run_report
 from treadle.reports.samples import write_samples
 from treadle.run_folder import Result, RunFolder
 from treadle.training.assembly import build_worker
+from treadle.training.back_off import BackOff
 from treadle.training.choices import HardwarePlan, record
 from treadle.training.feed import Feed, Packing
 from treadle.training.hooks.assemble import open_sinks, watch_hooks
@@ -55,9 +58,12 @@ class Trainer:
         self._choices, self._state, self._stream, self._results = choices, state, stream, results
         recipe = prepared.recipe
         self._worker = build_worker(recipe, choices, world)
+        self._back_off = BackOff(prepared, folder, world)
+        self._worker.actions.insert(0, self._back_off)
+        self._recorded = record(choices, prepared, world)
         self._cadence = Cadence(prepared)
         # Validation keeps its rows through all stages, so that its curve is one curve.
-        packing = self._packing(Reading.before_stages(recipe))
+        packing = partial(self._packing, Reading.before_stages(recipe))
         self._validator = Validator(self._worker, prepared, choices, packing, self._cadence, state)
 
     def _packing(self, reading: Reading) -> Packing:
@@ -67,6 +73,7 @@ class Trainer:
             sequences=choices.micro_batch_in(reading) // len(self._worker.optimizers),
             length_multiple=choices.layout.tensor,
             fixed_size=choices.compile and self._prepared.is_masked,
+            lengths=choices.padded_lengths,
         )
 
     def restore(self, checkpoint: StoredCheckpoint | None) -> None:
@@ -133,21 +140,13 @@ class Trainer:
             saver = Checkpointer(
                 self._folder, prepared, cadence, worker, hooks, self._manifest(), users.keep_states
             )
-            feed = Feed(
-                self._stream,
-                state.row_offset,
-                prepared.timeline.stages,
-                worker.readers,
-                self._packing,
-            )
             opened.callback(saver.close)
-            opened.callback(feed.close)
             result = None
             try:
                 with world.busy():
                     for hook in hooks:
                         hook.on_start(run)
-                result = self._train(feed, hooks, saver, log, stopper)
+                result = self._train(hooks, saver, log, stopper)
             finally:
                 with world.busy():
                     for hook in hooks:
@@ -157,7 +156,7 @@ class Trainer:
         return result
 
     def _train(
-        self, feed: Feed, hooks: list[Hook], saver: Checkpointer, log: MetricsLog, stopper: Stopper
+        self, hooks: list[Hook], saver: Checkpointer, log: MetricsLog, stopper: Stopper
     ) -> Result:
         world, state = self._world, self._state
 
@@ -166,9 +165,7 @@ class Trainer:
 
         try:
             if not (stopper.is_past(state.step) or state.ended_by):
-                run_steps(
-                    self._worker, feed, self._prepared.timeline, state, [*hooks, saver], should_stop
-                )
+                self._run_steps([*hooks, saver], should_stop)
             if state.step < self._prepared.steps and not state.ended_by:
                 reason = next(filter(None, world.gather(stopper.reason(state.step))))
                 return self._results.of("stopped", reason=reason)
@@ -178,6 +175,21 @@ class Trainer:
         except DivergedError as error:
             saver.wait()
             return self._results.of("diverged", reason=str(error))
+
+    def _run_steps(self, hooks: list[Hook], should_stop: Callable[[int], bool]) -> None:
+        """A step whose passes run out of memory is taken again in smaller ones."""
+        worker, state, timeline = self._worker, self._state, self._prepared.timeline
+        while True:
+            rows = (self._stream, state.row_offset, timeline.stages, worker.readers)
+            with closing(Feed(*rows, self._packing)) as feed:
+                try:
+                    return run_steps(worker, feed, timeline, state, hooks, should_stop)
+                except (RuntimeError, MemoryError) as error:
+                    self._choices = self._back_off.after(error, self._choices)
+            self._results = replace(self._results, choices=self._choices)
+            self._recorded |= record(self._choices, self._prepared, self._world)
+            worker.model.zero_grad()
+            gc.collect()  # The error's frames held the activations.
 
     def _finish(self, log: MetricsLog) -> Result:
         """Everything here is done from a checkpoint, so a kill during it loses nothing."""
@@ -229,7 +241,7 @@ class Trainer:
             checks=prepared.corpus.checks,
             traits=prepared.traits,
             stream=self._stream.state(),
-            choices=record(self._choices, prepared, self._world),
+            choices=self._recorded,
         )
 
     def _announce(self) -> None:

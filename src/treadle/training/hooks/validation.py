@@ -1,8 +1,8 @@
 """Held-out loss during a run. It depends on neither the ranks nor the batch size."""
 
 import math
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import groupby
 from statistics import fmean
@@ -19,7 +19,7 @@ from treadle.parallel.sharding import release_gathered
 from treadle.planning.cadence import Cadence
 from treadle.planning.preflight import ResolvedRun
 from treadle.training.choices import HardwarePlan
-from treadle.training.feed import Packing
+from treadle.training.feed import MicroBatch, Packing
 from treadle.training.hooks.base import Hook, StepReport
 from treadle.training.objectives.means import Means
 from treadle.training.worker import Worker
@@ -71,12 +71,12 @@ class Validator(Hook):
         worker: Worker,
         prepared: ResolvedRun,
         choices: HardwarePlan,
-        packing: Packing,
+        packing: Callable[[], Packing],
         cadence: Cadence,
         state: RunState,
     ) -> None:
         self._worker, self._prepared, self._choices = worker, prepared, choices
-        self._packing = replace(packing, sequences=choices.micro_batch_size, fixed_size=False)
+        self._training_packing = packing
         self._cadence, self._state = cadence, state
         self._newest: dict[int, HeldOutLoss] = {}
         self._token_bytes = np.zeros(prepared.shape.vocab_size, np.int64)
@@ -122,7 +122,7 @@ class Validator(Hook):
     def _measure(self, sources: Mapping[str, Source], max_rows: int | None) -> HeldOutLoss:
         model, of_model = self._model()
         totals, means = {}, Means()
-        with torch.no_grad(), model.ops.uncompiled():
+        with torch.no_grad():
             for name, rows in groupby(
                 sorted(validation_rows(sources, max_rows)), lambda row: row[0]
             ):
@@ -149,18 +149,33 @@ class Validator(Hook):
         mean.to_empty(device=self._worker.world.device)
         return mean, {"worker_distance": exchange.average_into(mean)}
 
+    def _packing(self) -> Packing:
+        """For one model, and so with the sequences of all packed workers."""
+        packing = self._training_packing()
+        sequences = packing.sequences * len(self._worker.optimizers)
+        return replace(packing, sequences=sequences, fixed_size=bool(packing.lengths))
+
+    def _is_eager(self, inputs: MicroBatch, packing: Packing) -> bool:
+        """Whether a pass is not worth a graph: one on a CPU, or the odd one that ends a source."""
+        if self._worker.world.device.type != "cuda":
+            return True
+        is_full = inputs.tokens.shape == (packing.sequences, packing.seq_len)
+        is_usual = is_full and (inputs.documents is not None) == self._prepared.is_masked
+        return self._choices.compile and not (packing.fixed_size or is_usual)
+
     def _sum(self, model: Decoder, source: Source, indices: list[int], means: Means) -> np.ndarray:
         """This rank's summed loss, its count, and the bytes of the target tokens."""
         world, layout = self._worker.world, self._choices.layout
-        total = np.zeros(3)
+        total, packing = np.zeros(3), self._packing()
         for start in range(0, len(indices), _ROWS_AT_ONCE * layout.readers):
             shared = indices[start : start + _ROWS_AT_ONCE * layout.readers]
             rows = [source.row(i) for i in shared[world.rank // layout.tensor :: layout.readers]]
-            passes = self._packing.passes([rows])
+            passes = packing.passes([rows])
             most = max(count for (count,) in world.gather_counts([len(passes)]))
             losses = []
-            for inputs in passes + [self._packing.idle_pass()] * (most - len(passes)):
-                loss, count = self._worker.objective.held_out_pass(model, inputs, means)
+            for inputs in passes + [packing.idle_pass()] * (most - len(passes)):
+                with model.ops.uncompiled() if self._is_eager(inputs, packing) else nullcontext():
+                    loss, count = self._worker.objective.held_out_pass(model, inputs, means)
                 total[1:] += count, self._token_bytes[inputs.targets.ids.numpy()].sum()
                 losses.append(loss)
                 world.ticks += 1
