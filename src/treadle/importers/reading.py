@@ -11,6 +11,7 @@ from treadle.errors import RecipeError
 from treadle.importers.collapsed import read_collapsed
 from treadle.importers.pasted import unwrap
 from treadle.importers.translation import ConfigFormat
+from treadle.importers.unread import refuse_unread_trainer
 from treadle.recipe import yaml_files
 
 MAX_BYTES = 32 << 20
@@ -33,6 +34,7 @@ def read_text(
         text = unwrap(text)
     except ValueError as error:
         raise RecipeError(f"{origin}: {error}.") from None
+    refuse_unread_trainer(text, origin)
     if text.lstrip().startswith(("{", "[")):
         values = _parse_json(text, origin)
         return values, _recognise(values, formats)
