@@ -32,6 +32,7 @@ class Merged:
 
     checkpoint: StoredCheckpoint
     frozen: Weights
+    is_rounded: bool = True
 
     def read(self, name: str, region: Region = ()) -> Tensor:
         stored, lora = self.checkpoint, _settings(self.checkpoint)
@@ -52,7 +53,7 @@ class Merged:
 
     def _as_held(self, name: str, region: Region) -> Tensor:
         spec, base = self.checkpoint.shape.table()[name], _settings(self.checkpoint).base
-        held = held_type(spec, "fp32" if base == "auto" else base)
+        held = held_type(spec, base if self.is_rounded and base != "auto" else "fp32")
         if held == "nf4" and not isinstance(self.frozen, SavedFrozen):
             packed = nf4.pack(self.frozen.read(name, region[:1]))
             return nf4.unpack(packed, nf4.level_pairs(), spec.size[-1])[:, *region[1:]]

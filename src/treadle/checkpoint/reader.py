@@ -19,7 +19,6 @@ from treadle.console import warn
 from treadle.errors import CheckpointError
 from treadle.files import file_sha256, remove_folder
 from treadle.model.weights import AVERAGE, WEIGHTS
-from treadle.recipe.features import ROW_SCALE
 from treadle.recipe.schema import Recipe
 
 if TYPE_CHECKING:
@@ -135,7 +134,8 @@ class StoredCheckpoint:
             raise CheckpointError(f"The checkpoint {self.path} is damaged: {error}") from error
 
     def model_weights(self) -> "Weights":
-        """The plain model: LoRA merged, and steps and gossiping workers averaged."""
+        """With steps and gossiping workers averaged. For LoRA, see `lora.py`."""
+        assert self.recipe.lora is None
         return _ModelWeights(self)
 
 
@@ -157,17 +157,4 @@ class _ModelWeights:
         total = stored.read(tensor_key(0, role, name), region)
         for worker in range(1, stored.workers):
             total += stored.read(tensor_key(worker, role, name), region)
-        spec, lora = stored.shape.table()[name], stored.recipe.lora
-        if lora and spec.kind == "matrices":
-            inner, outer = (tensor_key(0, WEIGHTS, f.name) for f in spec.lora_factors(lora.rank))
-            if stored.has(inner):
-                up, down = stored.read(outer, region[:1]), stored.read(inner)[:, *region[1:]]
-                total.addmm_(up, down, alpha=lora.scale)
-        if lora and lora.row_ids and spec.kind in ("embedding", "head"):
-            rows = spec.lora_rows(len(lora.row_ids))
-            added = stored.read(tensor_key(0, WEIGHTS, rows.name))[:, *region[1:]]
-            first = region[0].start if region else 0
-            for id_, row in zip(lora.row_ids, added, strict=True):
-                if first <= id_ < first + len(total):
-                    total[id_ - first].add_(row, alpha=ROW_SCALE)
         return total.div_(stored.workers)

@@ -19,7 +19,7 @@ def export(
     model: str,
     /,
     *,
-    format: Literal["hf", "gguf"],
+    format: Literal["hf", "gguf", "peft"],
     out: Path,
     type: str = "auto",
     verify: Annotated[bool, Parameter(negative="")] = False,
@@ -28,21 +28,21 @@ def export(
     plugin: PluginFlag = (),
     json: JsonFlag = False,
 ) -> int | None:
-    """Write a model for transformers or llama.cpp, with its tokenizer and chat template.
+    """Write a model for transformers, PEFT or llama.cpp, with its tokenizer and chat template.
 
     Parameters
     ----------
     model
         A run folder, a checkpoint, a Hugging Face or Meta folder, or a hub id.
     format
-        hf is a folder for transformers, and gguf a file for llama.cpp.
+        hf is a folder for transformers, gguf a file for llama.cpp, and peft a LoRA run's adapter.
     out
         A new path, or an earlier export that is to be replaced.
     type
         f32, bf16 or f16, and for GGUF also q8_0, q5_0, q4_0, tq2_0 or tq1_0. auto keeps the
         stored type for hf. For GGUF it is f16, or the smallest type that holds a QAT model.
     verify
-        Load the export in transformers or llama.cpp, and compare it with treadle.
+        Load the export in transformers, PEFT or llama.cpp, and compare it with treadle.
     verify_text
         Verify on the start of this text file, instead of a short built-in text.
     revision
@@ -63,9 +63,10 @@ def export(
         revision=revision,
     )
     result = asdict(done) | {"bytes": done.bytes}
+    bits = "" if format == "peft" else f", {done.bits_per_weight:.3g} bits a weight in the blocks"
     lines = [
         f"{'Wrote' if done.written else 'Already done:'} {out} ({done.type}, "
-        f"{done.bytes / 1e6:,.1f} MB, {done.bits_per_weight:.3g} bits a weight in the blocks)."
+        f"{done.bytes / 1e6:,.1f} MB{bits})."
     ]
     if outcome := done.verification:
         result["verification"] = {

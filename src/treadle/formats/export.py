@@ -1,4 +1,4 @@
-"""Handing a model to transformers or llama.cpp."""
+"""Handing a model to transformers, PEFT or llama.cpp."""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,6 +15,7 @@ from treadle.formats import ownership
 from treadle.formats.find import StoredModel, find_model
 from treadle.formats.hugging_face.verify import verify_folder
 from treadle.formats.hugging_face.writer import DTYPES, FloatType, write_model
+from treadle.formats.peft.writer import Adapter
 from treadle.formats.verification import SAMPLE_TEXT, Verification
 from treadle.locks import name_lock
 from treadle.text.chat import reply_stop_ids
@@ -46,7 +47,7 @@ def export(
     model: str | Path,
     out: str | Path,
     *,
-    format: Literal["hf", "gguf"] = "hf",
+    format: Literal["hf", "gguf", "peft"] = "hf",
     type: str = "auto",
     verify: bool = False,
     verify_text: str = SAMPLE_TEXT,
@@ -56,10 +57,12 @@ def export(
 
     With `verify`, the result's `verification` says how the export fared on `verify_text`.
     """
-    if format not in ("hf", "gguf"):
-        raise InputError(f"The format must be hf or gguf, not {format}.")
+    if format not in ("hf", "gguf", "peft"):
+        raise InputError(f"The format must be hf, gguf or peft, not {format}.")
     if format == "gguf":
         require("gguf", extra="gguf", purpose="Writing GGUF")
+    elif verify and format == "peft":
+        require("peft", extra="peft", purpose="Verifying an adapter")
     elif verify:
         require("transformers", extra="transformers", purpose="Verifying a Hugging Face export")
     stored = find_model(model, revision)
@@ -74,7 +77,7 @@ def export(
         raise InputError(f"{out} is the model itself. Choose another --out.")
     if not (parent := next(folder for folder in out.parents if folder.exists())).is_dir():
         raise InputError(f"Cannot write {out}, because {parent} is a file. Choose another --out.")
-    write = _export_gguf if format == "gguf" else _export_folder
+    write = {"hf": _export_folder, "gguf": _export_gguf, "peft": _export_adapter}[format]
     type = type.lower().replace("fp", "f")
     with name_lock(out), default_settings():
         return write(stored, tokenizer, out, type, verify_text if verify else None)
@@ -112,6 +115,27 @@ def _export_folder(
             ownership.source_of_folder(out)  # The user may have worked there meanwhile.
     outcome = verify_folder(out, model, tokenizer, DTYPES[dtype], verify_on) if verify_on else None
     return Export(out, "hf", type_name, 8 * DTYPES[dtype].itemsize, earlier != source, outcome)
+
+
+def _export_adapter(
+    model: StoredModel, tokenizer: Tokenizer, out: Path, type_name: str, verify_on: str | None
+) -> Export:
+    if type_name not in ("auto", "f32"):
+        raise InputError(f"--type must be f32 for --format peft, not {type_name}.")
+    adapter, earlier = Adapter.of(model), ownership.source_of_folder(out)
+    if verify_on and adapter.base_name is None:
+        raise InputError(f"--verify needs a base that PEFT can load, and {adapter.base.name} is none.")
+    adapter.checkpoint.verify()
+    source = json_sha256([_source_hash(model, tokenizer, "peft"), adapter.base_name])
+    if earlier != source:
+        _announce(out, earlier)
+        with atomic_folder(out) as scratch:
+            adapter.write(scratch, tokenizer)
+            ownership.stamp_folder(scratch, source)
+            ownership.source_of_folder(out)
+    ids = tokenizer.encode_with_specials(verify_on or "")
+    outcome = adapter.verify(out, model, ids) if verify_on else None
+    return Export(out, "peft", "f32", 32, earlier != source, outcome)
 
 
 def _export_gguf(

@@ -26,8 +26,11 @@ class Linear(Layer):
         self.bias_share = 1.0
         """Less where several ranks' outputs are summed, each with the bias."""
 
+    def multiply(self, x: Tensor) -> Tensor:
+        return self.ops.linear(x, self.weight.to(x.dtype))
+
     def forward(self, x: Tensor) -> Tensor:
-        y = self.ops.linear(x, self.weight.to(x.dtype))
+        y = self.multiply(x)
         if self.bias is None:
             return y
         return per_worker(torch.add, y, (self.bias * self.bias_share).to(x.dtype))

@@ -130,6 +130,13 @@ class Lora(Section):
     rows: Annotated[list[CountOrZero] | Auto, Added(2, before=[])] = "auto"
     """The ids of the tokens whose rows of the embedding and head are trained too. `auto`: new
     tokens, and those in the data that the base model was never trained on."""
+    base: Annotated[Literal["auto", "fp32", "bf16", "nf4"], Added(2, before="fp32")] = "auto"
+    """How the [frozen weights](lora.md) are held. `auto`: in the type that they are multiplied in.
+    `nf4`: the blocks' matrices in four bits, as in QLoRA."""
+
+    def base_in(self, precision: str) -> str:
+        """What `base` comes to where matmuls are `bf16` or `fp32`."""
+        return precision if self.base == "auto" else self.base
 
     @property
     def row_ids(self) -> list[int]:

@@ -1,7 +1,9 @@
 """Checking an exported folder in transformers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,27 +49,43 @@ def verify_folder(
             found = theirs(chat_format(tokenizer).prompt_text(chat), add_special_tokens=False)
         outcome.compare_tokens("a chat", prompt_ids(tokenizer, chat), list(found["input_ids"]))
 
+    def load() -> Any:
+        reloaded, loading = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, output_loading_info=True
+        )
+        for kind in ("missing", "unexpected"):
+            if names := sorted(loading[f"{kind}_keys"]):
+                outcome.record(f"transformers finds tensors {kind}: {names[:3]}.", fine=False)
+        return reloaded.float()
+
+    weights = _Rounded(model.weights(), dtype)
+    compare_logits(outcome, model, weights, ids, load, model.shape.vocab_size)
+    return outcome
+
+
+@torch.no_grad()
+def compare_logits(
+    outcome: Verification,
+    model: StoredModel,
+    weights: Weights,
+    ids: list[int],
+    load_theirs: Callable[[], Any],
+    vocab_size: int,
+) -> None:
     tokens = torch.tensor([ids[: min(_TOKENS, model.context)]])
     # Spread over the whole context, because wrong RoPE settings show only at a distance.
     positions = torch.linspace(0, model.context - 1, tokens.shape[1]).long()[None]
-    expected = _our_logits(model, dtype, tokens, positions)
-    reloaded, loading = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, output_loading_info=True
-    )
-    reloaded.float()
-    for kind in ("missing", "unexpected"):
-        if names := sorted(loading[f"{kind}_keys"]):
-            outcome.record(f"transformers finds tensors {kind}: {names[:3]}.", fine=False)
-    logits = reloaded(tokens, attention_mask=torch.ones_like(tokens), position_ids=positions).logits
+    expected = _our_logits(model, weights, tokens, positions)[..., :vocab_size]
+    theirs = load_theirs()(tokens, attention_mask=torch.ones_like(tokens), position_ids=positions)
+    logits = theirs.logits[..., :vocab_size]
     difference = outcome.figures["max_logit_difference"] = float((logits - expected).abs().max())
     outcome.record(
         f"The largest logit difference is {difference:.1e}, over {tokens.shape[1]} tokens at "
         f"positions up to {model.context - 1:,}.",
         fine=difference <= _TOLERANCE * max(1.0, float(expected.abs().max())),
     )
-    return outcome
 
 
-def _our_logits(model: StoredModel, dtype: torch.dtype, tokens: Tensor, at: Tensor) -> Tensor:
-    decoder = build_model(model.shape, _Rounded(model.weights(), dtype))
+def _our_logits(model: StoredModel, weights: Weights, tokens: Tensor, at: Tensor) -> Tensor:
+    decoder = build_model(model.shape, weights)
     return decoder.logits(decoder.hidden(tokens, positions=at))
