@@ -1,7 +1,8 @@
 """Finding a model by name. Nothing here imports torch or downloads weights until asked to."""
 
 import hashlib
-from dataclasses import asdict, dataclass
+import os
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,8 +12,10 @@ from treadle.files import json_sha256
 from treadle.formats.description import Description, Place, WeightFiles
 from treadle.formats.hugging_face import config as hugging_face_config
 from treadle.formats.hugging_face.config import CONFIG, GENERATION_CONFIG
-from treadle.formats.hugging_face.reader import HuggingFaceFiles
+from treadle.formats.hugging_face.reader import INDEX_FILE, SINGLE_FILE, HuggingFaceFiles
 from treadle.formats.meta import config as meta
+from treadle.formats.peft import config as peft
+from treadle.formats.peft.reader import AdapterFiles, open_adapter
 from treadle.hub import is_hub_id, snapshot
 from treadle.run_folder import RunFolder
 from treadle.text.tokenizer import Tokenizer, load_tokenizer
@@ -22,8 +25,7 @@ if TYPE_CHECKING:
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _NARROW_TYPES = {"torch.bfloat16": "bf16", "torch.float16": "f16"}
-_ADAPTER_CONFIG = "adapter_config.json"
-_ADAPTER_FILES = (_ADAPTER_CONFIG, "adapter_model.*", "adapters.safetensors", "lora.safetensors")
+_ADAPTER_FILES = (peft.CONFIG, "adapter_model.*", "adapters.safetensors", "lora.safetensors")
 _SAMPLES, _SAMPLE_BYTES = 512, 1 << 14
 _OTHER_TRAINERS = {
     "a Megatron checkpoint": ("latest_checkpointed_iteration.txt", "mp_rank_*"),
@@ -74,8 +76,11 @@ class StoredModel(Description):
         """`bf16`, `f16` or `f32`: the matrices' type, or the one that training began with."""
         if self.base_type or self.checkpoint:
             return self.base_type or "f32"
-        weights, corner = self.weights(), (slice(0, 1),)
-        matrices = (name for name, size in self.shape.tensors().items() if len(size) > 1)
+        files, shape, corner = self.files, self.shape, (slice(0, 1),)
+        if isinstance(files, AdapterFiles):
+            files, shape = files.base, files.base_shape
+        weights = files.open()
+        matrices = (name for name, size in shape.tensors().items() if len(size) > 1)
         present = {str(weights.read(name, corner).dtype) for name in matrices}
         return _NARROW_TYPES.get(present.pop(), "f32") if len(present) == 1 else "f32"
 
@@ -85,7 +90,8 @@ class StoredModel(Description):
                 f"{self.name} has no tokenizer. Put its tokenizer.json or tokenizer.model into "
                 "the folder."
             )
-        tokenizer = load_tokenizer(self.tokenizer, self.revision).within(self.shape.vocab_size)
+        revision = self.revision if self.tokenizer == self.name else None  # Or an adapter's base's.
+        tokenizer = load_tokenizer(self.tokenizer, revision).within(self.shape.vocab_size)
         if tokenizer.vocab_size > self.shape.vocab_size:
             raise InputError(
                 f"The tokenizer of {self.name} has {tokenizer.vocab_size} tokens, and the model "
@@ -96,11 +102,10 @@ class StoredModel(Description):
 
 
 def find_model(name: str | Path, revision: str | None = None) -> StoredModel:
-    """A run folder, a checkpoint, a Hugging Face or Meta folder, or a hub id."""
+    """A run folder, a checkpoint, a Hugging Face, Meta or PEFT folder, or a hub id."""
     name = str(name)
     if is_hub_id(name):
-        folder = snapshot(name, [CONFIG, GENERATION_CONFIG, meta.PARAMS, _ADAPTER_CONFIG], revision)
-        return _published(name, Place(folder, hub_id=name))
+        return _published(name, _on_hub(name, revision))
     path = Path(name).expanduser().absolute()
     if not name or not path.is_dir():
         raise InputError(_not_a_folder(name, path))
@@ -112,6 +117,11 @@ def find_model(name: str | Path, revision: str | None = None) -> StoredModel:
     if not (path / CONFIG).exists() and (run.recipe.exists() or run.result.exists()):
         return _from_run(name, run)
     return _published(name, Place(path))
+
+
+def _on_hub(name: str, revision: str | None) -> Place:
+    folder = snapshot(name, [CONFIG, GENERATION_CONFIG, meta.PARAMS, peft.CONFIG], revision)
+    return Place(folder, hub_id=name)
 
 
 def _sampled_sha256(path: Path) -> str:
@@ -152,13 +162,47 @@ def _refuse_adapter(place: Place) -> None:
     """transformers would apply it, so the weights alone are another model."""
     if found := [file.name for pattern in _ADAPTER_FILES for file in place.folder.glob(pattern)]:
         raise InputError(
-            f"{place} holds an adapter ({', '.join(found)}), which treadle does not apply. Merge "
-            "it with PEFT's merge_and_unload() and save that into a new folder. For the weights "
-            "without the adapter, or if they hold it already, name a folder without those files."
+            f"{place} holds an adapter ({', '.join(found)}). treadle applies one that lies in a "
+            f"folder of its own, as {peft.CONFIG} and {peft.WEIGHTS}. For weights without the "
+            "adapter, or that hold it already, name a folder without those files."
         )
 
 
+def _is_adapter(place: Place) -> bool:
+    """Weights beside one may or may not hold it already."""
+    if not (place.folder / peft.CONFIG).exists():
+        return False
+    place.download(SINGLE_FILE, INDEX_FILE, *_TOKENIZER_FILES)
+    return not any((place.folder / file).exists() for file in (SINGLE_FILE, INDEX_FILE))
+
+
+def _adapted(name: str, place: Place) -> StoredModel:
+    config = peft.read_config(place)
+    named = config.base_model_name_or_path or ""
+    try:
+        beside = (root / named for root in (Path(), place.folder, place.folder.parent) if named)
+        folder = next((path.absolute() for path in beside if os.path.isdir(path)), None)  # noqa: PTH112
+        if folder is None and not is_hub_id(named):
+            raise InputError(f"There is no model at '{named}'.")
+        at = Place(folder) if folder else _on_hub(named, config.revision)
+        _refuse_adapter(at)
+        base, (family, _) = _published(str(at), at), hugging_face_config.family_at(at)
+    except InputError as error:
+        raise InputError(
+            f"{name} is an adapter, and needs the model that base_model_name_or_path names in its "
+            f"{peft.CONFIG}. {error}"
+        ) from error
+    files = open_adapter(place, config, base.files, base.shape, family)
+    has_tokenizer = any((place.folder / file).exists() for file in _TOKENIZER_FILES)
+    tokenizer = str(place) if has_tokenizer else base.tokenizer
+    return replace(
+        base, name=name, shape=files.shape, files=files, tokenizer=tokenizer, revision=place.revision
+    )
+
+
 def _published(name: str, place: Place, checkpoint: Path | None = None) -> StoredModel:
+    if _is_adapter(place):
+        return _adapted(name, place)
     _refuse_adapter(place)
     files: WeightFiles
     if (place.folder / CONFIG).exists():
@@ -205,7 +249,9 @@ class _CheckpointFiles:
         return sorted(self.path.glob("*.safetensors"))
 
     def open(self) -> "Weights":
-        return open_checkpoint(self.path).model_weights()
+        from treadle.formats.frozen_base import trained_weights  # It finds models itself.
+
+        return trained_weights(open_checkpoint(self.path))
 
 
 def _from_checkpoint(name: str, path: Path) -> StoredModel:
