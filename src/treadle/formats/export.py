@@ -124,7 +124,9 @@ def _export_adapter(
         raise InputError(f"--type must be f32 for --format peft, not {type_name}.")
     adapter, earlier = Adapter.of(model), ownership.source_of_folder(out)
     if verify_on and adapter.base_name is None:
-        raise InputError(f"--verify needs a base that PEFT can load, and {adapter.base.name} is none.")
+        raise InputError(
+            f"--verify needs a base that PEFT can load, and {adapter.base.name} is none."
+        )
     adapter.checkpoint.verify()
     source = json_sha256([_source_hash(model, tokenizer, "peft"), adapter.base_name])
     if earlier != source:

@@ -196,7 +196,12 @@ def _adapted(name: str, place: Place) -> StoredModel:
     has_tokenizer = any((place.folder / file).exists() for file in _TOKENIZER_FILES)
     tokenizer = str(place) if has_tokenizer else base.tokenizer
     return replace(
-        base, name=name, shape=files.shape, files=files, tokenizer=tokenizer, revision=place.revision
+        base,
+        name=name,
+        shape=files.shape,
+        files=files,
+        tokenizer=tokenizer,
+        revision=place.revision,
     )
 
 

@@ -98,7 +98,9 @@ def _tensors(place: Place) -> dict[str, StoredTensor]:
             "it in PEFT, and write it again with save_pretrained."
         )
     return {
-        key.removeprefix(PREFIX).replace(".token_adapter.base_layer", "").replace(".base_layer", ""): t
+        key.removeprefix(PREFIX)
+        .replace(".token_adapter.base_layer", "")
+        .replace(".base_layer", ""): t
         for key, t in list_tensors(place.folder / WEIGHTS).items()
     }
 

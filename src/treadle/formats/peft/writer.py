@@ -46,7 +46,9 @@ class Adapter:
                 f"--format peft needs a run or checkpoint that was trained with lora, and "
                 f"{model.name} has no such checkpoint. Name the run's folder, not its model/."
             )
-        result = None if model.is_checkpoint else RunFolder(checkpoint.path.parents[1]).read_result()
+        result = (
+            None if model.is_checkpoint else RunFolder(checkpoint.path.parents[1]).read_result()
+        )
         if result and result.model_step not in (None, checkpoint.step):
             raise InputError(
                 f"{model.name} no longer has the checkpoint of its model, that of step "
@@ -85,7 +87,9 @@ class Adapter:
         write_json(folder / config.CONFIG, settings)
         tokenizer.save(folder)
         if self.base_name is None:
-            note(f"Apply it to what `treadle export {self.base.name} --format hf --type f32` writes.")
+            note(
+                f"Apply it to what `treadle export {self.base.name} --format hf --type f32` writes."
+            )
         if self.lora.base == "nf4":
             note("It was trained on NF4 weights. On unquantized ones, its logits differ somewhat.")
 
@@ -164,7 +168,11 @@ def _base_of(checkpoint: StoredCheckpoint) -> StoredModel:
     """A hub model's weights are not downloaded for this."""
     named, model = checkpoint.manifest.base, checkpoint.recipe.model
     if named:
-        return find_model(named.name, named.revision) if named.revision else find_frozen_base(checkpoint)
+        return (
+            find_model(named.name, named.revision)
+            if named.revision
+            else find_frozen_base(checkpoint)
+        )
     try:
         base = find_model(model.from_ or "", model.revision)
     except InputError as error:
