@@ -118,9 +118,11 @@ def test_a_model_with_qkv_bias_tokenizes_as_it_was_trained(tmp_path, is_qwens, h
     assert gap_to_transformers(folder) < 1e-4
 
 
-@pytest.mark.parametrize("file", ["adapter_config.json", "adapter_model.safetensors"])
-@pytest.mark.parametrize("has_weights", [True, False])
-def test_an_adapter_is_refused(tmp_path, file, has_weights):
+@pytest.mark.parametrize(
+    ("file", "has_weights"),
+    [("adapter_config.json", True), ("adapter_model.safetensors", True), ("lora.safetensors", False)],
+)
+def test_an_adapter_that_is_not_a_folder_of_pefts_is_refused(tmp_path, file, has_weights):
     folder = write_tiny_model(tmp_path / "m") if has_weights else tmp_path
     (folder / file).write_text("{}")
     with pytest.raises(InputError, match=rf"holds an adapter \({file}\)"):

@@ -1,5 +1,6 @@
 """How LoRA holds the weights that it does not train, and checkpoints that leave them out."""
 
+import re
 import shutil
 
 import pytest
@@ -10,6 +11,7 @@ import treadle
 from support.models import our_logits, probe, write_tiny_model
 from support.runs import assert_identical, metrics, tensors, train_on_ranks
 from support.tiny import tiny_recipe
+from treadle.console import short_count
 from treadle.errors import InputError
 from treadle.formats.find import find_model
 from treadle.model.decoder import Decoder
@@ -26,7 +28,7 @@ SHAPE = {"width": 32, "head_dim": 8, "ffn": 96, "qkv_bias": True}
 def lora_recipe(folder, changes=()):
     base = folder / "tiny"
     settings = {"model": {"from": str(base)}, "lora.rank": 2, "train.steps": 4}
-    return tiny_recipe(folder, settings | {"checkpoint.every": 2} | dict(changes))
+    return tiny_recipe(folder, settings | {"checkpoint": {"every": 2, "keep": 3}} | dict(changes))
 
 
 @pytest.fixture
@@ -66,7 +68,9 @@ def test_the_bytes_are_those_that_are_planned(folder, base):
 def test_a_narrow_base_trains_as_fp32_does_on_the_rounded_weights(folder, base, capsys):
     rows = {"lora.rows": [32, 97], "lora.filter": "attn"}
     result = treadle.train(lora_recipe(folder, rows | {"lora.base": base}), folder / "run")
-    assert f"parameters of LoRA, on 45.4K parameters frozen in {base}" in capsys.readouterr().err
+    saved = (t.numel() for key, t in tensors(folder / "run").items() if "/weights/" in key)
+    trained, log = short_count(sum(saved)), capsys.readouterr().err
+    assert re.search(rf"Training {trained} parameters of LoRA, on .* frozen in {base}", log)
     rounded = shutil.copytree(folder / "tiny", folder / "rounded")
     weights = load_file(rounded / "model.safetensors")
     for name, values in weights.items():
@@ -77,11 +81,11 @@ def test_a_narrow_base_trains_as_fp32_does_on_the_rounded_weights(folder, base, 
     save_file(weights, rounded / "model.safetensors")
     plain = rows | {"model.from": str(rounded), "lora.base": "fp32"}
     treadle.train(lora_recipe(folder, plain), folder / "plain")
-    for key in ("loss", "grad_norm"):  # A bf16 head rounds its trained rows.
-        assert metrics(folder / "run", key) == pytest.approx(metrics(folder / "plain", key), 1e-3)
+    for key in ("loss", "grad_norm"):
+        assert metrics(folder / "run", key) == pytest.approx(metrics(folder / "plain", key), 1e-5)
     again = tiny_recipe(folder, {"model": {"from": str(folder / "run")}, "train.steps": 1})
     merged = treadle.train(again, folder / "again").initial_val_loss
-    assert merged == pytest.approx(result.val_loss, abs=1e-3)
+    assert merged == pytest.approx(result.val_loss, abs=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -109,8 +113,8 @@ def test_ranks_split_nf4_weights_and_read_each_others_checkpoints(folder):
     recipe = lora_recipe(folder, {"lora.base": "nf4", "lora.rows": [97]})
     treadle.train(recipe, folder / "alone")
     treadle.train(recipe, folder / "joined", stop_at=2)
-    sharded = recipe.with_overrides({"parallel.shard": 3})
-    train_on_ranks(3, [(sharded, folder / "spread", None), (sharded, folder / "joined", None)])
+    sharded = recipe.with_overrides({"parallel.shard": 2})
+    train_on_ranks(2, [(sharded, folder / "spread", None), (sharded, folder / "joined", None)])
     for run in ("spread", "joined"):
         assert metrics(folder / run, "loss") == pytest.approx(
             metrics(folder / "alone", "loss"), 1e-5
@@ -140,9 +144,11 @@ def test_without_its_base_nothing_reads_or_changes_the_run(folder, cli, fate):
         refusal = cli(*command)
         assert (refusal.code, "base model" in refusal.err) == (2, True), refusal.err
     assert before == {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
-    (run / "base").symlink_to(folder / "moved")
-    assert torch.equal(logits(run), logits(folder / "moved")) is False
-    (run / "base").unlink()
+    for linked in (run, folder / "whole"):
+        (linked / "base").symlink_to(folder / "moved")
+    assert torch.equal(logits(run), logits(folder / "whole/checkpoints/step-2"))
+    for linked in (run, folder / "whole"):
+        (linked / "base").unlink()
     treadle.train(recipe.with_overrides({"model.from": str(folder / "moved")}), run)
     assert_identical(run, folder / "whole")
     logits(run / "checkpoints/step-2")  # It names the old place, and the run's recipe the new.

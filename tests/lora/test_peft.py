@@ -13,7 +13,7 @@ from support.tiny import tiny_recipe
 from treadle.errors import InputError
 
 TIED, PHI = {"tie_embeddings": True}, {"tie_embeddings": False, "rope_fraction": 0.5}
-UNTIED = {"tie_embeddings": False, "qkv_bias": True}
+UNTIED = {"tie_embeddings": False, "qkv_bias": True, "output_bias": True}
 TABLES = ["embed_tokens", "lm_head"]
 
 
@@ -28,7 +28,7 @@ def gap(ours, theirs, tokens=None):
 
 
 def train(folder, shape, changes):
-    base = write_tiny_model(folder / "base", shape=shape)
+    base = write_tiny_model(folder / "base", shape=shape, settings={"pad_token_id": 0})
     settings = {"model": {"from": str(base)}, "train.steps": 3, "optimizer.lr": 0.02}
     treadle.train(tiny_recipe(folder, settings | {"lora.rank": 3} | changes), folder / "run")
     return base, folder / "run"
@@ -57,7 +57,7 @@ def test_peft_loads_ours(tmp_path, cli, shape, changes):
 
 
 def write_adapter(folder, shape, rows=None, **settings):
-    base = write_tiny_model(folder / "base", shape=shape)
+    base = write_tiny_model(folder / "base", shape=shape, settings={"pad_token_id": 0})
     model = AutoModelForCausalLM.from_pretrained(base)
     if rows:
         model.resize_token_embeddings(rows, mean_resizing=False)

@@ -202,7 +202,7 @@ def test_lora_trains_only_its_factors_and_is_merged(tmp_path):
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "run/model")
     for name, parameter in merged.named_parameters():
         key = f"0/weights/{name}"
-        assert torch.equal(tuned[key], base[key])
+        assert key not in tuned
         added = 0
         if "q_proj" in name or "v_proj" in name:
             layer = key.removesuffix("weight")

@@ -21,6 +21,7 @@ from treadle.errors import CheckpointError
 from treadle.files import file_sha256, partial_folder, publish_folder, sync
 from treadle.parallel.slices import ParameterSlice
 from treadle.parallel.world import World
+from treadle.transforms.frozen import nf4_size
 
 T = TypeVar("T")
 
@@ -51,7 +52,8 @@ def pieces_of(parts: Sequence[ParameterSlice]) -> list[Piece]:
         for role, values in part.tensors().items():
             key = tensor_key(part.worker, role, part.name)
             if values.dim() and values.numel():
-                held.append((part, Piece(key, values, part.size, part.starts)))
+                size = part.size if values.is_floating_point() else nf4_size(part.size)
+                held.append((part, Piece(key, values, size, part.starts)))
             elif not values.dim() and not any(part.starts):
                 held.append((part, Piece(key, values, (), ())))
     loads: dict[int, list[int]] = {}

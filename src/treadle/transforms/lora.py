@@ -75,11 +75,12 @@ class _LoraLinear(_FrozenLinear, _Adapter):
 class _LoraTable(Embedding, _Adapter):
     """A frozen embedding or head, with a trained addition to a few of its rows."""
 
-    def __init__(self, base: Layer, ids: list[int]) -> None:
+    def __init__(self, base: Layer, ids: list[int], dtype: torch.dtype) -> None:
         super().__init__(0)
         self.weight = base.weight
         self.lora_rows = nn.Parameter(torch.empty(len(ids), base.weight.shape[1]))
         self._ids = torch.tensor(ids, device="cpu")
+        self._dtype = torch.promote_types(base.weight.dtype, dtype)
 
     def forward(self, tokens: Tensor) -> Tensor:
         if not self.is_on:
@@ -94,7 +95,7 @@ class _LoraTable(Embedding, _Adapter):
             return self.weight
         self._ids = ids = self._ids.to(self.weight.device)
         rows = self.weight[ids].to(self.lora_rows.dtype).add(self.lora_rows, alpha=ROW_SCALE)
-        return self.weight.index_copy(0, ids, rows.to(self.weight.dtype))
+        return self.weight.to(self._dtype, copy=True).index_copy_(0, ids, rows.to(self._dtype))
 
 
 @contextmanager
@@ -119,8 +120,8 @@ def add_lora(model: Decoder, settings: Lora, device: torch.device | str = "cpu")
         model.set_submodule(spec.path, _LoraLinear(base, settings))
         model.table |= {factor.name: factor for factor in spec.lora_factors(settings.rank)}
     if ids := settings.row_ids:
-        model.model.embed_tokens = _LoraTable(model.model.embed_tokens, ids)
-        model.lm_head = model.lm_head and _LoraTable(model.lm_head, ids)
+        model.model.embed_tokens = _LoraTable(model.model.embed_tokens, ids, model.dtype)
+        model.lm_head = model.lm_head and _LoraTable(model.lm_head, ids, model.dtype)
         tables = [spec for spec in model.table.values() if spec.kind in ("embedding", "head")]
         model.table |= {rows.name: rows for rows in (spec.lora_rows(len(ids)) for spec in tables)}
 

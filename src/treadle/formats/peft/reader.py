@@ -1,5 +1,6 @@
 """A base model with a PEFT adapter, which is merged in as each tensor is read."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -26,6 +27,10 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from treadle.model.weights import Region, Weights
+
+_WRAPPER = re.compile(r"(\.token_adapter)?\.base_layer")
+_COPY = re.compile(r"\.(modules_to_save|original_module)\.")
+"""Of a resized embedding. PEFT writes these, and does not read them."""
 
 
 @dataclass
@@ -98,10 +103,9 @@ def _tensors(place: Place) -> dict[str, StoredTensor]:
             "it in PEFT, and write it again with save_pretrained."
         )
     return {
-        key.removeprefix(PREFIX)
-        .replace(".token_adapter.base_layer", "")
-        .replace(".base_layer", ""): t
-        for key, t in list_tensors(place.folder / WEIGHTS).items()
+        _WRAPPER.sub("", key.removeprefix(PREFIX)): tensor
+        for key, tensor in list_tensors(place.folder / WEIGHTS).items()
+        if not _COPY.search(key)
     }
 
 
