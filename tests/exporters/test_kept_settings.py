@@ -120,7 +120,11 @@ def test_a_model_with_qkv_bias_tokenizes_as_it_was_trained(tmp_path, is_qwens, h
 
 @pytest.mark.parametrize(
     ("file", "has_weights"),
-    [("adapter_config.json", True), ("adapter_model.safetensors", True), ("lora.safetensors", False)],
+    [
+        ("adapter_config.json", True),
+        ("adapter_model.safetensors", True),
+        ("lora.safetensors", False),
+    ],
 )
 def test_an_adapter_that_is_not_a_folder_of_pefts_is_refused(tmp_path, file, has_weights):
     folder = write_tiny_model(tmp_path / "m") if has_weights else tmp_path

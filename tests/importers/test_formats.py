@@ -104,6 +104,18 @@ EVALUATORS = [
             {"use_peft": True, "lora_r": 4, "lora_dropout": 0},
             {"lora.rank": 4, "lora.alpha": 32, "lora.filter": "q_proj|v_proj"},
         ),
+        (
+            TRAINING_ARGUMENTS,
+            {"loss_type": ["sigmoid_norm"], "beta": 5, "ref_model_name_or_path": "a/b"},
+            {"objective.length_normalized": True, "objective.beta": 5}
+            | {"objective.reference": "a/b"},
+        ),
+        (
+            TRAINING_ARGUMENTS,
+            {"loss_type": "simpo", "cpo_alpha": 0},
+            {"objective.length_normalized": True, "objective.reference_free": True}
+            | {"objective.margin": 0.5},
+        ),
     ],
 )
 def test_keys(tmp_path, values, changes, expected):

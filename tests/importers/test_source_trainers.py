@@ -5,6 +5,7 @@ import pytest
 from support.imports import LINGUA, OLMO, TRAINING_ARGUMENTS, imported, write_config
 from support.tiny import write_corpus
 from treadle.data.corpus import open_corpus
+from treadle.errors import RecipeError
 from treadle.text.tokenizer import load_tokenizer
 
 TRL_COMMAND = {"model_name_or_path": "/models/base", "dataset_name": "a/b", "output_dir": "out"}
@@ -32,22 +33,67 @@ def test_a_script_of_transformers_keeps_its_own_defaults(tmp_path, more):
     assert (ours.optimizer.lr, ours.train.precision) == (5e-5, "fp32")
 
 
+def test_a_dpo_file_takes_the_defaults_of_trl(tmp_path):
+    from trl import DPOConfig
+
+    theirs = DPOConfig("out", use_cpu=True)
+    ours = imported(tmp_path, TRL_COMMAND | {"loss_type": "sigmoid"})
+    assert (ours.objective.name, ours.objective.beta) == ("dpo", theirs.beta)
+    assert (ours.optimizer.lr, ours.data.seq_len) == (theirs.learning_rate, theirs.max_length)
+
+
+def test_what_trl_saves_of_qlora_has_pefts_scale(tmp_path):
+    from dataclasses import asdict
+
+    import torch
+    from peft import get_peft_model
+    from trl import ModelConfig, get_peft_config
+
+    lora = {"use_peft": True, "lora_r": 9, "lora_dropout": 0, "lora_target_modules": ["up_proj"]}
+    theirs = ModelConfig("/models/base", use_rslora=True, load_in_4bit=True, **lora)
+    ours = imported(tmp_path, TRL_COMMAND | asdict(theirs)).lora
+    settings = get_peft_config(theirs)
+    settings.task_type = None
+    adapted = get_peft_model(torch.nn.ModuleDict({"up_proj": torch.nn.Linear(2, 2)}), settings)
+    assert (ours.base, ours.rank, ours.filter) == ("nf4", 9, "up_proj")
+    assert ours.scale == pytest.approx(adapted.up_proj.scaling["default"])
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"use_peft": False, "load_in_4bit": True},
+        {"load_in_4bit": True, "bnb_4bit_quant_type": "fp4"},
+        {"lora_target_modules": ["q_proj", "lm_head"]},
+        {"lora_modules_to_save": ["embed_tokens"]},
+    ],
+)
+def test_lora_that_would_differ_is_refused(tmp_path, changes):
+    with pytest.raises(RecipeError, match=f"  {list(changes)[-1]}: "):
+        imported(tmp_path, TRL_COMMAND | {"use_peft": True, "lora_dropout": 0} | changes)
+
+
 @pytest.mark.parametrize("name", ["SFT", "DPO", "KTO", "GRPO", "RLOO", "Reward", "Distillation"])
-def test_of_all_that_trl_saves_only_supervised_fine_tuning_is_taken(cli, tmp_path, name):
+def test_of_all_that_trl_saves_only_sft_and_dpo_are_taken(cli, tmp_path, name):
     import trl
 
     file = tmp_path / "arguments.json"
     file.write_text(getattr(trl, f"{name}Config")("out", use_cpu=True).to_json_string())
-    result = cli("import", file, *["waive=all"] * (name != "SFT"), "--out", tmp_path)
+    is_taken = name in ("SFT", "DPO")
+    result = cli("import", file, *["waive=all"] * (not is_taken), "--out", tmp_path)
     assert (result.code, "another objective" in result.err) == (
-        (0, False) if name == "SFT" else (2, True)
+        (0, False) if is_taken else (2, True)
     ), result.err
 
 
 @pytest.mark.parametrize(
     ("values", "key", "value"),
     [
-        (TRL_COMMAND, "beta", 0.1),
+        (TRL_COMMAND | {"beta": 0.1}, "loss_type", "ipo"),
+        (TRL_COMMAND | {"beta": 0.1}, "num_generations", 8),
+        (TRL_COMMAND, "loss_type", ["sigmoid", "sft"]),
+        (TRL_COMMAND, "label_smoothing", 0.1),
+        (TRL_COMMAND | {"loss_type": "simpo"}, "cpo_alpha", None),
         (TRL_COMMAND, "loss_type", "dft"),
         (TRAINING_ARGUMENTS, "stage", "dpo"),
         (TRAINING_ARGUMENTS, "rl", "dpo"),

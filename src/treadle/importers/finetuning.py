@@ -7,7 +7,11 @@ from typing import Any
 
 from treadle.importers.common import PRECISIONS, note_batch
 from treadle.importers.finetuning_keys import (
+    DPO_LOSSES,
+    DPO_ONLY,
+    DPO_RULES,
     FLOAT8_OPERANDS,
+    MATRICES,
     OTHER_TRAINERS,
     PROFILER_OPTIONS,
     RULES,
@@ -15,7 +19,7 @@ from treadle.importers.finetuning_keys import (
     TRL_ONLY,
     TRL_RULES,
 )
-from treadle.importers.rules import section
+from treadle.importers.rules import Rules, section
 from treadle.importers.translation import ConfigFormat, Original, Translation, ratio
 
 _NESTED = "training_args"
@@ -63,15 +67,14 @@ def _translate(original: Original) -> list[Translation]:
     outer = dict(original.values)
     inner = outer.pop(_NESTED) if isinstance(outer.get(_NESTED), dict) else None
     if inner is None:
-        is_trl = _is_trl(outer)
-        jobs = [Translation(original, outer, TRL_RULES if is_trl else RULES)]
+        rules = _rules(outer)
+        jobs = [Translation(original, outer, rules)]
     else:
         # The outer keys describe the published model. They count where the inner ones are silent.
         nested = section(inner)
         silent = {key: value for key, value in outer.items() if nested.get(key) is None}
         repeated = {key: value for key, value in outer.items() if key not in silent}
-        is_trl = _is_trl(nested | silent)
-        rules = TRL_RULES if is_trl else RULES
+        rules = _rules(nested | silent)
         jobs = [
             Translation(original, nested | silent, rules, prefix=f"{_NESTED}.", outside=silent),
             Translation(original, repeated, {}, kind=None),
@@ -82,11 +85,22 @@ def _translate(original: Original) -> list[Translation]:
         part(job)
     for part in (_lora, _checkpoints, _logging):
         part(job)
-    _mask(job, is_trl=is_trl)
+    if rules is DPO_RULES:
+        _dpo(job)
+    else:
+        _mask(job, is_trl=rules is TRL_RULES)
     if not (job.has("learning_rate") or job.has("lr")):
-        source = "TRL's SFTConfig" if is_trl else "transformers' TrainingArguments"
+        source = "transformers' TrainingArguments" if rules is RULES else "TRL"
         job.note("optimizer.lr", f"The file states no learning rate. This is that of {source}.")
     return jobs
+
+
+def _rules(values: dict[str, Any]) -> Rules:
+    losses = values.get("loss_type")
+    first_loss = losses[0] if isinstance(losses, list) and losses else losses
+    if values.keys() & DPO_ONLY or first_loss in DPO_LOSSES:
+        return DPO_RULES
+    return TRL_RULES if _is_trl(values) else RULES
 
 
 def _is_trl(values: dict[str, Any]) -> bool:
@@ -103,6 +117,26 @@ def _objective(job: Translation) -> None:
             raise job.other_objective(key, f"it belongs to {method}")
     if job["format"] in _PREFERENCE_FORMATS:
         raise job.other_objective("format", f"it is {job['format']}")
+
+
+def _dpo(job: Translation) -> None:
+    [loss] = job["loss_type"] or ["sigmoid"]
+    if (loss == "simpo" or job.mentions("simpo_gamma")) and not job.has("cpo_alpha"):
+        raise job.other_objective("cpo_alpha", "it is 1 by default")
+    job.put("objective.name", "dpo", "loss_type")
+    job.put("objective.length_normalized", loss != "sigmoid" or None, "loss_type")
+    if loss == "simpo":
+        job.put("objective.margin", job["simpo_gamma"], "simpo_gamma")
+    if loss == "simpo" or job["reference_free"] or job.has("cpo_alpha"):  # CPO has no reference.
+        job.put("objective.reference_free", True, "reference_free", "cpo_alpha")
+    elif name := job["ref_model_name_or_path"]:
+        job.put("objective.reference", job.places.path_or_hub_id(name), "ref_model_name_or_path")
+    if not job.has("loss_type"):
+        job.note(
+            "objective.name",
+            "Assumed: the file is for DPO. One for ORPO or CPO can look the same, and treadle has "
+            "neither.",
+        )
 
 
 def _model(job: Translation) -> None:
@@ -258,7 +292,7 @@ def _computing(job: Translation) -> None:
     else:
         precision = job.choose(key, PRECISIONS | {None: "fp32", "auto": "auto"})
         job.put("train.precision", precision, key)
-    if PRECISIONS.get(job[key]) == "bf16":
+    if PRECISIONS.get(job[key]) == "bf16" and not job["use_peft"]:
         job.note("train.precision", "The original loads bf16 weights; treadle's stay in fp32.")
     if job["disable_tf32"]:
         job.put("train.tf32", False, "disable_tf32")
@@ -293,10 +327,18 @@ def _float8(job: Translation) -> None:
 
 def _lora(job: Translation) -> None:
     if not job["use_peft"]:
+        if job["load_in_4bit"]:
+            job.refuse("load_in_4bit", "quantized weights are frozen, so they need use_peft")
         return
+    if job["load_in_4bit"]:
+        base = job.choose("bnb_4bit_quant_type", {"nf4": "nf4"})
+        job.put("lora.base", base, "load_in_4bit", "bnb_4bit_quant_type")
     job.put("lora.rank", job["lora_r"], "use_peft", "lora_r")
-    job.put("lora.alpha", job["lora_alpha"], "lora_alpha")
+    alpha = job["lora_alpha"] * (math.sqrt(job["lora_r"]) if job["use_rslora"] else 1)
+    job.put("lora.alpha", alpha, "lora_alpha", "use_rslora")
     names = job["lora_target_modules"]
+    if others := [n for n in names if n != "all-linear" and n.rpartition(".")[2] not in MATRICES]:
+        job.refuse("lora_target_modules", f"treadle's LoRA has no matrix {others[0][:40]}")
     pattern = r"layers\." if names == ["all-linear"] else "|".join(map(re.escape, names))
     job.put("lora.filter", pattern, "lora_target_modules")
     if job["lora_dropout"]:

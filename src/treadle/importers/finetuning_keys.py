@@ -39,12 +39,13 @@ PROFILER_OPTIONS = {
     "with_stack": ("stack", flag),
     "with_flops": ("flops", flag),
 }
+MATRICES = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 _NO_FLOAT8 = "fp8 is off"
 _NO_LORA = "LoRA is off"
 _NO_EVAL = "that evaluation is off"
 _NOT_HUB = "the data is not a hub dataset"
 _ADAMW = ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused", "adamw_torch_xla")
-_FULL_WEIGHTS = only(flag, False, reason="the base model is not quantized")
+_NOT_4BIT = "the base model is not quantized"
 
 _TRAINING_ARGUMENTS: Rules = {
     "seed": copy(whole, "seed", 42),
@@ -160,12 +161,14 @@ _SCRIPT_ARGUMENTS: Rules = {
     "model_name_or_path": read(text),
     "model_revision": read(text, unused="the model is not on the hub"),
     "trust_remote_code": read(flag, False, "treadle never runs code that comes with a model"),
-    "torch_dtype": read(text, unused="the weights are kept in fp32"),
-    "dtype": read(text, unused="the weights are kept in fp32"),
+    "torch_dtype": read(text, unused="trained weights are kept in fp32"),
+    "dtype": read(text, unused="trained weights are kept in fp32"),
     "dataset_name": read(text),
     "dataset_config": read(text, unused=_NOT_HUB),
-    "load_in_4bit": _FULL_WEIGHTS,
-    "load_in_8bit": _FULL_WEIGHTS,
+    "load_in_4bit": read(flag, False),
+    "load_in_8bit": only(flag, False, reason="a quantized base model has four bits"),
+    "bnb_4bit_quant_type": read(text, "nf4", _NOT_4BIT),
+    **idle("it changes only how NF4 is stored", "use_bnb_nested_quant bnb_4bit_quant_storage"),
     "stage": objective(text, "sft", "pt"),  # LLaMA-Factory's.
     "rl": objective(anything, False),  # Axolotl's.
     **idle(KERNELS, "attn_implementation"),
@@ -198,7 +201,10 @@ TRL_ONLY: Rules = {
     "lora_alpha": read(positive, 32, _NO_LORA),
     "lora_dropout": read(number, 0.05, _NO_LORA),
     "lora_target_modules": read(each(text), ["q_proj", "v_proj"], _NO_LORA),
-    **dict.fromkeys(("use_rslora", "use_dora"), only(flag, False, reason="LoRA is the plain kind")),
+    "use_rslora": read(flag, False, _NO_LORA),
+    "use_dora": only(flag, False, reason="LoRA is the plain kind"),
+    "lora_modules_to_save": only(anything, reason="LoRA trains its factors, and lora.rows"),
+    "lora_target_parameters": only(anything, reason="lora.filter chooses the matrices"),
     # A saved config hides the value of every key that ends in `_token`.
     "eos_token": only(text, "<EOS_TOKEN>", reason="the chat template ends each turn"),
     **idle("padding gets no loss", "pad_token"),
@@ -209,18 +215,40 @@ TRL_ONLY: Rules = {
 }
 
 OTHER_TRAINERS = {
-    "preference or reinforcement learning": (
-        "beta label_smoothing max_prompt_length max_completion_length precompute_ref_log_probs "
-        "ref_model_name_or_path ref_model_init_kwargs sync_ref_model reference_free rpo_alpha "
-        "f_divergence_type desirable_weight undesirable_weight cpo_alpha simpo_gamma pref_beta "
-        "pref_loss num_generations reward_funcs reward_weights reward_model_path "
-        "reward_model_name_or_path kl_coef num_ppo_epochs"
+    "KTO, reinforcement learning or another trainer's preferences": (
+        "desirable_weight undesirable_weight pref_beta pref_loss num_generations reward_funcs "
+        "reward_weights reward_model_path reward_model_name_or_path kl_coef num_ppo_epochs "
+        "use_vllm temperature"
     ),
     "a reward model's training": "center_rewards_coefficient",
     "distillation": "teacher_model_name_or_path teacher_model_init_kwargs lmbda seq_kd",
     "masked language modelling": "mlm_probability",
 }
-"""Keys, separated by spaces, that no trainer of the next token has."""
+"""Keys, separated by spaces, that neither SFT nor DPO has."""
+
+_PLAIN_DPO = "DPO has the plain loss, and a reference that stays as it is"
+DPO_ONLY: Rules = {
+    "beta": copy(positive, "objective.beta", 0.1),
+    "reference_free": read(flag, False),
+    "ref_model_name_or_path": read(text, unused="there is no reference model"),
+    "simpo_gamma": read(number, 0.5, "the loss is not SimPO's"),
+    "cpo_alpha": objective(number, 0, reason=_PLAIN_DPO),
+    "f_divergence_type": objective(text, "reverse_kl", reason=_PLAIN_DPO),
+    "loss_weights": objective(each(number), [1.0], reason=_PLAIN_DPO),
+    "label_smoothing": objective(number, 0, reason=_PLAIN_DPO),
+    "rpo_alpha": objective(number, 0, reason=_PLAIN_DPO),
+    "ld_alpha": objective(number, 1, reason=_PLAIN_DPO),
+    "use_weighting": objective(flag, False, reason=_PLAIN_DPO),
+    "sync_ref_model": objective(flag, False, reason=_PLAIN_DPO),
+    **dict.fromkeys(
+        ("max_prompt_length", "max_completion_length"),
+        only(anything, reason="data.seq_len limits prompt and answer together"),
+    ),
+    **idle("the reference stays as it is", "ref_model_mixup_alpha ref_model_sync_steps"),
+    **idle("only another loss reads it", "f_alpha_divergence_coef discopop_tau"),
+    **idle("it changes only when the reference runs", "log_probs batch_size", "precompute_ref_"),
+}
+DPO_LOSSES = ("sigmoid", "sigmoid_norm", "simpo")
 
 # The form that newmindai publishes with its models, where these lie under `training_args`.
 _PUBLISHED_FORM: Rules = {
@@ -285,4 +313,14 @@ _TRL_DEFAULTS = {
 TRL_RULES: Rules = {
     **RULES,
     **{key: replace(RULES[key], default=value) for key, value in _TRL_DEFAULTS.items()},
+}
+DPO_RULES: Rules = {
+    **TRL_RULES,
+    **DPO_ONLY,
+    "learning_rate": replace(RULES["learning_rate"], default=1e-6),
+    "max_length": replace(RULES["max_length"], default=1024),
+    "loss_type": objective(each(text), *([name] for name in DPO_LOSSES), reason=_PLAIN_DPO),
+    "alpha": objective(number, 0, reason=_PLAIN_DPO),  # AlphaPO's.
+    **idle("treadle has no dropout", "disable_dropout"),
+    **idle(SCORING, "generate_during_eval"),
 }

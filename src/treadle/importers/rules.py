@@ -14,7 +14,7 @@ ANY_NAME = "*"
 """In a dotted key: a name of the user's own."""
 LIST_ITEM = "-"
 """In a dotted key: each item of a list."""
-NEXT_TOKEN = "the loss is the cross-entropy of the next token"
+NEXT_TOKEN = "an imported file trains the cross-entropy of the next token, or TRL's DPO"
 _LARGEST = 2**63
 
 Kind = Callable[[Any], Any]
