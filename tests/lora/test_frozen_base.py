@@ -9,12 +9,14 @@ from safetensors.torch import load_file, save_file
 
 import treadle
 from support.models import our_logits, probe, write_tiny_model
+from support.questions import sums, write_csv
 from support.runs import assert_identical, metrics, tensors, train_on_ranks
 from support.tiny import tiny_recipe
 from treadle.console import short_count
 from treadle.errors import InputError
 from treadle.formats.find import find_model
 from treadle.model.decoder import Decoder
+from treadle.model.loss import FusedLoss, Targets
 from treadle.planning.memory import checkpoint_bytes
 from treadle.recipe.features import Lora
 from treadle.transforms import nf4
@@ -197,3 +199,28 @@ def test_the_adapter_goes_on_with_its_optimizer(folder):
     assert torch.equal(logits(folder / "run"), logits(folder / "first"))
     treadle.export(folder / "run", folder / "adapter", format="peft")
     assert find_model(folder / "adapter").files.base.place.folder == folder / "tiny"
+
+
+def test_a_dry_run_plans_what_finetune_then_does(folder, cli):
+    file, run = write_csv(folder / "qa.csv", sums(20)), folder / "run"
+    command = ["finetune", folder / "tiny", file, "lora.rank=2", "lora.rows=[97]", "--out", run]
+    command += ["logging.samples=0", "logging.report=false"]
+    planned = cli(*command, "--dry-run", "--json").json
+    assert "memory per device" in cli(*command, "--dry-run").out
+    assert not run.exists()
+    assert cli(*command, "--json").json["steps"] == planned["steps"]
+    weights = (values.numel() for key, values in tensors(run).items() if "/weights/" in key)
+    assert sum(weights) == planned["trained_parameters"]
+
+
+@pytest.mark.parametrize("by_log_probs", [False, True])
+def test_the_trained_rows_get_autograds_gradient(by_log_probs):
+    torch.manual_seed(0)
+    states, ids = torch.randn(1, 9, 8), torch.randint(20, (1, 9))
+    head, loss = torch.randn(20, 8, requires_grad=True), FusedLoss()
+    rows = loss.trained_rows = ids.unique()[:3]
+    targets = Targets.of(ids.numpy())
+    ours = -loss.log_probs(states, head, targets) if by_log_probs else loss(states, head, targets)
+    plain = torch.nn.functional.cross_entropy(states[0] @ head.T, ids[0], reduction="sum")
+    found, expected = (torch.autograd.grad(3 * total, head)[0] for total in (ours.sum(), plain))
+    torch.testing.assert_close(found[rows], expected[rows])

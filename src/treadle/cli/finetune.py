@@ -1,15 +1,18 @@
 """`treadle finetune`."""
 
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from treadle.cli.example_options import Ignored, template_variables
-from treadle.cli.output import JsonFlag
+from treadle.cli.output import JsonFlag, show
 from treadle.cli.plugin_flag import PluginFlag
+from treadle.cli.recipes import describe_plan
 from treadle.cli.slurm_options import NO_SLURM, SlurmFlags
 from treadle.cli.train import NprocFlag, run_recipe
 from treadle.plugins.registry import load_plugins
 from treadle.recipe.data import LossOn
+from treadle.recipe.schema import Recipe
 
 
 def finetune(
@@ -86,7 +89,8 @@ def finetune(
     from treadle.planning.preflight import edition_at
 
     load_plugins(plugin)
-    slurm.options(nproc)  # A stray flag is refused before the file is read.
+    plans_here = slurm.dry_run and not slurm.slurm
+    replace(slurm, dry_run=False).options(nproc)  # A stray flag is refused before the file is read.
     columns = {"question": question, "answer": answer, "context": context, "system": system}
     rows = {"limit": limit, "config": config, "split": split}
     source: dict[str, Any] = {**columns, **rows, "loss_on": loss_on, "loop_drills": loop_drills}
@@ -96,4 +100,38 @@ def finetune(
     source |= {"encoding": encoding, "sheet": sheet}
     given = {key: value for key, value in source.items() if value is not None}
     recipe = finetune_recipe(model, file, overrides, given, edition_at(out.expanduser()))
+    if plans_here:
+        return _show_plan(recipe, 1 if nproc is None else nproc, as_json=json)
     return run_recipe(recipe, out, nproc=nproc, stop_at=stop_at, slurm=slurm, as_json=json)
+
+
+def _show_plan(recipe: Recipe, processes: int, *, as_json: bool) -> int:
+    """For this machine's device. No weights are downloaded, and the run's folder is not made."""
+    import torch
+
+    from treadle.devices.choice import pick_device, pick_dtype
+    from treadle.host_memory import host_memory_bytes
+    from treadle.planning.memory import GIB
+    from treadle.planning.plan import plan
+    from treadle.planning.resolve import resolve
+    from treadle.transforms.frozen import trained_parameters
+
+    device = pick_device(recipe.train.device)
+    precision = "bf16" if pick_dtype(device, recipe.train.precision) == torch.bfloat16 else "fp32"
+    memory = host_memory_bytes() / max(1, processes)
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    here = resolve(recipe).with_overrides(
+        {"train.device": device.type, "train.precision": precision}
+    )
+    result = plan(here, processes, device_memory_gib=memory / GIB)
+    result = replace(result, hours=None, device_tflops=None)  # They would be an H100's.
+    trained = trained_parameters(here)
+    lines = [
+        f"{'device':<18} {processes} x {device.type} with {memory / GIB:.3g} GiB, {precision}",
+        f"{'trained':<18} {trained:,} parameters, objective {here.objective.name}",
+        describe_plan(result, processes, with_time=False),
+    ]
+    values = asdict(result) | {"trained_parameters": trained, "recipe": here.to_dict()}
+    show(values, "\n".join(lines), as_json=as_json)
+    return 0

@@ -66,7 +66,7 @@ def plan(
     result = make_plan(
         loaded, devices, _steps(lr_at), device_memory_gib=device_memory, device_tflops=device_tflops
     )
-    show(asdict(result), _describe(result, devices), as_json=json)
+    show(asdict(result), describe_plan(result, devices), as_json=json)
 
 
 def _steps(text: str) -> list[int]:
@@ -76,7 +76,7 @@ def _steps(text: str) -> list[int]:
         raise InputError(f"--lr-at takes whole steps such as 1,100,2000, not '{text}'.") from None
 
 
-def _describe(plan: "Plan", devices: int) -> str:
+def describe_plan(plan: "Plan", devices: int, *, with_time: bool = True) -> str:
     memory = ", ".join(f"{name} {size:.3g}" for name, size in plan.memory_gib.items())
     lines = {
         "parameters": f"{plan.parameters:,}",
@@ -88,8 +88,9 @@ def _describe(plan: "Plan", devices: int) -> str:
         "layout": f"{plan.layout}, micro-batch {plan.micro_batch_size}",
         "memory per device": f"{plan.memory_per_device_gib:.3g} GiB ({memory})",
         "disk": f"{plan.disk_gib:.3g} GiB at most, {plan.checkpoint_gib:.3g} for each checkpoint",
-        "time": _time(plan, devices),
     }
+    if with_time:
+        lines["time"] = _time(plan, devices)
     if len(plan.stages) > 1:
         del lines["tokens per step"]
         lines |= {

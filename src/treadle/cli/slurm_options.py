@@ -41,7 +41,8 @@ class SlurmFlags:
     ] = ()
     """Any other option of sbatch, as in --sbatch=--mem=64G. May be repeated."""
     dry_run: bool = False
-    """Check everything and print the sbatch script, but submit nothing."""
+    """Check everything and print the sbatch script, but submit nothing. Without --slurm,
+    `finetune` plans the run for this machine."""
 
     def trial_options(self, nproc: int | None) -> SlurmOptions | None:
         """For a command of many runs, whose `--dry-run` needs no `--slurm`."""

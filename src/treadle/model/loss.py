@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -68,6 +69,19 @@ class FusedLoss:
         """The logits are cap * tanh(logits / cap)."""
         self.vocabulary = WholeVocabulary()
         self.ops = Operations()
+        self.trained_rows: Tensor | None = None
+        """If only these rows of the head learn, the gradient is summed for them alone."""
+
+    def head_sums(self, head: Tensor) -> Tensor:
+        """Zeros, to which the chunks add the head's gradient."""
+        trained = head if self.trained_rows is None else head[self.trained_rows]
+        return torch.zeros_like(trained, dtype=torch.float32)
+
+    def head_gradient(self, sums: Tensor | None, rows: int, dtype: torch.dtype) -> Tensor | None:
+        if sums is None or self.trained_rows is None:
+            return sums
+        whole = sums.new_zeros(rows, sums.shape[1], dtype=dtype)
+        return whole.index_copy_(0, self.trained_rows, sums.to(dtype))
 
     def __call__(self, hidden: Tensor, head: Tensor, targets: Targets) -> Tensor:
         states, learns = targets.select(hidden), torch.is_grad_enabled()
@@ -92,7 +106,7 @@ class FusedLoss:
             first, end = end, end + count
             for start in range(first, end, most_rows):
                 rows = slice(start, min(start + most_rows, end))
-                of_rows = gradients.of_chunk(worker, rows, by_worker) if gradients else None
+                of_rows = gradients.of_chunk(worker, rows) if gradients else None
                 yield worker, rows, self._of_chunk(states[rows], own_head, ids[rows], of_rows)
 
     def _of_chunk(
@@ -122,7 +136,9 @@ class FusedLoss:
             factor = factor[:, None] * gradients.scale
             if gradients.states is not None:
                 torch.mul(self.ops.matmul(logits, head), factor, out=gradients.states)
-            if gradients.head is not None:
+            if gradients.head is not None and self.trained_rows is not None:
+                gradients.head.addmm_(logits[:, self.trained_rows].T.float(), states * factor)
+            elif gradients.head is not None:
                 self.ops.add_matmul(gradients.head, logits.T, (states * factor).to(states.dtype))
         return log_sum - chosen
 
@@ -146,11 +162,11 @@ class _Gradients:
     weights: Tensor | None = None
     z_loss: float = 0.0
 
-    def of_chunk(self, worker: int, rows: slice, by_worker: tuple[int, ...]) -> _ChunkGradients:
-        scale = self.scales[worker]
+    def of_chunk(self, worker: int, rows: slice) -> _ChunkGradients:
+        scale, head = self.scales[worker], self.head
         return _ChunkGradients(
             None if self.states is None else self.states[rows],
-            None if self.head is None else self.head.view(by_worker)[worker],
+            None if head is None else head.view(len(self.scales), *head.shape[-2:])[worker],
             scale if self.weights is None else self.weights[rows, None] * scale,
             self.z_loss,
         )
@@ -170,7 +186,7 @@ class _Fused(torch.autograd.Function):
         in_place = earlier is not None
         of_heads = earlier
         if head_learns and not in_place:
-            of_heads = torch.zeros_like(head, dtype=torch.float32)
+            of_heads = loss.head_sums(head)
         gradients = _Gradients(of_states, of_heads, targets.scales, weights, loss.z_loss)
         sums = states.new_zeros(len(targets.counts), dtype=torch.float32)
         for worker, rows, losses in loss.by_chunk(
@@ -179,19 +195,20 @@ class _Fused(torch.autograd.Function):
             sums[worker].add_((losses if weights is None else losses * weights[rows]).sum())
         # No views, so that autograd adds to them in place.
         ctx.gradients, ctx.targets = (of_states, None if in_place else of_heads), targets
+        ctx.whole = partial(loss.head_gradient, rows=len(head), dtype=head.dtype)
         return sums
 
     @staticmethod
     def backward(ctx: Any, of_sums: Tensor) -> tuple[Tensor | None, ...]:
         (of_states, of_heads), ctx.gradients, targets = ctx.gradients, None, ctx.targets
         if targets.is_whole_loss:
-            return of_states, of_heads, None, None, None
+            return of_states, ctx.whole(of_heads), None, None, None
         for worker, of_worker in enumerate(of_states.split(targets.counts)):
             factor = of_sums[worker] / targets.scales[worker]
             of_worker.mul_(factor)
             if of_heads is not None:
                 of_heads.view(len(of_sums), -1)[worker].mul_(factor)
-        return of_states, of_heads, None, None, None
+        return of_states, ctx.whole(of_heads), None, None, None
 
 
 class _LogProbs(torch.autograd.Function):
@@ -214,8 +231,9 @@ class _LogProbs(torch.autograd.Function):
     def backward(ctx: Any, of_values: Tensor) -> tuple[Tensor | None, ...]:
         (states, head, of_states), targets, of_head = ctx.saved_tensors, ctx.targets, None
         if ctx.needs_input_grad[1]:
-            of_head = torch.zeros_like(head, dtype=torch.float32)
+            of_head = ctx.loss.head_sums(head)
             gradients = _Gradients(None, of_head, (-1.0,) * len(targets.counts), of_values)
             for _ in ctx.loss.by_chunk(states, head, targets, gradients):
                 pass
+        of_head = ctx.loss.head_gradient(of_head, len(head), head.dtype)
         return of_states * of_values[:, None], of_head, None, None, None

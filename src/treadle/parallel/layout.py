@@ -7,6 +7,7 @@ from treadle.errors import RecipeError
 from treadle.recipe.schema import Recipe
 
 _STATE_BYTES_PER_PARAMETER = 16  # Weights, gradients and two moments, in fp32.
+_FROZEN_BYTES = {"fp32": 4, "auto": 2, "bf16": 2, "nf4": 0.75}  # Roughly, with the tables.
 _MEMORY_FOR_STATE = 0.25  # The rest is left to activations.
 
 
@@ -54,6 +55,8 @@ def choose_layout(recipe: Recipe, devices: int, per_node: int, memory_bytes: flo
         shard = max(1, readers // replicate)
     elif shard == "auto":
         state = _STATE_BYTES_PER_PARAMETER * shape.parameters / tensor
+        if recipe.lora:
+            state = _FROZEN_BYTES[recipe.lora.base] * shape.parameters
         in_node = max(1, per_node // tensor)
         # Within a node gathering is cheap, so a node is the smallest unit of sharding.
         choices = [1, *(n for n in range(in_node, readers + 1, in_node) if readers % n == 0)]

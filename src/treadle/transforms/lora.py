@@ -122,6 +122,7 @@ def add_lora(model: Decoder, settings: Lora, device: torch.device | str = "cpu")
     if ids := settings.row_ids:
         model.model.embed_tokens = _LoraTable(model.model.embed_tokens, ids, model.dtype)
         model.lm_head = model.lm_head and _LoraTable(model.lm_head, ids, model.dtype)
+        model.loss.trained_rows = torch.tensor(ids, device=device)
         tables = [spec for spec in model.table.values() if spec.kind in ("embedding", "head")]
         model.table |= {rows.name: rows for rows in (spec.lora_rows(len(ids)) for spec in tables)}
 
