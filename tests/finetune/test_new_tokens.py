@@ -172,6 +172,7 @@ def test_trained_rows_resume_exactly_and_shard(tmp_path):
     )
     treadle.train(recipe, tmp_path / "stopped", stop_at=2)
     base.rename(tmp_path / "moved")
+    (tmp_path / "stopped/base").symlink_to(tmp_path / "moved")
     treadle.train(recipe, tmp_path / "stopped")
     assert_identical(tmp_path / "stopped", tmp_path / "whole")
 

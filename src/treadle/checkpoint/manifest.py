@@ -15,6 +15,8 @@ from treadle.files import NewerFormatError, read_manifest, seal, to_json
 
 CHECKPOINT_FORMAT = 1
 MANIFEST = "manifest.json"
+BASE = "the base model"
+"""Its name among a run's fingerprints."""
 
 
 class Ranked(NamedTuple):
@@ -69,6 +71,20 @@ class StoredTensor:
     slices: list[StoredSlice]
 
 
+@dataclass(frozen=True)
+class FrozenBase:
+    """The model whose weights a LoRA checkpoint leaves out."""
+
+    name: str
+    revision: str | None
+    from_run: str | None
+    """A local model's path from the run's folder, for when the two move together."""
+    sha256: str
+    """Of every byte of its weights' files."""
+    new_ids: tuple[int, int]
+    """The range of the tokens whose rows were drawn anew."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
     state: RunState
@@ -87,6 +103,8 @@ class Manifest:
     """The order of the rows, as `Stream.state` gives it."""
     choices: dict[str, Any]
     """The hardware, and the layout and kernels that were chosen for it."""
+    base: FrozenBase | None = None
+    """None where the checkpoint holds all weights."""
     files: dict[str, StoredFile] = field(default_factory=dict)
     """By their paths in the checkpoint. The writer fills in this and `tensors`."""
     tensors: dict[str, StoredTensor] = field(default_factory=dict)

@@ -3,15 +3,13 @@
 from dataclasses import replace
 from pathlib import Path
 
+from treadle.checkpoint.manifest import BASE
 from treadle.checkpoint.reader import StoredCheckpoint
 from treadle.errors import InputError
 from treadle.formats.find import StoredModel, find_model
 from treadle.hub import is_hub_id
 from treadle.recipe.schema import Recipe
 from treadle.run_folder import RunFolder
-
-BASE = "the base model"
-"""Its name among a run's fingerprints."""
 
 
 def is_gone(name: str) -> bool:

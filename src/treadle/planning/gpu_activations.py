@@ -26,7 +26,10 @@ def gpu_activation_bytes(setting: "MemoryEstimate", tokens: int) -> int:
     # Only the Triton loss and the compiled one do without the exponentials in fp32.
     is_one_kernel = recipe.train.kernels == "auto" or setting.is_compiled
     loss = rows * shape.vocab_size * (item if is_one_kernel else item + 4) + tokens * stream
-    loss += head * (4 + item * (item == 2))  # Its gradient, and a chunk's part of that in bf16.
+    if recipe.lora:  # The head with its trained rows, whose gradient only `distill` sums whole.
+        loss += item * head
+    if not recipe.lora or recipe.objective.name == "distill":
+        loss += head * (4 + item * (item == 2))  # Its gradient, and a chunk's part of that in bf16.
     loss += item * shape.head().values * setting.casts_weights
 
     largest = max(block.gpu_activation_bytes(item, "eager") for block in blocks)

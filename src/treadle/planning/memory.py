@@ -14,7 +14,13 @@ from treadle.planning.gpu_activations import gpu_activation_bytes
 from treadle.planning.second_model import second_shape
 from treadle.plugins.choosing import chosen_class
 from treadle.recipe.schema import Recipe
-from treadle.transforms.groups import matching_layers
+from treadle.transforms.frozen import (
+    NF4_BLOCK,
+    NF4_BLOCK_BYTES,
+    adapter_specs,
+    frozen_bytes,
+    saves_frozen,
+)
 
 GIB = 1 << 30
 _USABLE = 0.8  # Of a device's memory. The rest covers the runtime and this estimate's error.
@@ -67,7 +73,11 @@ class MemoryEstimate:
     @property
     def casts_weights(self) -> bool:
         """Whether each matmul makes a bf16 copy of its weight."""
-        return self.precision == "bf16" and not self.is_sharded
+        return self.precision == "bf16" and not self.is_sharded and self._frozen_type == "fp32"
+
+    @property
+    def _frozen_type(self) -> str:
+        return self.recipe.lora.base_in(self.precision) if self.recipe.lora else "fp32"
 
     def fitted(self, device_bytes: float) -> "MemoryEstimate":
         """With recomputation, if the micro-batch is `auto` and none would fit without."""
@@ -109,20 +119,28 @@ class MemoryEstimate:
         if self.is_sharded:
             frees = recipe.parallel.reshard_after_forward and layout.shard > 1
             tables = shape.parameters - sum(blocks)
-            gathered = self.item_size * (tables + sum(sorted(blocks)[-2:] if frees else blocks))
+            size = NF4_BLOCK_BYTES / NF4_BLOCK if self._frozen_type == "nf4" else self.item_size
+            gathered = self.item_size * tables + size * sum(
+                sorted(blocks)[-2:] if frees else blocks
+            )
             if self.device_type != "cuda":  # There they count with the pass, at their moment.
                 gathered += 4 * (tables + 2 * max(blocks))  # Gradients before their reduction.
         elif self.casts_weights:
             every = self.recompute_every if self.device_type == "cuda" else 0
             dropped = sum(blocks[::every]) - max(blocks) if every else 0
             gathered = 2 * (sum(blocks) - dropped) * self.packed_workers
+        saved = checkpoint_bytes(recipe) / 4 if recipe.lora else weights + optimizer
+        weights += frozen_bytes(shape, self._frozen_type) // 4 - shape.parameters
+        if self._frozen_type not in ("fp32", self.precision):  # Widened, one matrix at a time.
+            widened = [*shape.matrices(), *([shape.head()] if self.precision == "fp32" else [])]
+            gathered += (2 + self.item_size) * max(spec.values for spec in widened)
         held = {
             "weights": int(share * weights + gathered / layout.tensor),
             "gradients": int(share * gradients),
             "optimizer": int(share * optimizer),
         }
         if self.device_type == "cpu":  # The copy that is being written lies in host memory.
-            held["checkpoint"] = int(share * (weights + optimizer))
+            held["checkpoint"] = int(share * saved)
         return held
 
     def _for_activations(self, micro_batch_size: int) -> dict[str, int]:
@@ -189,10 +207,9 @@ def stored_values(recipe: Recipe) -> tuple[int, int, int]:
     weights = trained = shape.parameters
     in_matrices = sum(spec.values for spec in shape.matrices())
     if recipe.lora:
-        layers = matching_layers(shape, recipe.lora.filter, "lora.filter")
-        factors = (factor for spec in layers for factor in spec.lora_factors(recipe.lora.rank))
-        trained = in_matrices = sum(factor.values for factor in factors)
-        trained += len(recipe.lora.row_ids) * shape.width * len(shape.vocabulary_tables())
+        specs = adapter_specs(shape, recipe.lora)
+        trained = sum(spec.values for spec in specs)
+        in_matrices = sum(spec.values for spec in specs if spec.kind == "matrices")
         weights += trained
     optimizer = 2 * trained
     if recipe.optimizer.plugin_name:
@@ -204,5 +221,9 @@ def stored_values(recipe: Recipe) -> tuple[int, int, int]:
 
 
 def checkpoint_bytes(recipe: Recipe) -> int:
-    weights, _, optimizer = stored_values(recipe)
+    weights, trained, optimizer = stored_values(recipe)
+    if recipe.lora:
+        base = recipe.lora.base_in(recipe.train.precision.replace("auto", "fp32"))
+        frozen = frozen_bytes(recipe.model.shape(), base) if saves_frozen(recipe) else 0
+        return frozen + 4 * (trained + optimizer)
     return 4 * (weights + optimizer) * (recipe.gossip.workers if recipe.gossip else 1)

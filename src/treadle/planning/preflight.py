@@ -9,6 +9,7 @@ from typing import Any
 
 from treadle.architecture.families import without_family
 from treadle.architecture.shape import Shape
+from treadle.checkpoint.manifest import BASE
 from treadle.checkpoint.reader import StoredCheckpoint, is_checkpoint, open_checkpoint
 from treadle.console import note, warn
 from treadle.data.corpus import Corpus, open_corpus
@@ -19,7 +20,7 @@ from treadle.files import json_sha256
 from treadle.formats.find import StoredModel
 from treadle.hub import is_hub_id
 from treadle.optim.timeline import Timeline
-from treadle.planning.base_model import BASE, find_base, is_gone
+from treadle.planning.base_model import find_base, is_gone
 from treadle.planning.resolve import count_steps, resolve, with_warmup
 from treadle.planning.second_model import SecondModel, find_second_model
 from treadle.planning.task_scores import check_tasks
@@ -258,6 +259,8 @@ def _lora_rows(
 def _check_extras(recipe: Recipe) -> None:
     if recipe.float8:
         require("torchao", extra="float8", purpose="float8")
+    if recipe.lora and recipe.lora.base == "nf4":
+        require("torchao", extra="nf4", purpose="lora.base: nf4")
     for tracker in ("tensorboard", "wandb"):
         if getattr(recipe.logging, tracker):
             require(tracker, extra=tracker, purpose=f"logging.{tracker}")

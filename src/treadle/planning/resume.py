@@ -6,6 +6,7 @@ from pathlib import Path
 
 from treadle.checkpoint.reader import StoredCheckpoint, is_checkpoint, open_checkpoint
 from treadle.errors import CheckpointError, InputError
+from treadle.formats.frozen_base import find_frozen_base
 from treadle.planning.changes import Changes, compare
 from treadle.planning.preflight import ResolvedRun
 from treadle.recipe.schema import Recipe
@@ -56,7 +57,9 @@ def find_start(
     if own:
         start = _resume(prepared, folder, own, damaged, result if has_ended else None)
         # The first edition's hash also changes when the base model moves.
-        return result if result and has_ended and is_whole and not start.notes else start
+        if result and has_ended and is_whole and not start.notes:
+            return result
+        return _with_base_at_hand(start, prepared)
     if has_ended:
         difference = _difference(prepared, folder)
         raise InputError(f"{folder.path} holds a run that has ended; {difference}. {_ELSEWHERE}")
@@ -65,7 +68,13 @@ def find_start(
     others = _readable(_checkpoints_at(continue_from), damaged)
     changes = compare(others[-1], prepared)
     chosen = _latest_usable(others, changes, f"{continue_from} cannot be continued")
-    return Start(chosen.path, chosen.step, changes.described)
+    return _with_base_at_hand(Start(chosen.path, chosen.step, changes.described), prepared)
+
+
+def _with_base_at_hand(start: Start, prepared: ResolvedRun) -> Start:
+    if start.checkpoint and (checkpoint := open_checkpoint(start.checkpoint)).manifest.base:
+        find_frozen_base(checkpoint, prepared.recipe)
+    return start
 
 
 def _resume(

@@ -109,6 +109,11 @@ class Recipe(Section):
                 f"train.batch_size ({self.train.batch_size})"
             )
         check_stages(self.stages, self.data, self.gossip.workers if self.gossip else 1)
+        if self.float8 and self.lora and self.lora.base in ("bf16", "nf4"):
+            raise ValueError(
+                f"float8 does not combine with lora.base: {self.lora.base}: the backward pass of "
+                "narrow weights is not torchao's. With lora.base: auto, bf16 runs hold them in bf16"
+            )
         if self.lora and self.model.from_ is None:
             raise ValueError("lora adds to trained weights, so it needs model.from")
         self.objective.check_beside(self)

@@ -34,7 +34,7 @@ def build_worker(recipe: Recipe, choices: HardwarePlan, world: World) -> Worker:
     with torch.device("meta"):
         model = Decoder(recipe.model.shape(), choices.dtype)
         if recipe.lora:
-            add_lora(model, recipe.lora)
+            add_lora(model, recipe.lora, world.device)
     model.loss.z_loss = recipe.train.z_loss
     choices.kernels.install(model, world.device.type)
     if recipe.float8:

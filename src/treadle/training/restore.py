@@ -1,27 +1,59 @@
 """Setting a worker's weights, moments and place in the data as a run starts."""
 
 from copy import deepcopy
+from pathlib import Path
 
-from treadle.checkpoint.manifest import RunState
+from treadle.checkpoint.manifest import FrozenBase, RunState
 from treadle.checkpoint.reader import StoredCheckpoint, open_checkpoint, tensor_key
 from treadle.console import note
 from treadle.data.order.stream import Stream
 from treadle.formats.find import StoredModel
+from treadle.formats.frozen_base import find_frozen_base, frozen_weights, name_base
 from treadle.formats.token_rows import GrownWeights
 from treadle.model.init import RandomWeights
 from treadle.model.weights import AVERAGE, WEIGHTS, Weights
-from treadle.parallel.slices import LATENT
+from treadle.parallel.slices import LATENT, ParameterSlice
 from treadle.parallel.world import World
 from treadle.planning.position import open_stream
 from treadle.planning.preflight import ResolvedRun
 from treadle.planning.vocabulary import new_ids, warn_about_unwritten
+from treadle.recipe.schema import Recipe
 from treadle.training.worker import Worker
+from treadle.transforms.frozen import saves_frozen
+from treadle.transforms.lora import set_frozen
+
+
+def trained_parts(worker: Worker, recipe: Recipe) -> list[ParameterSlice]:
+    return [part for part in worker.parts if part.parameter.requires_grad or not recipe.lora]
+
+
+def load_frozen(worker: Worker, checkpoint: StoredCheckpoint, recipe: Recipe) -> None:
+    """What LoRA does not train, from the checkpoint or from the base that it names."""
+    if recipe.lora:
+        weights = frozen_weights(checkpoint, recipe)
+        for part in worker.parts:
+            if not part.parameter.requires_grad:
+                set_frozen(part, weights)
+
+
+def base_to_name(
+    prepared: ResolvedRun, checkpoint: StoredCheckpoint | None, run: Path
+) -> FrozenBase | None:
+    """For the manifests of a run that starts from `checkpoint`. None if they hold all weights."""
+    recipe, base = prepared.recipe, prepared.base
+    if checkpoint:
+        if (named := checkpoint.manifest.base) is None:
+            return None
+        return name_base(find_frozen_base(checkpoint, recipe), range(*named.new_ids), run)
+    if base is None or saves_frozen(recipe):
+        return None
+    return name_base(base, new_ids(recipe, prepared.tokenizer, base), run)
 
 
 def load_tensors(worker: Worker, checkpoint: StoredCheckpoint) -> None:
     """Each rank reads only its own slices, whatever the layout that wrote them."""
     worker.finish_transfers()
-    for part in worker.parts:
+    for part in trained_parts(worker, checkpoint.recipe):
         for role, tensor in part.tensors().items():
             key = tensor_key(part.worker, role, part.name)
             if role in (LATENT, AVERAGE) and not checkpoint.has(key):
@@ -36,6 +68,7 @@ def set_first_tensors(worker: Worker, prepared: ResolvedRun) -> None:
     if earlier and recipe.model.carry.optimizer:
         note(f"Taking the weights and the optimizer's state from {earlier.path}.")
         earlier.verify(world.rank, world.size)
+        load_frozen(worker, earlier, recipe)
         load_tensors(worker, earlier)
         return
     table = {part.name: part.spec for part in worker.parts}
@@ -44,6 +77,9 @@ def set_first_tensors(worker: Worker, prepared: ResolvedRun) -> None:
         (_base_weights(prepared, base, world), prepared.shape.tensors()) if base else (random, {})
     )
     for part in worker.parts:
+        if recipe.lora and not part.parameter.requires_grad:
+            set_frozen(part, trained)
+            continue
         part.master.copy_(
             (trained if part.name in in_base else random).read(part.name, part.region)
         )

@@ -8,12 +8,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from treadle.checkpoint.manifest import Manifest, Ranked, RunState
+from treadle.checkpoint.manifest import FrozenBase, Manifest, Ranked, RunState
 from treadle.checkpoint.reader import StoredCheckpoint, open_checkpoint
 from treadle.console import note, short_count, warn
 from treadle.data.order.stages import Reading
 from treadle.data.order.stream import Stream
 from treadle.errors import TreadleError
+from treadle.formats.frozen_base import trained_weights
 from treadle.formats.hugging_face.writer import write_model
 from treadle.ownership import output_folder
 from treadle.parallel.world import World
@@ -37,10 +38,11 @@ from treadle.training.hooks.metrics import MetricsLog
 from treadle.training.hooks.users import UserHooks, named_hooks
 from treadle.training.hooks.validation import Validator
 from treadle.training.loop import run_steps
-from treadle.training.restore import load_tensors, set_first_tensors
+from treadle.training.restore import base_to_name, load_frozen, load_tensors, set_first_tensors
 from treadle.training.results import Results
 from treadle.training.stage_notes import announce_stages
 from treadle.training.stopping import Stopper
+from treadle.transforms.frozen import trained_parameters
 
 
 class Trainer:
@@ -61,6 +63,7 @@ class Trainer:
         self._back_off = BackOff(prepared, folder, world)
         self._worker.actions.insert(0, self._back_off)
         self._recorded = record(choices, prepared, world)
+        self._base: FrozenBase | None = None
         self._cadence = Cadence(prepared)
         # Validation keeps its rows through all stages, so that its curve is one curve.
         packing = partial(self._packing, Reading.before_stages(recipe))
@@ -79,6 +82,10 @@ class Trainer:
     def restore(self, checkpoint: StoredCheckpoint | None) -> None:
         if second := self._worker.second_model:
             self._world.on_each(partial(second.load, self._prepared, self._world))
+        prepared, world = self._prepared, self._world
+        self._base = world.on_main(partial(base_to_name, prepared, checkpoint, self._folder.path))
+        if checkpoint:
+            world.on_each(partial(load_frozen, self._worker, checkpoint, prepared.recipe))
         if checkpoint and validated_on_other_rows(checkpoint, self._prepared):
             self._start_val_set()
         if checkpoint:
@@ -219,7 +226,7 @@ class Trainer:
     def _write_model(self, final: StoredCheckpoint) -> None:
         prepared = self._prepared
         with output_folder(self._folder.model) as scratch:
-            weights = final.model_weights()
+            weights = trained_weights(final, prepared.recipe)
             write_model(scratch, prepared.shape, weights, prepared.tokenizer, **final.traits)
         try:
             write_samples(prepared.recipe, self._folder, prepared.corpus)
@@ -252,8 +259,12 @@ class Trainer:
             else world.device.type
         )
         note("\n".join(prepared.corpus.summary))
+        trained = f"{short_count(prepared.shape.parameters)} parameters"
+        if lora := prepared.recipe.lora:
+            count, held = trained_parameters(prepared.recipe), lora.base_in(choices.precision)
+            trained = f"{short_count(count)} parameters of LoRA, on {trained} frozen in {held},"
         note(
-            f"Training {short_count(prepared.shape.parameters)} parameters for {prepared.steps} "
+            f"Training {trained} for {prepared.steps} "
             f"steps with {prepared.recipe.optimizer.name} on {where}: {choices.precision}, "
             f"{choices.mode}, micro-batch {choices.micro_batch_size}."
         )

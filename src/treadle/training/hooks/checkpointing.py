@@ -20,6 +20,7 @@ from treadle.planning.preflight import ResolvedRun
 from treadle.run_folder import RunFolder
 from treadle.training.hooks.base import Hook, StepReport
 from treadle.training.hooks.health import DivergedError
+from treadle.training.restore import trained_parts
 from treadle.training.worker import Worker
 
 
@@ -75,8 +76,10 @@ class Checkpointer(Hook):
     def save(self, *, in_background: bool) -> None:
         self.wait()
         self._worker.finish_transfers()
-        pieces = pieces_of(self._worker.parts)
-        extremes = torch.nn.utils.get_total_norm([piece.values for piece in pieces], math.inf)
+        trained = trained_parts(self._worker, self._prepared.recipe)
+        pieces = pieces_of(trained if self._manifest.base else self._worker.parts)
+        floats = [piece.values for piece in pieces if piece.values.dtype == torch.float32]
+        extremes = torch.nn.utils.get_total_norm(floats, math.inf)
         if self._worker.world.any(not extremes.isfinite()):
             raise DivergedError("the weights or the optimizer's moments overflowed")
         with self._worker.world.busy():
