@@ -77,8 +77,8 @@ class StoredModel(Description):
         if self.base_type or self.checkpoint:
             return self.base_type or "f32"
         files, shape, corner = self.files, self.shape, (slice(0, 1),)
-        if isinstance(files, AdapterFiles):
-            files, shape = files.base, files.base_shape
+        if isinstance(self.files, AdapterFiles):
+            files, shape = self.files.base, self.files.base_shape
         weights = files.open()
         matrices = (name for name, size in shape.tensors().items() if len(size) > 1)
         present = {str(weights.read(name, corner).dtype) for name in matrices}

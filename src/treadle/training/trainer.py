@@ -248,6 +248,7 @@ class Trainer:
             checks=prepared.corpus.checks,
             traits=prepared.traits,
             stream=self._stream.state(),
+            base=self._base,
             choices=self._recorded,
         )
 
