@@ -115,3 +115,13 @@ def test_the_float_values_of_an_older_checkpoint_are_not_mixed_in(tmp_path):
 def test_bands_that_do_not_fit_are_named_before_launch(tmp_path):
     with pytest.raises(treadle.RecipeError, match="7 bands do not divide the 32 rows"):
         treadle.train(tiny_recipe(tmp_path, ["quantize.scales=7"]), tmp_path / "run")
+
+
+@pytest.mark.parametrize("settings", [{"fused": True}, {"scales": "row"}, {"scales": 2}])
+def test_a_gpus_stacks_give_what_single_matrices_do(monkeypatch, settings):
+    rows = {"q": 8, "k": 4, "v": 4, "o": 8, "gate": 8, "up": 8, "down": 8}
+    torch.manual_seed(0)
+    matrices = {f"{name}_proj": torch.randn(n, 8) * torch.rand(n, 1) for name, n in rows.items()}
+    expected = quantized(matrices, levels=17, **settings)
+    monkeypatch.setattr("treadle.transforms.levels._STACK_ELEMENTS", {"cpu": 200})
+    torch.testing.assert_close(quantized(matrices, levels=17, **settings), expected, rtol=0, atol=0)

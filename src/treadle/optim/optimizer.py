@@ -1,6 +1,7 @@
-"""One worker's update: clip, skip what is not finite, and apply each part's rule."""
+"""The update: clip, skip what is not finite, and apply each part's rule."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Protocol
 
 import torch
@@ -20,17 +21,23 @@ from treadle.recipe import training
 class UpdateRule(Protocol):
     """Keeps whatever must survive a restart in `ParameterSlice.state`."""
 
-    def update(self, lr: float, weight_decay: float, divisor: Tensor, is_bad: Tensor) -> None:
+    def update(
+        self, lr: float | Tensor, weight_decay: float, divisor: Tensor, is_bad: Tensor
+    ) -> None:
         """Use the gradients over `divisor`. If `is_bad`, change nothing."""
 
 
-def total_norm(tensors: Sequence[Tensor]) -> Tensor:
+def total_norms(tensors: Sequence[Tensor], workers: int = 1) -> Tensor:
+    """One for each worker's equal share of the tensors."""
     # A CPU takes a whole tensor's norm in one thread, and in sums so long that they lose terms.
     by_row = [torch.linalg.vector_norm(x, dim=-1) if x.is_cpu else x for x in tensors]
-    return torch.nn.utils.get_total_norm(by_row)
+    norms: Tensor = torch.stack(torch._foreach_norm(by_row)).view(workers, -1).norm(dim=1)
+    return norms
 
 
 class Optimizer:
+    """Each packed worker is clipped, and skips a step, by itself."""
+
     def __init__(
         self,
         parts: Sequence[ParameterSlice],
@@ -39,37 +46,52 @@ class Optimizer:
         group: dist.ProcessGroup | None = None,
         per_node: int = 1,
     ) -> None:
-        """`group` is the ranks among which this worker's parameters are split or copied."""
-        parts = [part for part in parts if part.parameter.requires_grad]
+        """`group` is the ranks among which a worker's parameters are split or copied."""
+        parts = sorted((p for p in parts if p.parameter.requires_grad), key=lambda p: p.worker)
         self._counted = [part for part in parts if part.is_first_copy and part.weight.numel()]
         self._device = parts[0].weight.device
         self._clip, self._group = settings.clip, group
-        decayed = {part.name for part in parts if part.spec.kind in settings.decayed}
-        self._rules: list[UpdateRule] = []
-        if settings.plugin_name:
-            offered = chosen_class("optimizer", settings)
-            self._rules.append(PluginRule(offered(), parts, decayed, group))
-            return
-        if settings.name == "muon":
-            assert settings.momentum is not None, "the recipe is not resolved"
-            matrices = [part for part in parts if part.spec.kind == "matrices"]
-            parts = [part for part in parts if part.spec.kind != "matrices"]
-            team = Team(matrices, group, per_node)
-            self._rules.append(Muon(matrices, settings.momentum, decayed, dtype, team))
-        self._rules.append(AdamW(parts, settings, decayed))
+        self._rules = [
+            _rules(list(own), settings, dtype, group, per_node)
+            for _, own in groupby(parts, key=lambda part: part.worker)
+        ]
 
-    def update(self, controls: StepSettings, loss: Tensor) -> tuple[Tensor, Tensor]:
-        """Given this rank's share of the loss, return the whole loss and the gradient's norm."""
-        counted = [part.grad for part in self._counted]
-        # The norm of nothing would lie on the host, and moving it would wait for the device.
-        norm = total_norm(counted) if counted else torch.zeros((), device=self._device)
-        totals = torch.stack([loss.to(self._device), norm.square()])
+    def update(self, controls: StepSettings, losses: Tensor, lr: Tensor | None = None) -> Tensor:
+        """Given this rank's share of each worker's loss, return [whole losses, norms].
+
+        An `lr` on the device takes the place of that in `controls`.
+        """
+        counted, workers = [part.grad for part in self._counted], len(self._rules)
+        losses = losses.to(self._device).view(workers)
+        norms = total_norms(counted, workers) if counted else torch.zeros_like(losses)
+        totals = torch.stack([losses, norms.square()])
         if self._group is not None:
             dist.all_reduce(totals, group=self._group)
-        loss, norm = totals[0], totals[1].sqrt()
-        norm = torch.where(loss.isfinite(), norm, torch.nan)
-        is_bad = ~norm.isfinite()
-        divisor = ((norm + 1e-6) / self._clip).clamp(min=1) if self._clip else torch.ones_like(norm)
-        for rule in self._rules:
-            rule.update(controls.lr, controls.weight_decay, divisor, is_bad)
-        return loss, norm
+        norms = totals[1].sqrt_().add_(0 * totals[0])  # NaN where the loss is not finite.
+        are_bad, clip = ~(norms < torch.inf), self._clip
+        divisors = ((norms + 1e-6) / clip).clamp(min=1) if clip else torch.ones_like(norms)
+        for rules, divisor, is_bad in zip(self._rules, divisors, are_bad, strict=True):
+            for rule in rules:
+                rule.update(
+                    controls.lr if lr is None else lr, controls.weight_decay, divisor, is_bad
+                )
+        return totals
+
+
+def _rules(
+    parts: list[ParameterSlice],
+    settings: training.Optimizer,
+    dtype: torch.dtype,
+    group: dist.ProcessGroup | None,
+    per_node: int,
+) -> list[UpdateRule]:
+    decayed = {part.name for part in parts if part.spec.kind in settings.decayed}
+    if settings.plugin_name:
+        return [PluginRule(chosen_class("optimizer", settings)(), parts, decayed, group)]
+    if settings.name != "muon":
+        return [AdamW(parts, settings, decayed)]
+    assert settings.momentum is not None, "the recipe is not resolved"
+    matrices = [part for part in parts if part.spec.kind == "matrices"]
+    others = [part for part in parts if part.spec.kind != "matrices"]
+    muon = Muon(matrices, settings.momentum, decayed, dtype, Team(matrices, group, per_node))
+    return [muon, AdamW(others, settings, decayed)]

@@ -74,14 +74,16 @@ class PluginRule:
             part.state |= {role: torch.zeros_like(part.weight) for role in self._roles.values()}
             part.state[_UPDATES] = part.weight.new_zeros(())
 
-    def update(self, lr: float, weight_decay: float, divisor: Tensor, is_bad: Tensor) -> None:
+    def update(
+        self, lr: float | Tensor, weight_decay: float, divisor: Tensor, is_bad: Tensor
+    ) -> None:
         """The plug-in works on copies, which a bad step drops without the host's help."""
         for part in self._parts:
             update = Update(
                 weight=part.master.clone(),
                 grad=part.grad.div_(divisor).nan_to_num_(0, 0, 0),
                 state={name: part.state[role].clone() for name, role in self._roles.items()},
-                lr=lr,
+                lr=float(lr),
                 weight_decay=weight_decay if part.name in self._decayed else 0.0,
                 step=part.state[_UPDATES] + 1,
                 spec=part.spec,

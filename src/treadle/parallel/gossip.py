@@ -140,11 +140,14 @@ def _mix_with_peers(
 ) -> None:
     for transfer in transfers:
         transfer.wait()
-    for index, weights in enumerate(bucket):
-        heard = weights.roll(offset, dims=0)  # Right for every speaker that is packed here.
-        for slot, tensors in received.items():
-            heard[slot] = tensors[index]
-        weights.lerp_(heard, share)
+    # All tensors are rolled in one copy, which is right for every speaker that is packed here.
+    cut = -offset % len(bucket[0])
+    rolled = torch.cat([half.flatten() for w in bucket for half in (w[cut:], w[:cut])])
+    pieces = rolled.split([weights.numel() for weights in bucket])
+    heard = [piece.view_as(weights) for piece, weights in zip(pieces, bucket, strict=True)]
+    for slot, tensors in received.items():
+        torch._foreach_copy_([each[slot] for each in heard], tensors)
+    torch._foreach_lerp_(bucket, heard, share)
 
 
 def _unflatten(flat: Tensor, bucket: list[Tensor]) -> list[Tensor]:

@@ -49,15 +49,22 @@ def build_worker(recipe: Recipe, choices: HardwarePlan, world: World) -> Worker:
         actions.append(FewLevels(parts, recipe.quantize, group))
     if recipe.train.average:
         actions.append(WeightAverage(parts))
-    by_worker = [[p for p in parts if p.worker == w] for w in sorted({p.worker for p in parts})]
-    optimizers = [
-        Optimizer(own, recipe.optimizer, choices.dtype, group, world.per_node) for own in by_worker
-    ]
+    optimizer = Optimizer(parts, recipe.optimizer, choices.dtype, group, world.per_node)
     second = build_second_model(recipe, choices, world, mesh)
     frozen = second.model if second else None
     objective = build_objective(Context(recipe, model, world, readers, frozen))
     actions.append(objective)
-    return Worker(model, parts, optimizers, objective, actions, readers, world, second)
+    return Worker(
+        model,
+        parts,
+        optimizer,
+        objective,
+        actions,
+        readers,
+        world,
+        second,
+        is_graphed=choices.graphed,
+    )
 
 
 def _place_together(

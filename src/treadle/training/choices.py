@@ -46,6 +46,8 @@ class HardwarePlan:
     """Whether all blocks are recomputed though the recipe does not ask it, so that the run fits."""
     padded_lengths: list[int] = field(default_factory=list)
     """Of compiled passes over examples. See `Packing.lengths`."""
+    graphed: bool = False
+    """Whether steps are replayed as a CUDA graph."""
 
     def micro_batch_in(self, reading: Reading) -> int:
         return self.stage_micro_batches.get(reading.size, self.micro_batch_size)
@@ -61,7 +63,8 @@ class HardwarePlan:
 
     @property
     def mode(self) -> str:
-        return "compiled" if self.compile else "fused" if self.kernels.fused else "eager"
+        mode = "compiled" if self.compile else "fused" if self.kernels.fused else "eager"
+        return f"{mode}, CUDA graph" if self.graphed else mode
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:

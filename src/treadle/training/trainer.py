@@ -73,7 +73,7 @@ class Trainer:
         choices = self._choices
         return Packing(
             reading.seq_len,
-            sequences=choices.micro_batch_in(reading) // len(self._worker.optimizers),
+            sequences=choices.micro_batch_in(reading) // len(self._worker.readers.mine),
             length_multiple=choices.layout.tensor,
             fixed_size=choices.compile and self._prepared.is_masked,
             lengths=choices.padded_lengths,

@@ -24,19 +24,33 @@ from treadle.training.second_model import FrozenModel
 class Worker:
     model: Decoder
     parts: list[ParameterSlice]
-    optimizers: list[Optimizer]
-    """One for each packed worker."""
+    optimizer: Optimizer
     objective: Objective
     actions: list[StepAction]
     """The objective is one of them."""
     readers: DataParallelRanks
     world: World
     second_model: FrozenModel | None = None
-    _last_work: StepBatch | None = field(default=None, init=False)
+    is_graphed: bool = False
+    last_work: StepBatch | None = field(default=None, init=False)
+
+    @property
+    def optimizers(self) -> range:
+        return self.readers.mine
+
+    def learn(self, work: StepBatch, controls: StepSettings) -> tuple[Tensor, Tensor]:
+        """The passes and the update."""
+        losses = self.accumulate(work)
+        self.before_update(controls)
+        return self.update(controls, losses)
+
+    def before_update(self, controls: StepSettings) -> None:
+        for action in self.actions:
+            action.before_update(controls)
 
     def accumulate(self, work: StepBatch) -> Tensor:
         """Sum the gradients of all passes, and return each packed worker's scaled loss."""
-        self._last_work = work
+        self.last_work = work
         losses = []
         for number, inputs in enumerate(work.passes, 1):
             set_last_micro_batch(self.model, number == len(work.passes))
@@ -46,14 +60,13 @@ class Worker:
             self.world.ticks += 1
         return _scaled(torch.stack(losses).sum(dim=0), work.scales)
 
-    def update(self, controls: StepSettings, losses: Tensor) -> tuple[Tensor, Tensor]:
+    def update(
+        self, controls: StepSettings, losses: Tensor, lr: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Return the loss and the gradient norm: the batch's, or the mean of all workers'."""
         independent = self.readers.are_independent
         shares = losses if independent else losses / self.world.size
-        pairs = zip(self.optimizers, shares, strict=True)
-        totals = torch.stack(
-            [torch.stack(rule.update(controls, loss)) for rule, loss in pairs]
-        ).mean(0)
+        totals = self.optimizer.update(controls, shares, lr).mean(dim=1)
         self.model.zero_grad()
         if independent and self.world.size > 1:
             dist.all_reduce(totals.div_(self.world.size))
@@ -78,7 +91,7 @@ class Worker:
     @contextmanager
     def rerun(self) -> Iterator[None]:
         """An uncompiled pass over the last step's first rows, whose gradients are then dropped."""
-        work = self._last_work
+        work = self.last_work
         assert work is not None
         try:
             with self.model.ops.uncompiled():
