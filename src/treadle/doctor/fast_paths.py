@@ -28,6 +28,9 @@ class FastPath:
     """For each pass of a step, whether it has a document mask. Each kind compiles apart."""
     generates: bool = False
     """Whether it is tried by generating, and not by training."""
+    graphed: bool = False
+    levels: int | None = None
+    workers: int = 1
 
 
 def fast_paths() -> list[FastPath]:
@@ -45,6 +48,9 @@ def _on_cuda() -> Iterator[FastPath]:
     device = torch.device("cuda")
     precisions = _precisions(device)
     yield from (FastPath("plain", "cuda", precision) for precision in precisions)
+    yield FastPath("few levels", "cuda", precisions[-1], levels=17)
+    yield FastPath("packed workers", "cuda", precisions[-1], workers=2)
+    yield FastPath("CUDA graph", "cuda", precisions[-1], graphed=True)
     kernels = Kernels(triton_loss=True)
     yield FastPath("Triton loss", "cuda", precisions[-1], kernels)
     compiled = FastPath("compiled", "cuda", precisions[-1], kernels, compile=True, masked=(False,))

@@ -1,7 +1,7 @@
 """Training a tiny model on one fast path, and on the plain one."""
 
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -20,6 +20,7 @@ from treadle.recipe.schema import Recipe
 from treadle.training.assembly import build_worker
 from treadle.training.choices import HardwarePlan, has_compiler
 from treadle.training.feed import MicroBatch, StepBatch
+from treadle.training.graphed import GraphedSteps
 from treadle.training.objectives.means import Means
 from treadle.training.worker import Worker
 
@@ -58,7 +59,8 @@ def try_path(path: FastPath) -> Verdict:
         return Verdict(title(path), "unavailable", f"it needs {needs}")
     if not path.kernels.are_available(_choices(path).dtype, HEAD_DIM):
         return Verdict(title(path), "unavailable", "this processor or compiler cannot serve it")
-    expected_losses, expected = _train(FastPath("plain", "cpu", "fp32", masked=path.masked))
+    plain = FastPath("plain", "cpu", "fp32", masked=path.masked)
+    expected_losses, expected = _train(replace(plain, levels=path.levels, workers=path.workers))
     losses, gradients = _train(path)
     loss_error = _error(losses - expected_losses)
     errors = {name: _error((gradients[name] - x).norm() / x.norm()) for name, x in expected.items()}
@@ -93,6 +95,8 @@ def _train(path: FastPath) -> tuple[Tensor, dict[str, Tensor]]:
         "data": {"sources": {"unused": "unused"}, "seq_len": _LENGTH},
         "optimizer": {"name": "muon"},
         "float8": {"recipe": "rowwise"} if path.float8 else None,
+        "quantize": {"levels": path.levels} if path.levels else None,
+        "gossip": {"workers": path.workers} if path.workers > 1 else None,
     }
     recipe = resolve_offline(Recipe.from_dict(values), lambda _: None)
     worker = build_worker(recipe, _choices(path), World(torch.device(path.device)))
@@ -101,16 +105,25 @@ def _train(path: FastPath) -> tuple[Tensor, dict[str, Tensor]]:
         part.master.copy_(weights.read(part.name))
         if part.weight.dim() == 1:  # Gains of 1 would hide a kernel that leaves them out.
             part.master.copy_(torch.linspace(0.5, 1.5, len(part.weight)))
-    work, losses, gradients = _work(path.masked), [], {}
+    for action in worker.actions:
+        action.on_loaded(0)
+    work, losses, gradients = _work(path.masked, path.workers), [], {}
+    graph = GraphedSteps(worker)
     for step in range(1, _STEPS + 1):
-        controls = StepSettings(step, lr=3e-3, weight_decay=0.1, float8=True, consensus=0.0)
+        controls = StepSettings(step, lr=3e-3, weight_decay=0.1, float8=True, consensus=1.0)
         for action in worker.actions:
             action.before_forward(controls)
-        sums = worker.accumulate(work)
         if step == 1:
+            worker.accumulate(work)
             gradients = {part.name: part.grad.to("cpu", copy=True) for part in worker.parts}
-        losses.append(worker.update(controls, sums)[0].cpu())
-    losses.append(_held_out_loss(worker, work))
+            worker.model.zero_grad()
+        losses.append((graph if path.graphed else worker).learn(work, controls)[0].cpu())
+        for action in worker.actions:
+            action.after_update(controls)
+    if graph.is_given_up:
+        raise RuntimeError("a replayed step fails, or differs from the plain one")
+    if path.workers == 1:  # Packed workers are validated as their mean, on the plain path.
+        losses.append(_held_out_loss(worker, work))
     return torch.stack(losses), gradients
 
 
@@ -123,15 +136,15 @@ def _held_out_loss(worker: Worker, work: StepBatch) -> Tensor:
     return total.cpu()[0] / count
 
 
-def _work(masked: tuple[bool, ...]) -> StepBatch:
+def _work(masked: tuple[bool, ...], workers: int) -> StepBatch:
     random, size = np.random.default_rng(0), (_SEQUENCES, _LENGTH)
     passes = []
     for is_masked in masked:
         tokens = random.zipf(1.3, size) % _VOCABULARY
         documents = torch.from_numpy((random.random(size) < 0.01).cumsum(axis=1))
-        targets = Targets.of(np.roll(tokens, -1, axis=1))
+        targets = Targets.of(np.roll(tokens, -1, axis=1), (1.0,) * workers)
         passes.append(
             MicroBatch(torch.from_numpy(tokens), documents if is_masked else None, targets)
         )
     count = len(passes) * _SEQUENCES * _LENGTH
-    return StepBatch(passes, (1 / count,), count)
+    return StepBatch(passes, (workers / count,) * workers, count)

@@ -20,7 +20,11 @@ REAL = re.compile(
 )
 GIVES_HANDLE = re.compile(
     "cuda(Stream|Event)Create|cublas(Lt)?Create|cuModuleLoad|cuModuleGetFunction$"
-    "|cuDevicePrimaryCtxRetain|__cudaGetKernel"
+    "|cuDevicePrimaryCtxRetain|__cudaGetKernel|cudaGraphInstantiate"
+)
+LAUNCHES = re.compile(
+    "(cu|cuda|__cuda)Launch(Cooperative)?Kernel|cudaGraphLaunch|cudaMem(set|cpy)"
+    r"|cublas(LtMatmul$|\w*([Gg]em[mv]|[Dd]ot))"
 )
 # NVIDIA's libraries reach the driver through these, and would crash on an empty answer.
 FINDS_NO_DEVICE = re.compile("cuGetExportTable|cuGetProcAddress")
@@ -34,7 +38,10 @@ def build(folder):
     folder.mkdir(parents=True, exist_ok=True)
     compile_("-c", HERE / "driver.c")
     unwritten = _called() - _symbols("--defined-only", folder / "driver.o")
-    stubs = ["int stand_in_make_handle(void **);", *map(_stub, sorted(unwritten))]
+    stubs = [
+        "int stand_in_make_handle(void **), stand_in_launch(void);",
+        *map(_stub, sorted(unwritten)),
+    ]
     (folder / "stubs.c").write_text("\n".join(stubs))
     compile_("-shared", "-Wl,-soname,libcuda.so.1", "driver.o", "stubs.c", "-o", "libcuda.so.1")
 
@@ -81,4 +88,6 @@ def _symbols(*arguments):
 def _stub(name):
     if GIVES_HANDLE.match(name):
         return f"int {name}(void **handle) {{ return stand_in_make_handle(handle); }}"
+    if LAUNCHES.match(name):
+        return f"int {name}(void) {{ return stand_in_launch(); }}"
     return f"int {name}(void) {{ return {100 if FINDS_NO_DEVICE.match(name) else 0}; }}"

@@ -86,10 +86,46 @@ int cudaGetDeviceProperties(struct cudaDeviceProp *card) {
   return 0;
 }
 
+// Capturing a graph. As on a GPU, a wait for the device spoils it.
+
+static _Thread_local int last_error;
+static atomic_ullong capture; // The number of the one under way, or 0.
+static atomic_int is_spoiled;
+int stand_in_make_handle(void **handle);
+
+static int refuse_in_capture(void) {
+  return is_spoiled = 1, last_error = cudaErrorStreamCaptureUnsupported;
+}
+
+int cudaStreamBeginCapture(void) {
+  static atomic_ullong begun;
+  return is_spoiled = 0, capture = ++begun, 0;
+}
+
+int cudaStreamEndCapture(void *stream, void **graph) {
+  capture = 0;
+  return is_spoiled ? last_error = cudaErrorStreamCaptureInvalidated : stand_in_make_handle(graph);
+}
+
+int cudaStreamIsCapturing(void *stream, int *status) { return *status = capture != 0, 0; }
+
+int cudaStreamGetCaptureInfo(void *stream, int *status, unsigned long long *number, void **graph) {
+  if (number) *number = capture;
+  if (graph) *graph = &capture;
+  return cudaStreamIsCapturing(stream, status);
+}
+
+int cudaGraphGetNodes(void *graph, void *nodes, size_t *count) { return *count = 1, 0; }
+
+// Launches: kernels, cuBLAS's products, copies, fills and graphs. build.py writes most of them.
+
+atomic_long stand_in_launches;
+int stand_in_launch(void) { return stand_in_launches += !capture, 0; }
+
 // Waits: the calls at which a real host would stand still until the device has caught up.
 
 atomic_long stand_in_waits;
-static int wait_for_device(void) { return stand_in_waits++, 0; }
+static int wait_for_device(void) { return capture ? refuse_in_capture() : (stand_in_waits++, 0); }
 
 int cudaDeviceSynchronize(void) { return wait_for_device(); }
 int cudaStreamSynchronize(void) { return wait_for_device(); }
@@ -98,7 +134,6 @@ int cudaEventSynchronize(void) { return wait_for_device(); }
 // Memory. It is mapped and never touched, so 80 GB of it cost the host nothing.
 
 static atomic_size_t allocated;
-static _Thread_local int last_error;
 
 static void *map(size_t bytes) {
   int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
@@ -137,7 +172,7 @@ int cudaGetLastError(void) {
 // A lone byte is a flag, such as "the weights are finite", and reads as true. All else reads as 0.
 int cudaMemcpyAsync(void *to, const void *from, size_t bytes, enum cudaMemcpyKind kind) {
   if (kind == cudaMemcpyDeviceToHost) memset(to, bytes == 1, bytes);
-  return 0;
+  return stand_in_launch();
 }
 
 int cudaMemcpy(void *to, const void *from, size_t bytes, enum cudaMemcpyKind kind) {
@@ -163,8 +198,6 @@ int cuCtxGetCurrent(void **context) { return *context = &current_device, 0; }
 int cuDevicePrimaryCtxGetState(int device, int *flags, int *active) { return *active = 1, 0; }
 int cudaDeviceGetStreamPriorityRange(int *low, int *high) { return *low = 0, *high = -3, 0; }
 int cudaStreamGetPriority(void *stream, int *priority) { return *priority = 0, 0; }
-int cudaStreamIsCapturing(void *stream, int *status) { return *status = 0, 0; }
-int cudaStreamGetCaptureInfo(void *stream, int *status) { return *status = 0, 0; }
 int cudaEventElapsedTime(float *milliseconds) { return *milliseconds = 1, 0; }
 
 // Kernels. Each is small enough for any launch.

@@ -17,6 +17,11 @@ def waits():
     return ctypes.c_long.in_dll(ctypes.CDLL(None), "stand_in_waits").value
 
 
+def launches():
+    """How many kernels, products, copies and graphs the host has sent to the device."""
+    return ctypes.c_long.in_dll(ctypes.CDLL(None), "stand_in_launches").value
+
+
 def _tolist(tensor, real=torch.Tensor.tolist):
     """The driver cannot tell a list of flags from other bytes. They too read as true."""
     values = real(tensor)
