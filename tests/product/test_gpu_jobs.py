@@ -31,6 +31,7 @@ DEVICES = {
         (["train.precision=fp32"], 1e-3),
         (["train.precision=bf16"], 5e-2),
         (["train.precision=bf16", "lora.rank=4", "train.recompute_every=1"], 5e-2),
+        (["train.precision=fp32", "train.compile=true"], 1e-3),
     ],
 )
 def test_fine_tuning(tmp_path, settings, tolerance):
@@ -38,9 +39,11 @@ def test_fine_tuning(tmp_path, settings, tolerance):
     path = questions.write_csv(tmp_path / "qa.csv", questions.sums(60))
     for device, own in DEVICES.items():
         overrides = [*settings, *own, "train.steps=8", "logging.every=1"]
+        overrides += ["eval.every=4", *(["train.compile=false"] if device == "cpu" else [])]
         treadle.train(finetune_recipe(str(base), str(path), overrides), tmp_path / device)
-    found, expected = (metrics(tmp_path / device, "loss") for device in DEVICES)
-    assert found == pytest.approx(expected, abs=tolerance)
+    for key in ("loss", "val_loss"):
+        found, expected = (metrics(tmp_path / device, key) for device in DEVICES)
+        assert found == pytest.approx(expected, abs=tolerance)
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 2e-2)])

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from sitecustomize import cudnn_shapes, waits
+from torch._dynamo.utils import counters
 
 import treadle
 from support import questions
@@ -66,7 +67,8 @@ def test_pretraining_validates_saves_and_resumes(tmp_path, cli, job):
     resumed = cli(*command)
     assert_finished_on_cuda(resumed, tmp_path / "run")
     assert "Continuing from" in resumed.err
-    assert len(cudnn_shapes) <= 1
+    assert len(cudnn_shapes) <= 2  # The run's, and that of the check before it.
+    assert "goes without" not in stopped.err + resumed.err
 
 
 @pytest.mark.parametrize("job", JOBS)
@@ -95,6 +97,36 @@ def test_fine_tuning_on_short_and_long_batches(tmp_path, cli, base, settings):
     assert not cudnn_shapes
 
 
+@cards(90)
+def test_compiled_fine_tuning_and_its_validation_take_a_few_graphs(tmp_path, cli, base):
+    rows = [(f"{n}?", "Yes" + "!" * (n * n % 211)) for n in range(200)]
+    path = questions.write_csv(tmp_path / "qa.csv", rows)
+    settings = ["train.compile=true", "lora.rank=4", "train.batch_size=2", "train.steps=40"]
+    torch._dynamo.reset()
+    counters.clear()
+    outcome = cli("finetune", base, path, *settings, "eval.every=10", "--out", tmp_path / "run")
+    assert_finished_on_cuda(outcome, tmp_path / "run")
+    lengths = RunFolder(tmp_path / "run").read_result().hardware["padded_lengths"]
+    assert 1 < len(lengths) <= 4
+    # One is the check's. Each length has at most two for training, since the first block's input
+    # takes no gradient, and one for validation, which also has the full size.
+    assert 2 * len(lengths) + 1 < counters["stats"]["unique_graphs"] <= 3 * len(lengths) + 2
+    assert not counters["graph_break"]
+    assert not cudnn_shapes
+
+
+@cards(80)
+def test_auto_backs_off_when_another_program_holds_most_of_the_memory(tmp_path, cli):
+    sizes = {"model": {"width": 512, "layers": 8}, "data.seq_len": 1024, "train.batch_size": 64}
+    recipe = write_recipe(tmp_path, sizes | {"train.steps": 3})
+    others = torch.empty(torch.cuda.mem_get_info()[0] - 4 * GIB, dtype=torch.uint8, device="cuda")
+    outcome = cli("train", recipe, "--out", tmp_path / "run")
+    del others
+    assert_finished_on_cuda(outcome, tmp_path / "run")
+    assert outcome.err.count("memory ran out in step 1") == 2
+    assert RunFolder(tmp_path / "run").read_result().hardware["micro_batch_size"] == 16
+
+
 def test_scoring_and_generating_give_cudnn_no_shape(tmp_path, cli, base):
     swag = write_rows(tmp_path / "swag.jsonl", hellaswag_rows(8))
     asked = questions.write_csv(tmp_path / "qa.csv", questions.sums(4))
@@ -119,13 +151,15 @@ def test_a_long_masked_row_takes_linear_memory(tmp_path, cli):
 
 
 @cards(80)
-@pytest.mark.parametrize("job", [{}, MASKED | {"train.compile": False}])
+@pytest.mark.parametrize(
+    "job", [{}, MASKED | {"train.compile": False}, COMPILED, {"train.recompute_every": 1}]
+)
 def test_planned_memory_is_near_the_peak(tmp_path, cli, job):
     sizes = {"model": {"width": 512, "layers": 8}, "data.seq_len": 1024, "train.batch_size": 16}
     recipe = write_recipe(tmp_path, sizes | job | {"train.steps": 3})
     assert_finished_on_cuda(cli("train", recipe, "--out", tmp_path / "run"), tmp_path / "run")
     planned = cli("plan", recipe, "--json").json["memory_per_device_gib"]
-    assert planned == pytest.approx(torch.cuda.max_memory_allocated() / GIB, rel=0.25)
+    assert planned == pytest.approx(torch.cuda.max_memory_allocated() / GIB, rel=0.15)
 
 
 @cards(90)

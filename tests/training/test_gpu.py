@@ -77,6 +77,18 @@ def test_planned_memory_is_near_the_measured_peak(tmp_path):
     assert plan(recipe).memory_per_device_gib == pytest.approx(measured, rel=0.25)
 
 
+def test_backing_off_from_a_full_device_changes_only_rounding(tmp_path, request):
+    sizes = {"model": {"width": 512, "layers": 8}, "data.seq_len": 1024, "train.batch_size": 32}
+    sizes |= {"train.steps": 3}
+    expected = losses(tmp_path, "stated", sizes | {"train.micro_batch_size": 4})
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction((4 << 30) / torch.cuda.mem_get_info()[1])
+    request.addfinalizer(lambda: torch.cuda.set_per_process_memory_fraction(1.0))
+    result = treadle.train(tiny_recipe(tmp_path, SHAPE | sizes), tmp_path / "auto")
+    assert result.hardware["micro_batch_size"] < 32
+    assert metrics(tmp_path / "auto", "loss") == pytest.approx(expected, abs=1e-3)
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_layouts_over_nccl_match_one_gpu(tmp_path):
     jobs = {
