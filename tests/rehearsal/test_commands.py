@@ -1,6 +1,7 @@
 """Whole commands on the stand-in driver: crashes, peak memory and waits, and never a value."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -98,7 +99,13 @@ def test_fine_tuning_on_short_and_long_batches(tmp_path, cli, base, settings):
 
 
 @cards(90)
-def test_compiled_fine_tuning_and_its_validation_take_a_few_graphs(tmp_path, cli, base):
+@pytest.mark.parametrize(
+    "backend", ["eager", pytest.param("inductor", marks=pytest.mark.acceptance)]
+)
+def test_compiled_fine_tuning_and_its_validation_take_a_few_graphs(
+    tmp_path, cli, base, monkeypatch, backend
+):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     rows = [(f"{n}?", "Yes" + "!" * (n * n % 211)) for n in range(200)]
     path = questions.write_csv(tmp_path / "qa.csv", rows)
     settings = ["train.compile=true", "lora.rank=4", "train.batch_size=2", "train.steps=40"]
