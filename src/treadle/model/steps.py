@@ -24,7 +24,7 @@ class StepAction:
         """The weights have been set to those after `step` updates."""
 
     def before_forward(self, controls: StepSettings) -> None:
-        """The step begins."""
+        """The step begins. It begins again if memory runs out before its update."""
 
     def before_update(self, controls: StepSettings) -> None:
         """The gradients are complete."""
