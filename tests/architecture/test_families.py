@@ -1,5 +1,6 @@
 """Each family against transformers and llama.cpp, past its window and its original context."""
 
+import copy
 import json
 from dataclasses import replace
 from functools import partial
@@ -58,18 +59,21 @@ def published(request, tmp_path_factory):
     return folder, write_family(folder, request.param)
 
 
-def test_logits_and_gradients_are_those_of_transformers(published):
+def test_logits_and_gradients_are_those_of_transformers(published, tmp_path):
     folder, theirs = published
     model, targets = ours(folder).requires_grad_(), TOKENS.roll(-1, 1)
     expected = theirs(TOKENS).logits
     assert_close(logits(model, TOKENS), expected)
     F.cross_entropy(expected.flatten(0, 1), targets.flatten()).backward()
     (model(TOKENS, None, Targets.of(targets.numpy())).sum() / targets.numel()).backward()
-    tensors = FAMILIES[theirs.config.model_type].tensors(model.shape)
-    assert tensors.keys() == dict(theirs.named_parameters()).keys()
-    for name, specs in tensors.items():
-        found = torch.cat([model.get_parameter(spec.name).grad for spec in specs])
-        wanted = theirs.get_parameter(name).grad
+    gradients = {name: parameter.grad for name, parameter in theirs.named_parameters()}
+    holder = copy.deepcopy(theirs)
+    for name, parameter in holder.named_parameters():
+        parameter.data = gradients[name]
+    holder.save_pretrained(tmp_path)  # In memory, transformers has other names and layouts.
+    stored = find_model(tmp_path).weights()
+    for name, parameter in model.named_parameters():
+        found, wanted = parameter.grad, stored.read(name)
         assert (found - wanted).abs().max() <= 1e-4 * min(1, max(wanted.abs().max(), 1e-3)), name
 
 

@@ -115,6 +115,13 @@ TEKKEN = (
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+O200K = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 TOKENIZERS = {
     "bytes": lambda _folder: load_tokenizer("bytes"),
     "trained": with_rules(split(LLAMA3_PATTERN), ignore_merges=True),
@@ -123,6 +130,8 @@ TOKENIZERS = {
     "smollm2": lambda _folder: load_tokenizer("HuggingFaceTB/SmolLM2-135M"),
     "qwen": with_rules(split(LLAMA3_PATTERN.replace("{1,3}", "")), normalizer=normalizers.NFC()),
     "tekken": with_rules(split(TEKKEN), ignore_merges=True),
+    "o200k": with_rules(split(O200K), ignore_merges=True),
+    "olmo": with_rules(pre_tokenizers.Split(Regex(LLAMA3_PATTERN), "removed", invert=True)),
     "sentencepiece": sentencepiece_bpe,
     "metaspace": sentencepiece_as_mistral_publishes_it,
     "tiktoken": tiktoken_ranks,

@@ -45,6 +45,9 @@ _PHI3 = {
         "long_factor": [1.2, 1.5, 2.0, 3.0, 4.0, 6.0],
     },
 }
+_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 3}
+_QWEN3_MOE = _EXPERTS | {"moe_intermediate_size": 32, "head_dim": 32, "rope_scaling": YARN}
+_GPT_OSS = _EXPERTS | {"head_dim": 32, "sliding_window": 7, "rope_scaling": YARN}
 
 
 def _olmo3_ropes(sliding_theta, scaling):
@@ -67,6 +70,15 @@ CASES = {
     "granite": _BIASES | _GRANITE | {"tie_word_embeddings": True},
     "phi3": _PHI3 | {"sliding_window": 7},
     "phi3 short": _PHI3 | {ORIGINAL: 64},
+    "mixtral": _EXPERTS | {"sliding_window": 7, "head_dim": 8, "tie_word_embeddings": True},
+    "qwen3_moe": _QWEN3_MOE
+    | {"attention_bias": True, "use_sliding_window": True, "sliding_window": 7}
+    | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    "olmoe": _EXPERTS | {"clip_qkv": 1.5, "norm_topk_prob": True, "attention_bias": True},
+    "granitemoe": _EXPERTS | _GRANITE | {"attention_bias": True, "tie_word_embeddings": True},
+    "gpt_oss": _GPT_OSS
+    | _MIXED
+    | {"swiglu_limit": 1.5, "swiglu_alpha": 1.2, "rope_scaling": ODD_YARN | {"truncate": False}},
 }
 # The same, as far as llama.cpp goes.
 GGUF_CASES = {
@@ -82,6 +94,11 @@ GGUF_CASES = {
     "smollm3": {"num_hidden_layers": 5, "rope_scaling": YARN},
     "granite": _BIASES | _GRANITE,
     "phi3": _PHI3,
+    "mixtral": _EXPERTS | {"rope_scaling": LINEAR},
+    "qwen3_moe": _QWEN3_MOE | {"norm_topk_prob": True},
+    "olmoe": _EXPERTS | {"num_key_value_heads": 4, "tie_word_embeddings": True},
+    "granitemoe": _EXPERTS | _GRANITE | {"attention_bias": True},
+    "gpt_oss": _GPT_OSS,
 }
 
 
@@ -97,7 +114,10 @@ def family_config(name, cases=CASES):
 def save_randomized(model, folder):
     torch.manual_seed(0)
     for parameter in model.parameters():
-        parameter.data = random_tensor(parameter.shape)
+        if parameter.dim() == 3:
+            parameter.data = torch.stack([random_tensor(each.shape) for each in parameter])
+        else:
+            parameter.data = random_tensor(parameter.shape)
     model.save_pretrained(folder)
     load_tokenizer("bytes").save(folder)
     return model.eval()

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from treadle.architecture.experts import Experts
 from treadle.architecture.parameters import ParameterSpec
 from treadle.architecture.rope import Rope
 from treadle.architecture.window import letter_at
@@ -54,6 +55,17 @@ class BlockSpec:
         return Rope(shape.rope_size, shape.rope_theta, shape.rope_scaling)
 
     @property
+    def experts(self) -> Experts | None:
+        experts = self.shape.experts
+        return experts if experts and letter_at(experts.pattern, self.layer) == "E" else None
+
+    @property
+    def ffn(self) -> int:
+        """The hidden size of its MLP, or of each of its experts."""
+        experts, ffn = self.shape.experts, self.shape.ffn
+        return experts.dense_ffn or experts.active * ffn if experts and not self.experts else ffn
+
+    @property
     def norms(self) -> Norms:
         return _NORMS[self.shape.norm_placement]
 
@@ -63,17 +75,26 @@ class BlockSpec:
 
     def usual_table(self) -> list[ParameterSpec]:
         norms = (self.shape.norm(name, self.shape.width) for name in self.norms if name)
-        specs = (*self._attention(), *self._feed_forward(), *norms)
+        specs = (*self._attention(), *self._mlp(), *norms)
         return [replace(spec, layer=self.layer) for spec in specs]
 
     @property
     def parameters(self) -> int:
         return sum(spec.values for spec in self.table())
 
+    @property
+    def active_parameters(self) -> int:
+        """Those that one token goes through."""
+        active = self.experts.active if self.experts else 1
+        return sum(
+            spec.values // spec.size[0] * active if spec.is_per_expert else spec.values
+            for spec in self.table()
+        )
+
     def flops_per_token(self, seq_len: int) -> int:
         """Forward and backward, with attention counted over the whole square as PaLM does."""
         keys = min(seq_len, self.window or seq_len)
-        return 6 * self.parameters + 12 * self.shape.heads * self.shape.head_dim * keys
+        return 6 * self.active_parameters + 12 * self.shape.heads * self.shape.head_dim * keys
 
     def activation_bytes(self, item_size: int, *, is_fused: bool = False) -> int:
         """What it keeps of one token for the backward pass, if matmuls have `item_size`."""
@@ -85,7 +106,11 @@ class BlockSpec:
         # A norm keeps its input and its normalised value in fp32, and the next matmul its output.
         norms = (8 * len([name for name in self.norms if name]) + 2 * item_size) * shape.width
         norms += 8 * queries_and_keys * bool(shape.qk_norm)
-        return norms + attention * (2 if shape.qkv_clip else 1) + 4 * item_size * shape.ffn
+        mlp = (7 if shape.activation == "clamped_swiglu" else 4) * item_size * self.ffn
+        if experts := self.experts:  # Each choice has its own copy of the input and the output.
+            mlp = experts.active * (mlp + 2 * item_size * shape.width)
+            mlp += 4 * shape.width + 12 * experts.count
+        return norms + attention * (2 if shape.qkv_clip else 1) + mlp
 
     def gpu_activation_bytes(
         self, item_size: int, mode: Literal["eager", "compiled", "frugal"]
@@ -95,10 +120,11 @@ class BlockSpec:
         normed = len([name for name in self.norms if name]) * shape.width
         normed += (shape.heads + shape.kv_heads) * shape.head_dim * bool(shape.qk_norm)
         spared = 4 * normed  # A norm is one kernel there, which keeps only its input.
+        hidden = self.ffn * (self.experts.active if self.experts else 1)
         if mode != "eager":  # It makes the gate's activation and the stream's middle again.
-            spared += item_size * shape.ffn + (4 - item_size) * shape.width
+            spared += item_size * hidden + (4 - item_size) * shape.width
         if mode == "frugal":  # And the gated product, and the inputs of the first matmuls.
-            spared += item_size * (shape.ffn + 2 * shape.width)
+            spared += item_size * (hidden + 2 * shape.width)
         return self.activation_bytes(item_size) - spared
 
     def _attention(self) -> Iterator[ParameterSpec]:
@@ -120,8 +146,19 @@ class BlockSpec:
             size = shape.heads
             yield ParameterSpec("self_attn", (size,), "biases", "sinks", start="zeros", split_dim=0)
 
+    def _mlp(self) -> Iterator[ParameterSpec]:
+        if (experts := self.experts) is None:
+            yield from self._feed_forward()
+            return
+        router = ParameterSpec("mlp.gate", (experts.count, self.shape.width), "routers")
+        yield from _linear(router, has_bias=experts.router_bias)
+        for spec in self._feed_forward():
+            module, size = spec.module.replace(".", ".experts."), (experts.count, *spec.size)
+            whole = replace(spec, split_dim=None, fused_with=())
+            yield replace(whole, module=module, size=size, is_per_expert=True)
+
     def _feed_forward(self) -> Iterator[ParameterSpec]:
-        ffn, has_bias = self.shape.ffn, self.shape.mlp_bias
+        ffn, has_bias = self.ffn, self.shape.mlp_bias
         yield from _linear(self._inward("mlp.gate_proj", ffn, GATED), has_bias=has_bias)
         yield from _linear(self._inward("mlp.up_proj", ffn, GATED), has_bias=has_bias)
         output = replace(self._outward("mlp.down_proj", ffn), writes_residual="mlp")

@@ -11,7 +11,7 @@ class ParameterSpec:
     module: str
     """Hugging Face's name for its module: within the block, if it has a `layer`."""
     size: tuple[int, ...]
-    kind: Literal["matrices", "embedding", "head", "norms", "biases"]
+    kind: Literal["matrices", "embedding", "head", "norms", "biases", "routers"]
     """As `optimizer.decayed` names them. `matrices` are those of the blocks."""
     attribute: str = "weight"
     layer: int | None = None
@@ -24,6 +24,8 @@ class ParameterSpec:
     """Whether its rows are heads that RoPE turns. Formats differ in which rows they pair."""
     fused_with: tuple[str, ...] = ()
     """The modules, itself among them, that other trainers stack into one matrix, in their order."""
+    is_per_expert: bool = False
+    """Whether its first dimension counts experts, each of which has a matrix or vector."""
 
     @property
     def path(self) -> str:
@@ -41,15 +43,15 @@ class ParameterSpec:
     def bias(self) -> Self:
         """Of a linear layer with this weight."""
         split_dim = 0 if self.split_dim == 0 else None
-        bias = replace(self, size=self.size[:1], kind="biases", attribute="bias")
+        bias = replace(self, size=self.size[:-1], kind="biases", attribute="bias")
         return replace(bias, start="zeros", split_dim=split_dim)
 
     def lora_factors(self, rank: int) -> tuple[Self, Self]:
         """The two thin matrices whose product is added to this one. The inner one comes first."""
-        outputs, inputs = self.size
+        *experts, outputs, inputs = self.size
         return (
-            replace(self, size=(rank, inputs), attribute="lora_a", start="adapter"),
-            replace(self, size=(outputs, rank), attribute="lora_b", start="zeros"),
+            replace(self, size=(*experts, rank, inputs), attribute="lora_a", start="adapter"),
+            replace(self, size=(*experts, outputs, rank), attribute="lora_b", start="zeros"),
         )
 
     def lora_rows(self, count: int) -> Self:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from treadle.architecture.block import BlockSpec
+from treadle.architecture.experts import Experts
 from treadle.architecture.parameters import ParameterSpec
 from treadle.architecture.plugin_block import PluginBlock
 from treadle.architecture.rope import RopeScaling
@@ -19,7 +20,7 @@ FREE_OF_WEIGHTS = ("rope_theta", "rope_scaling", "norm_eps", "window")
 """The keys that may differ from those of a trained model."""
 _OF_EVERY_FAMILY = {"tie_embeddings", "norm_eps", "rope_theta", "rope_scaling"}
 
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "clamped_swiglu"]
 NormPlacement = Literal["before", "after", "both"]
 QkNorm = bool | Literal["projection"]
 RopeFraction = Annotated[float, Field(gt=0, le=1)]
@@ -48,6 +49,9 @@ class Shape(Section):
     norm_placement: NormPlacement = "before"
     zero_centered_norms: bool = False
     activation: Activation = "silu"
+    swiglu_limit: Positive = 7.0
+    swiglu_alpha: Positive = 1.702
+    experts: Experts | None = None
     output_bias: bool = False
     mlp_bias: bool = False
     qkv_clip: Positive | None = None
@@ -70,6 +74,11 @@ class Shape(Section):
             raise ValueError(f"rope_fraction must leave an even size, not {self.rope_size}")
         if self.window and self.window.pattern.index("S") >= self.layers:
             raise ValueError(f"window.pattern has no S among the first {self.layers} letters")
+        if self.experts and self.experts.pattern.index("E") >= self.layers:
+            raise ValueError(f"experts.pattern has no E among the first {self.layers} letters")
+        for key in ("swiglu_limit", "swiglu_alpha"):
+            if key in self.options() and self.activation != "clamped_swiglu":
+                raise ValueError(f"{key} has no effect without activation: clamped_swiglu")
         scaling, count = self.rope_scaling, self.rope_size // 2
         if scaling and scaling.name == "longrope":
             for factors in (scaling.short_factor, scaling.long_factor):
@@ -113,8 +122,9 @@ class Shape(Section):
 
         def meaning(shape: Shape) -> list[Any]:
             spelled = {"window", "rope_pattern", "attention_multiplier", "embedding_multiplier"}
-            layers = [(block.window, block.rope) for block in shape.blocks()]
-            return [shape.model_dump(exclude=spelled), layers]
+            left_out = dict.fromkeys(spelled, True) | {"experts": {"pattern", "dense_ffn"}}
+            layers = [(b.window, b.rope, b.ffn, b.experts is None) for b in shape.blocks()]
+            return [shape.model_dump(exclude=left_out), layers]
 
         return meaning(self) == meaning(other) and all(
             math.isclose(getattr(self, key), getattr(other, key), rel_tol=1e-6)
@@ -150,6 +160,11 @@ class Shape(Section):
     @property
     def parameters(self) -> int:
         return sum(spec.values for spec in self.table().values())
+
+    @property
+    def active_parameters(self) -> int:
+        """Without the experts that a token does not go through."""
+        return self.parameters - sum(b.parameters - b.active_parameters for b in self.blocks())
 
     def flops_per_token(self, seq_len: int) -> int:
         """Forward and backward."""

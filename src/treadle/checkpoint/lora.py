@@ -40,8 +40,11 @@ class Merged:
         if spec.kind == "matrices":
             inner, outer = (tensor_key(0, WEIGHTS, f.name) for f in spec.lora_factors(lora.rank))
             if stored.has(inner):
-                up, down = stored.read(outer, region[:1]), stored.read(inner)[:, *region[1:]]
-                total.addmm_(up, down, alpha=lora.scale)
+                dim = int(spec.is_per_expert)  # That of the rows.
+                up, down = stored.read(outer, region[: dim + 1]), stored.read(inner, region[:dim])
+                add = total.baddbmm_ if spec.is_per_expert else total.addmm_
+                columns = region[dim + 1] if len(region) > dim + 1 else slice(None)
+                add(up, down[..., columns], alpha=lora.scale)
         if lora.row_ids and spec.kind in ("embedding", "head"):
             rows = spec.lora_rows(len(lora.row_ids))
             added = stored.read(tensor_key(0, WEIGHTS, rows.name))[:, *region[1:]]

@@ -91,6 +91,8 @@ def describe_plan(plan: "Plan", devices: int, *, with_time: bool = True) -> str:
     }
     if with_time:
         lines["time"] = _time(plan, devices)
+    if plan.active_parameters < plan.parameters:
+        lines["parameters"] += f", of which {plan.active_parameters:,} are active for a token"
     if len(plan.stages) > 1:
         del lines["tokens per step"]
         lines |= {

@@ -10,6 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from treadle.architecture.experts import Experts
 from treadle.architecture.shape import Shape
 from treadle.kernels.checks import agrees
 from treadle.kernels.compiling import compiled
@@ -27,6 +28,12 @@ _LOGITS_TOLERANCE = 4e-3  # One rounding to bf16.
 _GPU_TOKENS = 400  # Whole and partial blocks of FlexAttention's mask.
 
 
+def _narrowed(shape: Shape, **sizes: int) -> Shape:
+    """All its experts are active, since a near tie in routing would pass for a fault."""
+    experts = shape.experts and Experts(count=2, active=2, pattern="E")
+    return shape.model_copy(update={**_NARROW, **sizes, "experts": experts})
+
+
 def as_far_as_they_agree(
     kernels: Kernels, shape: Shape, seq_len: int, *, masked: bool = False
 ) -> Kernels:
@@ -34,7 +41,7 @@ def as_far_as_they_agree(
     if not (kernels.blocked_attention or kernels.own_products or kernels.onednn):
         return kernels
     masks = (False, True) if masked else (False,)
-    narrow = shape.model_copy(update=_NARROW)
+    narrow = _narrowed(shape)
     # In fp32, where rounding cannot hide an edit.
     gradients = partial(_gradients, narrow, seq_len, masks, torch.float32, torch.device("cpu"))
     expected = gradients(None)
@@ -69,11 +76,8 @@ def as_far_as_they_agree_on_gpu(
     if not (compiles or kernels.flex_attention):
         return kernels, False
     # Attention's kernels depend on the heads, so those stay as they are.
-    narrow: dict[str, int | None] = {**_NARROW, "heads": shape.heads, "kv_heads": shape.kv_heads}
-    narrow |= {"layers": 1, "experts": None}  # A near tie in routing would pass for a fault.
-    gradients = partial(
-        _gradients, shape.model_copy(update=narrow), _GPU_TOKENS, (masked,), dtype, device
-    )
+    narrow = _narrowed(shape, layers=1, heads=shape.heads, kv_heads=shape.kv_heads)
+    gradients = partial(_gradients, narrow, _GPU_TOKENS, (masked,), dtype, device)
     expected = gradients(None)
 
     def holds(name: str, *, flex: bool, compiles: bool) -> bool:

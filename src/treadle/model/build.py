@@ -6,6 +6,8 @@ from treadle.architecture.shape import Shape
 from treadle.model.decoder import Decoder
 from treadle.model.weights import Weights
 
+_NARROW = ("matrices", "embedding", "head")
+
 
 def build_model(
     shape: Shape,
@@ -17,8 +19,10 @@ def build_model(
     with torch.device("meta"):
         model = Decoder(shape, dtype)
     tensors = {
-        name: weights.read(name).to(device, dtype if len(size) > 1 else torch.float32, copy=True)
-        for name, size in shape.tensors().items()
+        name: weights.read(name).to(
+            device, dtype if spec.kind in _NARROW else torch.float32, copy=True
+        )
+        for name, spec in shape.table().items()
     }
     model.load_state_dict(tensors, assign=True)
     return model.requires_grad_(False).eval()

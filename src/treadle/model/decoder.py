@@ -5,7 +5,6 @@ The residual stream and the norms are fp32. Matrix products run in `dtype`.
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -16,6 +15,7 @@ from treadle.architecture.block import BlockSpec
 from treadle.architecture.parameters import ParameterSpec
 from treadle.architecture.shape import Shape
 from treadle.model.attention import Cache, Softmax
+from treadle.model.experts import Gating, Mixture
 from treadle.model.fitting import fit_to_table
 from treadle.model.layers import Embedding, Layer, Linear, RMSNorm
 from treadle.model.loss import FusedLoss, Targets
@@ -30,10 +30,21 @@ Finish = Callable[[Tensor, Tensor, list[Auxiliary]], Tensor]
 MaskOf = Callable[[int | None], Mask]
 """Makes the mask of the layers with a window of this size, or with none."""
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": F.silu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-}
+
+def _gating(shape: Shape) -> Gating:
+    """What an MLP makes of its gate and up projections."""
+    limit, alpha = shape.swiglu_limit, shape.swiglu_alpha
+
+    def clamped_swiglu(gate: Tensor, up: Tensor) -> Tensor:
+        gate = gate.clamp(max=limit)
+        return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + 1)
+
+    gatings: dict[str, Gating] = {
+        "silu": lambda gate, up: F.silu(gate) * up,
+        "gelu_tanh": lambda gate, up: F.gelu(gate, approximate="tanh") * up,
+        "clamped_swiglu": clamped_swiglu,
+    }
+    return gatings[shape.activation]
 
 
 def _norm(shape: Shape, size: int) -> RMSNorm:
@@ -104,15 +115,15 @@ class Attention(nn.Module):
 
 
 class FeedForward(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, ffn: int) -> None:
         super().__init__()
-        self.gate_proj = Linear(shape.width, shape.ffn, bias=shape.mlp_bias)
-        self.up_proj = Linear(shape.width, shape.ffn, bias=shape.mlp_bias)
-        self.down_proj = Linear(shape.ffn, shape.width, bias=shape.mlp_bias)
-        self.activation = _ACTIVATIONS[shape.activation]
+        self.gate_proj = Linear(shape.width, ffn, bias=shape.mlp_bias)
+        self.up_proj = Linear(shape.width, ffn, bias=shape.mlp_bias)
+        self.down_proj = Linear(ffn, shape.width, bias=shape.mlp_bias)
+        self.gating = _gating(shape)
 
     def forward(self, x: Tensor) -> Tensor:
-        output: Tensor = self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
+        output: Tensor = self.down_proj(self.gating(self.gate_proj(x), self.up_proj(x)))
         return output
 
 
@@ -130,19 +141,29 @@ class Block(nn.Module):
         super().__init__()
         self.dtype = dtype
         self.self_attn = Attention(shape, layer)
-        self.mlp = FeedForward(shape)
-        self.norms = BlockSpec(shape, layer).norms
+        spec = BlockSpec(shape, layer)
+        self.has_experts = spec.experts is not None
+        self.mlp: nn.Module = (
+            Mixture(shape, _gating(shape), dtype) if spec.experts else FeedForward(shape, spec.ffn)
+        )
+        self.norms = spec.norms
         for name in filter(None, self.norms):
             self.add_module(name, _norm(shape, shape.width))
         self.residual_multiplier = shape.residual_multiplier
 
-    def forward(self, x: Tensor, rotation: Rotation, mask: Mask, cache: Cache | None) -> Tensor:
+    def forward(
+        self, x: Tensor, rotation: Rotation, mask: Mask, cache: Cache | None
+    ) -> Tensor | tuple[Tensor, Auxiliary]:
         norms, multiplier = self.norms, self.residual_multiplier
         branch = self.normed(x, norms.before_attention).to(self.dtype)
         branch = self.self_attn(branch, rotation, mask, cache)
         x = x + _times(self.normed(branch, norms.after_attention), multiplier)
-        branch = self.mlp(self.normed(x, norms.before_mlp).to(self.dtype))
-        return x + _times(self.normed(branch, norms.after_mlp), multiplier)
+        branch = self.normed(x, norms.before_mlp)
+        branch, routing = (
+            self.mlp(branch) if self.has_experts else (self.mlp(branch.to(self.dtype)), None)
+        )
+        x = x + _times(self.normed(branch, norms.after_mlp), multiplier)
+        return x if routing is None else (x, routing)
 
     def normed(self, x: Tensor, norm: str | None) -> Tensor:
         output: Tensor = x if norm is None else getattr(self, norm)(x)

@@ -34,6 +34,16 @@ class RandomWeights:
             return torch.zeros(size)[region]
         if spec.start == "ones":
             return torch.ones(size)[region]
+        if not spec.is_per_expert:
+            return self._matrix(name, spec, region)
+        experts = range(size[0])[region[0] if region else slice(None)]
+        stack = torch.empty(len(experts), *size[1:])[:, *region[1:]].contiguous()
+        for expert, matrix in zip(experts, stack, strict=True):
+            matrix.copy_(self._matrix(f"{name} of expert {expert}", spec, region[1:]))
+        return stack
+
+    def _matrix(self, name: str, spec: ParameterSpec, region: Region) -> Tensor:
+        size = spec.size[-2:]
         start, stop = (region[0].start, region[0].stop) if region else (0, size[0])
         first = start // _BAND_ROWS
         count = max(1, math.ceil(stop / _BAND_ROWS) - first)
@@ -48,7 +58,7 @@ class RandomWeights:
 
     def _spread(self, spec: ParameterSpec) -> tuple[float, float | None]:
         """The deviation, and the bound at which the normal is cut."""
-        init, shape, fan_in = self._init, self._shape, spec.size[1]
+        init, shape, fan_in = self._init, self._shape, spec.size[-1]
         if spec.start == "adapter":
             return (3 * fan_in) ** -0.5, None  # The variance of LoRA's usual uniform start.
         is_output = spec.writes_residual is not None

@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.model.attention import Softmax, attend
+from treadle.model.grouped import grouped_linear
 from treadle.model.masks import Mask, dense_mask
 
 
@@ -32,6 +33,10 @@ class Operations:
         """x @ weight.T, as one batched matmul where workers are packed."""
         rows = x.reshape(*weight.shape[:-2], -1, x.shape[-1])
         return (rows @ weight.mT).view(*x.shape[:-1], -1)
+
+    def grouped_linear(self, x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+        """The first counts[0] rows @ weight[0].T, and so on, in the type of x."""
+        return grouped_linear(x, weight, counts)
 
     def norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
         if gain.dim() == 1:

@@ -40,6 +40,8 @@ class StagePlan:
 @dataclass(frozen=True)
 class Plan:
     parameters: int
+    active_parameters: int
+    """Without the experts that a token does not go through."""
     steps: int | None
     """None for a length in epochs when the data is not at hand."""
     tokens: int | None
@@ -107,6 +109,7 @@ def plan(
     checkpoint = checkpoint_bytes(recipe)
     return Plan(
         parameters=shape.parameters,
+        active_parameters=shape.active_parameters,
         steps=steps,
         tokens=tokens,
         tokens_per_step=rows * settings[0].reading.tokens_per_step,

@@ -95,6 +95,11 @@ def with_shape(recipe: Recipe, shape: Shape) -> Recipe:
     if recipe.optimizer.lr is None:
         from_scratch = float(f"{0.1 / math.sqrt(shape.width):.2g}")
         changes["optimizer.lr"] = 3e-4 if recipe.lora else 5e-5 if from_model else from_scratch
+    if shape.experts and recipe.train.balance_loss is None:
+        changes["train.balance_loss"] = 0.0 if recipe.lora else 0.001 if from_model else 0.01
+    for key in ("balance_loss", "router_z_loss"):
+        if getattr(recipe.train, key) and not shape.experts:
+            raise RecipeError(f"train.{key} has no effect: the model has no experts. Leave it out.")
     if all(getattr(recipe.train, key) is None for key in LENGTH_KEYS):
         changes |= {"train.epochs": 1} if from_model else {"train.tokens_per_parameter": 20}
     return recipe.with_overrides(changes)

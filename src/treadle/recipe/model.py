@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from treadle.architecture.experts import Experts
 from treadle.architecture.plugin_block import PluginBlock
 from treadle.architecture.rope import RopeScaling
 from treadle.architecture.shape import (
@@ -72,8 +73,9 @@ class Model(Section):
     head_dim: Count | None = None
     """Default: `width` / `heads`."""
     ffn: Count | None = None
-    """The hidden size of the gated MLP. Default: 8/3 of `width`, rounded up to a multiple of
-    128."""
+    """The hidden size of the gated MLP, or of each expert. Default: 8/3 of `width`, rounded up to
+    a multiple of 128."""
+    experts: Annotated[Experts | None, _NEW] = None
     vocab_size: Count | None = None
     """Rows of the embedding; may exceed the tokenizer's. Default: the tokenizer's size, rounded
     up to a multiple of 64, or the rows of `from` where those suffice. More than `from` has grow
@@ -104,7 +106,12 @@ class Model(Section):
     zero_centered_norms: Annotated[bool | None, _NEW] = None
     """A norm's gain is 1 + its weight, as in Gemma. Default: false."""
     activation: Annotated[Activation | None, _NEW] = None
-    """Of the MLP's gate. Default: `silu`."""
+    """Of the MLP's gate. `clamped_swiglu` is gpt-oss's (up + 1) gate sigmoid(alpha gate). Default:
+    `silu`."""
+    swiglu_limit: Annotated[Positive | None, _NEW] = None
+    """For `clamped_swiglu`: bounds the gate from above, and up on both sides. Default: 7."""
+    swiglu_alpha: Annotated[Positive | None, _NEW] = None
+    """For `clamped_swiglu`. Default: 1.702."""
     output_bias: Annotated[bool | None, _NEW] = None
     """A bias on the attention's output projection. Default: false."""
     mlp_bias: Annotated[bool | None, _NEW] = None
@@ -135,6 +142,11 @@ class Model(Section):
                 raise ValueError("give width and layers, or `from: MODEL` to start from weights")
             if self.revision is not None or self.carry != Carry():
                 raise ValueError("revision and carry apply only together with `from`")
+            if self.experts and self.experts.active == 1 and self.experts.renormalize:
+                raise ValueError(
+                    "one active expert needs experts.renormalize: false, or its weight is always 1 "
+                    "and the router learns nothing"
+                )
             self.shape(vocab_size=1)
         return self
 

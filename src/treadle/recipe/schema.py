@@ -41,6 +41,10 @@ _CONFLICTS = (
     ("model.block", "parallel.tensor", "a plug-in's block is not written for split matrices"),
     ("lora", "quantize", "merging the additions would move the weights off their levels"),
     ("lora", "parallel.tensor", "the low-rank factors are not split"),
+    ("model.experts", "parallel.tensor", "the experts' matrices are not split"),
+    ("model.experts", "gossip", "the experts' loads are counted over the whole batch"),
+    ("model.experts", "float8", "the experts' grouped products have no float8 form"),
+    ("model.experts", "quantize", "the experts' stacked matrices have no few-level form"),
 )
 
 

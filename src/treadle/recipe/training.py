@@ -19,7 +19,7 @@ from treadle.sections.marks import Added, Role
 
 LENGTH_KEYS = ("steps", "tokens", "tokens_per_parameter", "epochs")
 Beta = Annotated[float, Field(ge=0, lt=1)]
-ParameterKind = Literal["matrices", "embedding", "head", "norms", "biases"]
+ParameterKind = Literal["matrices", "embedding", "head", "norms", "biases", "routers"]
 
 
 class Average(Section):
@@ -77,6 +77,11 @@ class Train(Section):
     """Allow bf16 partial sums inside bf16 products on CUDA."""
     z_loss: NonNegative = 0.0
     """The weight of the squared log-partition penalty. The logged loss leaves it out."""
+    balance_loss: Annotated[NonNegative | None, Added(2, before=None)] = None
+    """The weight of the loss that [evens out the experts' loads](experts.md#balancing). Default:
+    0.01 from scratch, 0.001 from a model, and 0 with LoRA. The logged loss leaves it out."""
+    router_z_loss: Annotated[NonNegative, Added(2, before=0.0)] = 0.0
+    """As `z_loss`, on the logits of the experts' routers."""
     max_bad_steps: Annotated[Count, Role.HOUSEKEEPING] = 10
     """An update with a non-finite loss or gradient is skipped. This many in a row end the run
     as `diverged`."""

@@ -16,6 +16,7 @@ from treadle.parallel.slices import ParameterSlice
 from treadle.parallel.world import World
 from treadle.recipe.schema import Recipe
 from treadle.recipe.training import Train
+from treadle.training.balance import Balance
 from treadle.training.choices import HardwarePlan
 from treadle.training.feed import DataParallelRanks
 from treadle.training.objectives.base import Context
@@ -53,6 +54,11 @@ def build_worker(recipe: Recipe, choices: HardwarePlan, world: World) -> Worker:
     second = build_second_model(recipe, choices, world, mesh)
     frozen = second.model if second else None
     objective = build_objective(Context(recipe, model, world, readers, frozen))
+    if model.shape.experts:
+        balance = Balance(recipe, world)
+        balance.add_to(objective)
+        actions.append(balance)
+        parts = [*parts, balance.loads]
     actions.append(objective)
     return Worker(
         model,

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from treadle.errors import RecipeError
 from treadle.model.decoder import Decoder
+from treadle.model.experts import GroupedLinear
 from treadle.model.layers import Embedding, Layer, Linear
 from treadle.model.weights import Weights
 from treadle.parallel.slices import ParameterSlice
@@ -72,6 +73,53 @@ class _LoraLinear(_FrozenLinear, _Adapter):
         return super().forward(x) + F.linear(thin, self.lora_b.to(x.dtype))
 
 
+class _FrozenExperts(GroupedLinear):
+    def __init__(self, base: GroupedLinear, inputs: int, level_pairs: Tensor | None) -> None:
+        super().__init__(0, 0, 0)
+        self.weight, self.bias = base.weight, base.bias
+        self.inputs, self.level_pairs = inputs, level_pairs
+
+    def multiply(self, rows: Tensor, counts: Tensor) -> Tensor:
+        if self.level_pairs is None:
+            return super().multiply(rows, counts)
+        y: Tensor = _UnpackingExperts.apply(rows, self.weight, counts, self)  # type: ignore[no-untyped-call]
+        return y
+
+
+class _UnpackingExperts(torch.autograd.Function):
+    """As `_Widening`."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, packed: Tensor, counts: Tensor, layer: Any) -> Any:
+        ctx.save_for_backward(packed, counts)
+        ctx.layer = layer
+        weight = nf4.unpack(packed, layer.level_pairs, layer.inputs)
+        return layer.ops.grouped_linear(rows, weight, counts)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        (packed, counts), layer = ctx.saved_tensors, ctx.layer
+        weight = nf4.unpack(packed, layer.level_pairs, layer.inputs)
+        return layer.ops.grouped_linear(grad, weight.mT, counts), None, None, None
+
+
+class _LoraExperts(_FrozenExperts, _Adapter):
+    """Each expert has factors of its own."""
+
+    def __init__(self, base: _FrozenExperts, settings: Lora) -> None:
+        super().__init__(base, base.inputs, base.level_pairs)
+        experts, outputs, _ = base.weight.shape
+        self.lora_a = nn.Parameter(torch.empty(experts, settings.rank, base.inputs))
+        self.lora_b = nn.Parameter(torch.empty(experts, outputs, settings.rank))
+        self.scale = settings.scale
+
+    def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
+        if not self.is_on:
+            return super().forward(rows, counts)
+        thin = self.ops.grouped_linear(rows, self.lora_a, counts) * self.scale
+        return super().forward(rows, counts) + self.ops.grouped_linear(thin, self.lora_b, counts)
+
+
 class _LoraTable(Embedding, _Adapter):
     """A frozen embedding or head, with a trained addition to a few of its rows."""
 
@@ -116,8 +164,11 @@ def add_lora(model: Decoder, settings: Lora, device: torch.device | str = "cpu")
     _freeze(model, settings.base_in("bf16" if model.dtype == torch.bfloat16 else "fp32"), device)
     for spec in matching_layers(model.shape, settings.filter, "lora.filter"):
         base = model.get_submodule(spec.path)
-        assert isinstance(base, _FrozenLinear)
-        model.set_submodule(spec.path, _LoraLinear(base, settings))
+        if isinstance(base, _FrozenExperts):
+            model.set_submodule(spec.path, _LoraExperts(base, settings))
+        else:
+            assert isinstance(base, _FrozenLinear)
+            model.set_submodule(spec.path, _LoraLinear(base, settings))
         model.table |= {factor.name: factor for factor in spec.lora_factors(settings.rank)}
     if ids := settings.row_ids:
         model.model.embed_tokens = _LoraTable(model.model.embed_tokens, ids, model.dtype)
@@ -141,6 +192,8 @@ def _freeze(model: Decoder, base: str, device: torch.device | str) -> None:
     for spec in model.shape.matrices():
         if type(module := model.get_submodule(spec.path)) is Linear:
             model.set_submodule(spec.path, _FrozenLinear(module, spec.size[1], pairs))
+        elif type(module) is GroupedLinear:
+            model.set_submodule(spec.path, _FrozenExperts(module, spec.size[-1], pairs))
         elif base == "nf4":
             raise RecipeError(f"lora.base: nf4 cannot hold {spec.name}. Choose bf16.")
 

@@ -7,21 +7,27 @@ from typing import Any
 from treadle.architecture.families.family import Family
 from treadle.architecture.families.gemma import GEMMA2, GEMMA3, GEMMA3_WITH_VISION
 from treadle.architecture.families.gguf import Gguf
+from treadle.architecture.families.gpt_oss import GPT_OSS
 from treadle.architecture.families.granite import GRANITE
+from treadle.architecture.families.granite_moe import GRANITE_MOE
 from treadle.architecture.families.llama import LLAMA
 from treadle.architecture.families.mistral import MISTRAL
+from treadle.architecture.families.mixtral import MIXTRAL
 from treadle.architecture.families.olmo import OLMO2, OLMO3
+from treadle.architecture.families.olmoe import OLMOE
 from treadle.architecture.families.own import OWN
 from treadle.architecture.families.phi import PHI3
 from treadle.architecture.families.qwen import QWEN2, QWEN3
+from treadle.architecture.families.qwen_moe import QWEN3_MOE
 from treadle.architecture.families.smollm import SMOLLM3
 from treadle.architecture.shape import Shape
 from treadle.architecture.window import Window
 from treadle.errors import InputError
 
 # Where several hold a shape, the earlier one is taken.
-_PUBLISHED = (LLAMA, MISTRAL, QWEN2, QWEN3, GEMMA2, GEMMA3, OLMO2, OLMO3, GRANITE, PHI3, SMOLLM3)
-FAMILIES = {family.model_type: family for family in _PUBLISHED}
+_DENSE = (LLAMA, MISTRAL, QWEN2, QWEN3, GEMMA2, GEMMA3, OLMO2, OLMO3, GRANITE, PHI3, SMOLLM3)
+_WITH_EXPERTS = (MIXTRAL, QWEN3_MOE, OLMOE, GRANITE_MOE, GPT_OSS)
+FAMILIES = {family.model_type: family for family in (*_DENSE, *_WITH_EXPERTS)}
 MULTIMODAL = {release.model_type: release for release in (GEMMA3_WITH_VISION,)}
 
 

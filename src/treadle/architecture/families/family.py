@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from treadle.architecture.families.config import Config
 from treadle.architecture.families.gguf import Gguf
 from treadle.architecture.families.rope_keys import read_scaling, rope_section, write_rope
+from treadle.architecture.families.storage import Stacking
 from treadle.architecture.parameters import ParameterSpec, stacked
 from treadle.architecture.shape import Shape
 from treadle.errors import InputError
@@ -55,7 +56,12 @@ class Family:
     write: Callable[[Shape], dict[str, Any]] = _nothing
     """The way back."""
     modules: Mapping[str, str] = field(default_factory=dict)
-    """Its files' names for modules of the table. Those that share a name are stacked."""
+    """Its files' names for modules of the table. Those that share a name are stacked. `{}` is an
+    expert's number, where each has tensors of its own."""
+    interleaves_experts: bool = False
+    """Whether its experts are stored as `Stacking.is_interleaved` says, as bare parameters."""
+    quantization: str | None = None
+    """The `quant_method` of its releases, if they have one that is read."""
     activation_key: str = "hidden_act"
     rope_types: dict[str, str] = field(default_factory=_ROPE_TYPES.copy)
     has_rope_by_layer_type: bool = False
@@ -102,7 +108,7 @@ class Family:
             **{theirs: getattr(shape, ours) for ours, theirs in {**_SIZES, **self.keys}.items()},
             "num_key_value_heads": shape.kv_heads,
             "head_dim": shape.head_dim,
-            self.activation_key: _ACTIVATIONS[shape.activation],
+            self.activation_key: _ACTIVATIONS.get(shape.activation, "silu"),
             "rms_norm_eps": shape.norm_eps,
             "tie_word_embeddings": shape.tie_embeddings,
             **write_rope(shape, Config(kept, self.model_type)),
@@ -128,9 +134,21 @@ class Family:
         """Each tensor of its files, with the parameters whose rows it holds."""
 
         def name(spec: ParameterSpec) -> str:
-            return replace(spec, module=self.modules.get(spec.module, spec.module)).name
+            theirs = replace(spec, module=self.modules.get(spec.module, spec.module))
+            if spec.is_per_expert and self.interleaves_experts:
+                return theirs.path + ("_bias" if spec.kind == "biases" else "")
+            return theirs.name
 
         return stacked(shape.table().values(), name)
+
+    def stackings(self, shape: Shape) -> dict[str, Stacking]:
+        """The same, with each one's layout, and the experts' numbers filled in."""
+        found = {}
+        for name, specs in self.tensors(shape).items():
+            is_interleaved = self.interleaves_experts and specs[0].is_per_expert
+            for expert in range(specs[0].size[0]) if "{}" in name else [None]:
+                found[name.format(expert)] = Stacking(tuple(specs), expert, is_interleaved)
+        return found
 
     def zero_tensors(self, shape: Shape) -> dict[str, tuple[int, ...]]:
         """Zeros that it expects, where a model has only three of `attention_bias`'s four."""
@@ -157,6 +175,8 @@ class Family:
 
     def _refuse_other_settings(self, config: Config) -> None:
         config.expect_class(self.class_name)
+        if self.quantization == config.section("quantization_config").get("quant_method", ""):
+            config = config.without("quantization_config")
         for key, (allowed, supported) in _FIXED.items():
             if key not in self.keys.values() and config.get(key) not in (None, *allowed):
                 raise config.unsupported(key, supported)

@@ -19,6 +19,11 @@ _MODULES = {
     "mlp.gate_proj": "ffn_gate",
     "mlp.down_proj": "ffn_down",
     "mlp.up_proj": "ffn_up",
+    "mlp.gate": "ffn_gate_inp",
+    "mlp.experts.gate_proj": "ffn_gate_exps",
+    "mlp.experts.down_proj": "ffn_down_exps",
+    "mlp.experts.up_proj": "ffn_up_exps",
+    "self_attn": "attn_sinks",
     "input_layernorm": "attn_norm",
     "post_attention_layernorm": "ffn_norm",
     "model.norm": "output_norm",
@@ -51,6 +56,8 @@ class Gguf:
     """Whether RoPE turns neighbouring rows together. We pair the halves of a head."""
     needs_head: bool = False
     """Whether a tied embedding must be stored again as the head."""
+    may_round_yarn: bool = False
+    """llama.cpp always truncates YaRN's bounds. Whether it does so to the published models too."""
 
     def tensors(self, shape: Shape) -> dict[str, list[ParameterSpec]]:
         """Each tensor of the file, with the parameters whose rows it holds."""
@@ -75,11 +82,13 @@ class Gguf:
         if scaling := shape.rope_scaling:
             if scaling.name not in self.rope_types:
                 yield f"the rope_scaling {scaling.name}"
-            is_usual = (scaling.beta_fast, scaling.beta_slow, scaling.truncate) == (32, 1, True)
+            is_usual = (scaling.beta_fast, scaling.beta_slow) == (32, 1)
+            is_usual &= scaling.truncate or self.may_round_yarn
             is_usual &= math.isclose(scaling.magnitude, scaling.usual_magnitude, rel_tol=1e-4)
             if scaling.name == "yarn" and not is_usual:
                 yield "a YaRN whose beta_fast, beta_slow, truncate or attention_factor is unusual"
 
     def _name(self, spec: ParameterSpec) -> str:
         block = "" if spec.layer is None else f"blk.{spec.layer}."
-        return f"{block}{self.modules.get(spec.module) or _MODULES[spec.module]}.{spec.attribute}"
+        module = self.modules.get(spec.module) or _MODULES[spec.module]
+        return f"{block}{module}.{'bias' if spec.attribute == 'bias' else 'weight'}"

@@ -25,13 +25,17 @@ def read_window(
     return {"size": config.count("sliding_window"), "pattern": pattern, "rope_theta": rope_theta}
 
 
+def read_window_of_all(config: Config) -> dict[str, Any]:
+    """For a family in which every layer slides, or none."""
+    return {"window": read_window(config.without("layer_types"), lambda _layer: True)}
+
+
 def write_window(shape: Shape) -> dict[str, Any]:
     kinds = {"layer_types": [SLIDING if block.window else FULL for block in shape.blocks()]}
     return kinds | ({"sliding_window": shape.window.size} if shape.window else {})
 
 
 def write_window_of_all(shape: Shape) -> dict[str, Any]:
-    """For a family in which every layer slides, or none."""
     return {"sliding_window": shape.window.size if shape.window else None}
 
 

@@ -3,7 +3,7 @@
 from treadle.architecture.block import GATED, QKV
 from treadle.architecture.families.family import Family
 from treadle.architecture.families.gguf import Gguf
-from treadle.architecture.families.layer_types import read_window, write_window_of_all
+from treadle.architecture.families.layer_types import read_window_of_all, write_window_of_all
 from treadle.architecture.shape import Shape
 
 
@@ -29,7 +29,7 @@ PHI3 = Family(
     },
     gguf=_gguf,
     keys={"rope_fraction": "partial_rotary_factor"},
-    read=lambda config: {"window": read_window(config.without("layer_types"), lambda _: True)},
+    read=read_window_of_all,
     write=write_window_of_all,
     modules=dict.fromkeys(QKV, "self_attn.qkv_proj") | dict.fromkeys(GATED, "mlp.gate_up_proj"),
     rope_types=dict.fromkeys(("longrope", "su", "yarn"), "longrope"),

@@ -62,7 +62,7 @@ def choose_layout(shape: Shape, levels: int | None, type_name: str) -> GgufTypes
         fitting = (kind for kind in choices or (Type.F32,) if spec.size[-1] % block_size(kind) == 0)
         types[name] = next(fitting)
     sizes = {spec.name: spec.size for spec in shape.matrices()}
-    if misfits := {size[1]: types[name] for name, size in sizes.items() if types[name] != main}:
+    if misfits := {size[-1]: types[name] for name, size in sizes.items() if types[name] != main}:
         others = " and ".join(f"rows of {length} as {k.name}" for length, k in misfits.items())
         note(f"{main.name} needs rows in multiples of {block_size(main)}; storing {others}.")
     length = sum(stored_bytes(types[name], math.prod(size)) for name, size in sizes.items())

@@ -22,6 +22,10 @@ _TEKKEN_PATTERN = (
     rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_O200K_PATTERN = _TEKKEN_PATTERN.replace(f"{_LOWER}+|", f"{_LOWER}+{_ENDING}|").replace(
+    r"*|\p{N}|", rf"*{_ENDING}|\p{{N}}{{1,3}}|"
+)
 # How text is split, and whether a word that is a token skips the merges: llama.cpp's name for it.
 _SPLITTERS = {
     (("gpt2",), False): "gpt-2",
@@ -30,7 +34,11 @@ _SPLITTERS = {
     ((LLAMA3_PATTERN,), False): "dbrx",
     ((QWEN_PATTERN,), False): "qwen2",
     ((_TEKKEN_PATTERN,), True): "tekken",
+    ((_O200K_PATTERN,), True): "gpt-4o",
+    ((_O200K_PATTERN,), False): "gpt-4o",
 }
+# The known patterns match all of a text, so removing what they do not match removes nothing.
+_KEEPING_MATCHES = (("Isolated", False), ("Isolated", True), ("Removed", True))
 _SPACE = "▁"
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _IDLE_MERGE = "ĀĀ ĀĀ"  # llama.cpp insists on one merge. Alone, this one can never apply.
@@ -94,7 +102,7 @@ def _splitter(rules: dict[str, Any]) -> str:
             splits += ["gpt2"] if step["use_regex"] else []
         elif step["type"] == "Digits" and step["individual_digits"]:
             splits.append("digits")
-        elif step["type"] == "Split" and step["behavior"] == "Isolated":
+        elif step["type"] == "Split" and (step["behavior"], step["invert"]) in _KEEPING_MATCHES:
             splits.append(step["pattern"].get("Regex"))
         else:
             raise _refusal(f"llama.cpp lacks its pre-tokenizer step {json.dumps(step)}")

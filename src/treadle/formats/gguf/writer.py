@@ -81,6 +81,10 @@ def _rope_divisors(shape: Shape) -> dict[str, Tensor]:
 
 def _add_options(writer: GGUFWriter, shape: Shape) -> None:
     gguf, scaling = gguf_of(shape), shape.rope_scaling
+    if shape.experts:
+        writer.add_expert_count(shape.experts.count)
+        writer.add_expert_used_count(shape.experts.active)
+        writer.add_expert_feed_forward_length(shape.ffn)
     if shape.window and gguf.pattern:
         writer.add_sliding_window(shape.window.size)
     if scaling and scaling.name in ("linear", "yarn"):

@@ -19,6 +19,7 @@ _FORMAT = 1
 _NOT_PASSED_ON = {
     *("_commit_hash", "_from_model_config", "_name_or_path", "auto_map", "tokenizer_class"),
     *("transformers_version", "treadle", "dtype", "rope_parameters", "attention_bias"),
+    "quantization_config",
 }
 _WINDOW_KEYS = ("sliding_window", "use_sliding_window", "max_window_layers")
 

@@ -10,12 +10,14 @@ from safetensors import SafetensorError, safe_open
 from treadle.architecture.families.family import Family
 from treadle.architecture.families.llama import is_rotary_table
 from treadle.architecture.families.multimodal import Multimodal
-from treadle.architecture.parameters import stacked_size
+from treadle.architecture.families.storage import Stacking
+from treadle.architecture.parameters import ParameterSpec
 from treadle.architecture.shape import Shape
 from treadle.errors import InputError
 from treadle.files import read_json
 from treadle.formats.description import Place, check_tensors
 from treadle.formats.hugging_face.config import family_at
+from treadle.formats.hugging_face.mxfp4 import BLOCKS, SCALES, PackedTensor, packed_sizes
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -51,7 +53,8 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
         with safe_open(path, framework="numpy") as file:
             for key in file.keys():  # noqa: SIM118
                 entry = file.get_slice(key)
-                if entry.get_dtype() not in _FLOAT_TYPES:
+                is_packed = entry.get_dtype() == "U8" and key.endswith((BLOCKS, SCALES))
+                if entry.get_dtype() not in _FLOAT_TYPES and not is_packed:
                     raise InputError(
                         f"{path}: the tensor {key} has the type {entry.get_dtype()}. treadle reads "
                         "only unquantized weights, so name the model that this one was made from."
@@ -66,8 +69,29 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
 
 
 @dataclass(frozen=True)
+class _StoredExperts:
+    """A parameter of all experts. `tensors` has one for each, or one that holds them all."""
+
+    spec: ParameterSpec
+    stacking: Stacking
+    tensors: list[StoredTensor | PackedTensor]
+
+    def read(self, region: "Region" = ()) -> "Tensor":
+        import torch
+
+        if self.stacking.expert is None:
+            whole = self.tensors[0].read(region[:1])
+        else:
+            own = [tensor.read() for tensor in self.tensors[region[0] if region else slice(None)]]
+            whole = torch.stack(own) if own else torch.empty(0, *self.stacking.size)
+        if self.stacking.is_interleaved:
+            whole = whole.movedim(-1, 1)
+        return whole[:, self.stacking.rows_of(self.spec)][:, *region[1:]].contiguous()
+
+
+@dataclass(frozen=True)
 class _SafetensorsWeights:
-    tensors: dict[str, StoredTensor]
+    tensors: dict[str, StoredTensor | _StoredExperts]
 
     def read(self, name: str, region: "Region" = ()) -> "Tensor":
         return self.tensors[name].read(region)
@@ -104,13 +128,19 @@ class HuggingFaceFiles:
                 f"{self.place} ties the head to the embedding, yet holds an {head} that differs. "
                 "If that is the trained head, set tie_word_embeddings to false in config.json."
             )
-        parameters = {}
-        for name, specs in self._family.tensors(self.shape).items():
-            row = 0
-            for spec in specs:
-                parameters[spec.name] = replace(tensors[name], size=spec.size, first_row=row)
-                row += spec.size[0]
-        return _SafetensorsWeights(parameters)
+        plain, experts = {}, dict[str, _StoredExperts]()
+        for name, stacking in self._family.stackings(self.shape).items():
+            for spec in stacking.specs:
+                if spec.is_per_expert:
+                    stored = experts.setdefault(spec.name, _StoredExperts(spec, stacking, []))
+                    stored.tensors.append(
+                        tensors.get(name)
+                        or PackedTensor(tensors[name + BLOCKS], tensors[name + SCALES])
+                    )
+                else:
+                    row = stacking.rows_of(spec).start
+                    plain[spec.name] = replace(tensors[name], size=spec.size, first_row=row)
+        return _SafetensorsWeights({**plain, **experts})
 
     def _tensors(self) -> dict[str, StoredTensor]:
         tensors: dict[str, StoredTensor] = {}
@@ -121,7 +151,9 @@ class HuggingFaceFiles:
         embedding, head = self.shape.vocabulary_tables()[0].name, self.shape.head().name
         if self.shape.tie_embeddings and head in tensors:
             tensors.setdefault(embedding, tensors[head])
-        expected = {n: stacked_size(specs) for n, specs in self._family.tensors(self.shape).items()}
+        expected = {name: each.size for name, each in self._family.stackings(self.shape).items()}
+        for name in [n for n, size in expected.items() if n + BLOCKS in tensors and len(size) == 3]:
+            expected |= packed_sizes(name, expected.pop(name))
         optional = {head: expected[embedding]} | self._family.zero_tensors(self.shape)
         expected |= {name: size for name, size in optional.items() if name in tensors}
         found = {n: t.size for n, t in tensors.items() if not is_rotary_table(n)}

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from treadle.architecture.families import family_of
-from treadle.architecture.parameters import stacked_size
+from treadle.architecture.families.storage import Stacking
 from treadle.architecture.shape import Shape
 from treadle.errors import InputError
 from treadle.files import write_json
@@ -62,15 +62,12 @@ def write_model(
     is_qwens = has_qwens_rules(tokenizer.backend)
     base = model.settings.get("model_type")
     family = family_of(shape, base, has_qwens_tokenizer=is_qwens)
-    tensors, zeros = family.tensors(shape), family.zero_tensors(shape)
+    tensors, zeros = family.stackings(shape), family.zero_tensors(shape)
 
     def read(name: str) -> Tensor:
-        if name in zeros:
-            return torch.zeros(zeros[name])
-        parts = [weights.read(spec.name) for spec in tensors[name]]
-        return torch.cat(parts) if len(parts) > 1 else parts[0]
+        return torch.zeros(zeros[name]) if name in zeros else _stack(tensors[name], weights)
 
-    sizes = {name: stacked_size(specs) for name, specs in tensors.items()}
+    sizes = {name: stacking.size for name, stacking in tensors.items()}
     _write_weights(folder, sizes | zeros, read, DTYPES[dtype], shard_bytes)
     changes: dict[str, Any] = {}
     if family.imposes_tokenizer and not is_qwens:
@@ -86,13 +83,22 @@ def write_model(
         write_json(folder / file, values)
 
 
+def _stack(stacking: Stacking, weights: Weights) -> Tensor:
+    region = () if stacking.expert is None else (slice(stacking.expert, stacking.expert + 1),)
+    parts = [weights.read(spec.name, region) for spec in stacking.specs]
+    if stacking.is_interleaved:
+        return torch.stack([part.movedim(1, -1) for part in parts], dim=-1).flatten(-2)
+    return torch.cat(parts, stacking.row_dim) if len(parts) > 1 else parts[0]
+
+
 def _with_ids(
     config: dict[str, Any], model: Description, tokenizer: Tokenizer
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """config.json and generation_config.json. The base model's ids stand, but for new stops."""
     stops = list(model.stop_ids)
     ends = {"eos_token_id": stops[0] if len(stops) == 1 else stops or None}
-    config = {"bos_token_id": tokenizer.bos_id, **ends, **config}
+    # Left out, the padding id would be a family's default, which may lie outside the vocabulary.
+    config = {"bos_token_id": tokenizer.bos_id, "pad_token_id": None, **ends, **config}
     generation = {key: config[key] for key in ("bos_token_id", "eos_token_id")}
     pads = (config.get("pad_token_id"), tokenizer.pad_id, *stops)
     generation["pad_token_id"] = next((p for p in pads if isinstance(p, int) and p >= 0), None)

@@ -28,6 +28,7 @@ from treadle.model.weights import WEIGHTS
 from treadle.recipe.features import Lora
 from treadle.run_folder import RunFolder
 from treadle.text.tokenizer import Tokenizer
+from treadle.transforms.frozen import adapter_specs
 
 _MERGED = "Export it merged, with --format hf."
 
@@ -53,6 +54,11 @@ class Adapter:
             raise InputError(
                 f"{model.name} no longer has the checkpoint of its model, that of step "
                 f"{result.model_step}. Name another checkpoint. Or: {_MERGED}"
+            )
+        if any(spec.is_per_expert for spec in adapter_specs(model.shape, checkpoint.recipe.lora)):
+            raise InputError(
+                f"{model.name} has adapters on experts, and treadle does not write those for PEFT. "
+                f"{_MERGED} Or leave them out with lora.filter."
             )
         base = _base_of(checkpoint)
         grown = base.shape.model_copy(update={"vocab_size": model.shape.vocab_size})

@@ -17,7 +17,7 @@ from treadle.kernels.cpu.block_products import Products, heights
 from treadle.kernels.cpu.blocked_attention import JoinedAttention
 from treadle.kernels.cpu.calls import call
 from treadle.model.attention import Cache
-from treadle.model.decoder import Attention, Block, FeedForward
+from treadle.model.decoder import Attention, Auxiliary, Block, FeedForward
 from treadle.model.layers import Linear, RMSNorm
 from treadle.model.masks import Mask
 from treadle.model.rope import Rotation
@@ -51,9 +51,10 @@ _Mixer = JoinedAttention | _Gate
 
 def fused_forward(
     products: Products, block: Block, x: Tensor, rotation: Rotation, mask: Mask, cache: Cache | None
-) -> Tensor:
+) -> Tensor | tuple[Tensor, Auxiliary]:
     """The same as `Block.forward`, which takes over where a layer's hook must see it called."""
     attention, mlp = block.self_attn, block.mlp
+    assert isinstance(mlp, FeedForward)
     if cache is not None or any(_has_hooks(each) for each in block.modules() if each is not block):
         return Block.forward(block, x, rotation, mask, cache)
 

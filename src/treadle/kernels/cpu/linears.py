@@ -7,6 +7,7 @@ from torch import Tensor
 
 from treadle.kernels.cpu.matmul import own_matmul
 from treadle.kernels.cpu.onednn import onednn_matmul
+from treadle.model.grouped import by_group_through
 
 Library = Literal["own", "onednn", "mixed"]
 """`mixed` is oneDNN but for the weight's gradient, for which that would copy a transpose."""
@@ -38,6 +39,13 @@ def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 _opaque_matmul.register_autograd(_matmul_backward, setup_context=_keep_operands)
+
+
+def _own_into(left: Tensor, right: Tensor, out: Tensor) -> None:
+    own_matmul(left, right if right.dtype == torch.float32 else right.to(left.dtype), out=out)
+
+
+own_grouped_linear = by_group_through("own_by_group", _own_into)
 
 
 def library_linear(x: Tensor, weight: Tensor, library: Library) -> Tensor:

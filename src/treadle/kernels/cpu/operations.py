@@ -10,7 +10,7 @@ from treadle.kernels.cpu import rows
 from treadle.kernels.cpu.block_products import OwnProducts, Products
 from treadle.kernels.cpu.blocked_attention import blocked_attend, first_keys_mask
 from treadle.kernels.cpu.fused_block import fused_forward, fused_norm, is_fusable
-from treadle.kernels.cpu.linears import Library, library_linear
+from treadle.kernels.cpu.linears import Library, library_linear, own_grouped_linear
 from treadle.kernels.cpu.matmul import add_product, own_matmul
 from treadle.kernels.cpu.onednn import onednn_matmul
 from treadle.model.attention import Softmax
@@ -31,6 +31,11 @@ class CpuOperations(Operations):
         if self._library is None:
             return super().linear(x, weight)
         return library_linear(x, weight, self._library)
+
+    def grouped_linear(self, x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+        if self._library == "own":  # oneDNN would prepare anew for each number of rows.
+            return own_grouped_linear(x, weight, counts)
+        return super().grouped_linear(x, weight, counts)
 
     def mask(self, documents: Tensor, dtype: torch.dtype, window: int | None) -> Mask:
         if self._blocked_attention:
