@@ -148,6 +148,7 @@ def test_each_experts_load_is_in_the_metrics_and_the_report(root, tmp_path):
     write_run_report([root / "whole"], tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "load at step 10" in page
+    assert "Load of the busiest expert" in page
 
 
 def test_the_plan_has_qwen3_30b_a3bs_sizes_and_times_only_the_active_part(tmp_path):

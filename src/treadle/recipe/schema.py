@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 from treadle.recipe.data import Data
 from treadle.recipe.features import Float8, Gossip, Lora, Parallel, Quantize
 from treadle.recipe.housekeeping import Checkpoint, Eval, Logging
-from treadle.recipe.migration import migrated
+from treadle.recipe.migration import has_unstated_window, migrated
 from treadle.recipe.model import Model
 from treadle.recipe.objective import Objective
 from treadle.recipe.overrides import Overrides, apply_overrides, flatten
@@ -187,6 +187,8 @@ class Recipe(Section):
         if self.model.is_local:
             values["model.from"] = "a local model"
         keys = [key for key in deciding_keys(self) if key != "defaults"]
+        if has_unstated_window(self):
+            keys = [key for key in keys if not key.startswith("model.window.")]
         if self.train.final_model == "best":
             keys += keys_with(Role.SELECTION)
         return {key: values[key] for key in keys}

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from treadle.files import read_manifest
 from treadle.recipe.schema import Recipe
+from treadle.reports.experts import load_map
 from treadle.reports.page import Html, grid
 from treadle.reports.plots import Series, line_plot
 from treadle.reports.run_data import RunData
@@ -65,6 +66,13 @@ class Curves:
             self._metric("Levels in use", "levels_used", from_zero=True),
             self._metric("Entropy of the levels", "level_entropy", from_zero=True),
             self._metric("Share of weights clipped", "clipped_share", from_zero=True),
+        )
+
+    def experts(self) -> Html:
+        return grid(
+            self._metric("Load of the busiest expert", "expert_load_max", from_zero=True),
+            self._metric("Load of the least used expert", "expert_load_min", from_zero=True),
+            load_map(self._runs[0]) if len(self._runs) == 1 else Html(),
         )
 
     def gossip(self) -> Html:

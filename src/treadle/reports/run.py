@@ -8,7 +8,6 @@ from typing import Any
 from treadle.console import short_count
 from treadle.reports import page
 from treadle.reports.curves import Curves, probe_plots, score_names
-from treadle.reports.experts import load_map
 from treadle.reports.objectives import objective_sections
 from treadle.reports.page import Html, tag
 from treadle.reports.plots import swatch
@@ -34,7 +33,7 @@ def write_run_report(folders: Sequence[Path], out: Path) -> dict[str, dict[str, 
         page.section("Answers", *_under_names(runs, [_answers(run) for run in runs])),
         page.section("Samples", *_under_names(runs, [_samples(run) for run in runs])),
         page.section("Benchmarks", _scores(runs), curves.benchmarks()),
-        page.section("Experts", load_map(runs[0]) if alone else ""),
+        page.section("Experts", curves.experts()),
         page.section("Quantized weights", curves.low_bit()),
         page.section("Gossip", curves.gossip()),
         page.section("Data", _sources(runs), curves.data() if alone else ""),
