@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from treadle.data.plugin_sources import Source
     from treadle.errors import CheckpointError, InputError, RecipeError, TreadleError
     from treadle.evals.evaluate import evaluate
+    from treadle.evals.rewards import Reward
     from treadle.formats.export import export
     from treadle.inference.loading import load
     from treadle.model.decoder import Block
@@ -35,6 +36,7 @@ __all__ = [
     "ParameterSpec",
     "Recipe",
     "RecipeError",
+    "Reward",
     "Source",
     "TreadleError",
     "evaluate",
@@ -53,6 +55,7 @@ _HOMES = {
     "Options": "sections.choices",
     "ParameterSpec": "architecture.parameters",
     "Recipe": "recipe.schema",
+    "Reward": "evals.rewards",
     "Source": "data.plugin_sources",
     "evaluate": "evals.evaluate",
     "export": "formats.export",

@@ -16,10 +16,10 @@ from treadle.ownership import is_manifest, is_unchanged, require_free, write_out
 RESULT_FORMAT = 1
 CAMPAIGN_MANIFEST = "campaign.json"
 _RECIPE_HEADER = "# Written by treadle, with every default resolved."
-_NUMBERED = ("evals/step-*", "probe/step-*", "profile/step-*", "earlier/steps-*")
+_NUMBERED = ("evals/step-*", "probe/step-*", "profile/step-*", "rollouts/step-*", "earlier/steps-*")
 _OWN_NAMES = re.compile(
     r"recipe\.yaml|(metrics|held_out)\.jsonl|(result|samples)\.json|answers\.csv|report\.html|model"
-    r"|tokenizer|checkpoints|evals|probe|profile|earlier|tensorboard|wandb|kept-\d+"
+    r"|tokenizer|checkpoints|evals|probe|profile|rollouts|earlier|tensorboard|wandb|kept-\d+"
 )
 Status = Literal["finished", "stopped", "diverged", "failed"]
 
@@ -116,6 +116,9 @@ class RunFolder:
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step}"
+
+    def rollouts(self, step: int) -> Path:
+        return self.path / "rollouts" / f"step-{step}.jsonl"
 
     def scores(self, step: int) -> Path:
         return self.path / "evals" / f"step-{step}.json"

@@ -84,7 +84,7 @@ def trl_loss(root, names, answers, folder, keys):
     )
     trainer.ref_model = trainer.ref_model and other
     trainer.current_gradient_accumulation_steps = 1
-    trainer._generate_single_turn = lambda *_, **__: ([a["tokens"] for a in answers], None)
+    trainer._generate_single_turn = lambda *_, **__: ([a["tokens"] for a in answers], None, None)
     model.train()
     return model, trainer.compute_loss(model, trainer._generate_and_score_completions(rows))
 
@@ -100,7 +100,10 @@ def trl_loss(root, names, answers, folder, keys):
 )
 def test_loss_and_gradients_are_trls_in_any_packing(root, tmp_path, names, keys):
     reference = {"reference": str(root / names[1])} if "beta" in keys else {}
-    runs = {"train.micro_batch_size=1": tmp_path / "apart", "data.seq_len=1024": tmp_path / "packed"}
+    runs = {
+        "train.micro_batch_size=1": tmp_path / "apart",
+        "data.seq_len=1024": tmp_path / "packed",
+    }
     for packing, run in runs.items():
         treadle.train(grpo(root, packing, model=names[0], rows=5, **keys, **reference), run)
     answers = rollouts(run, 1)
@@ -218,14 +221,21 @@ def test_finetune_raises_the_reward_and_reports_on_it(cli, root, tmp_path):
     overrides = ["objective.rewards.pattern.regex=^[a-z]", "objective.max_tokens=2"]
     overrides += ["optimizer.lr=1e-2", "train.steps=12", "logging.samples=1", "train.kernels=plain"]
     done = cli(
-        "finetune", root / "model", root / "prompts30.jsonl", *overrides, "--out", tmp_path, "--json"
+        "finetune",
+        root / "model",
+        root / "prompts30.jsonl",
+        *overrides,
+        "--out",
+        tmp_path,
+        "--json",
     )
     assert done.json["initial_val_metrics"]["val_reward"] < 0.5
     assert done.json["val_metrics"]["val_reward"] == -done.json["val_loss"] == 1
     page = (tmp_path / "report.html").read_text()
     assert all(title in page for title in ("Rewards", "Tokens in an answer", "Answers"))
     [answer] = json.loads((tmp_path / "samples.json").read_text())["answers"]
-    assert answer["after"][0].islower() and answer["before"] != answer["after"]
+    assert answer["after"][0].islower()
+    assert answer["before"] != answer["after"]
 
 
 @pytest.mark.parametrize(

@@ -48,8 +48,13 @@ def test_another_right_answer_makes_other_data(tmp_path):
 
 
 def test_a_column_of_prompts_loses_only_blank_and_overlong_ones(tmp_path):
-    (tmp_path / "a.csv").write_text(f'\ufeffQuestion\r\n"One, two?"\r\n" "\r\n{"x" * 200}\r\nZoë?\r\n')
-    assert [each.question for each in opened(tmp_path / "a.csv").examples()] == ["One, two?", "Zoë?"]
+    (tmp_path / "a.csv").write_text(
+        f'\ufeffQuestion\r\n"One, two?"\r\n" "\r\n{"x" * 200}\r\nZoë?\r\n'
+    )
+    assert [each.question for each in opened(tmp_path / "a.csv").examples()] == [
+        "One, two?",
+        "Zoë?",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -164,7 +164,7 @@ def inspect(
     *,
     show: int = 3,
     tokenizer: Annotated[str | None, Parameter(alias="--model")] = None,
-    kind: Literal["auto", "text", "tokens", "examples", "pairs"] = "auto",
+    kind: Literal["auto", "text", "tokens", "examples", "pairs", "prompts"] = "auto",
     field: str | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
@@ -241,7 +241,7 @@ def inspect(
     if chat_template and not (loaded and holds == "examples"):
         raise InputError("--chat-template needs --model, and questions or chats to apply to.")
     if holds == "examples":
-        if kind != "examples" and holds_pairs(spec):
+        if kind not in ("examples", "prompts") and holds_pairs(spec):
             spec = spec.as_pairs()
         loaded = loaded and with_template_of(loaded, chat_template)
         if loaded and chat_template:

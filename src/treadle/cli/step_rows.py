@@ -86,6 +86,8 @@ def _content(row: Row, tokenizer: Tokenizer) -> tuple[list[int], list[int], str]
 
 
 def _text(row: Row, tokenizer: Tokenizer) -> str:
+    if row.task:
+        return tokenizer.decode(row.tokens.tolist())
     trained = np.flatnonzero(row.targets != IGNORED)  # What follows the last is padding.
     ids = [*row.tokens[: trained[-1] + 1], row.targets[trained[-1]]] if len(trained) else []
     return tokenizer.decode(ids)

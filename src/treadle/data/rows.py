@@ -14,6 +14,16 @@ Ids = NDArray[np.int64]
 
 
 @dataclass(frozen=True, slots=True)
+class Task:
+    """What rewards may know of a prompt that the model answers itself."""
+
+    references: Sequence[str]
+    """Its right answers, if it has any."""
+    columns: Mapping[str, Any]
+    """The rest of its row."""
+
+
+@dataclass(frozen=True, slots=True)
 class Row:
     """One sequence or example, of at most `seq_len` tokens."""
 
@@ -26,6 +36,8 @@ class Row:
     """Further values for each position, which an objective reads."""
     partners: tuple["Row", ...] = ()
     """Rows that share its micro-batch, such as a rejected answer. The stream counts only this."""
+    task: Task | None = None
+    """Set if the row is a prompt, which has no targets."""
 
     @property
     def group(self) -> tuple["Row", ...]:

@@ -23,7 +23,7 @@ def describe_examples(
     spec: SourceSpec, files: Sequence[Path], parts: Sequence[Source | None]
 ) -> str:
     rows = sum(len(part) for part in parts if part)
-    unit = "pair" if spec.kind == "pairs" else "example"
+    unit = {"pairs": "pair", "prompts": "prompt"}.get(spec.kind, "example")
     return f"{_counted(rows, unit)} from {_place(spec, files)}"
 
 

@@ -15,7 +15,7 @@ from treadle.formats.find import find_model
 from treadle.hub import is_hub_id
 from treadle.planning.resolve import count_steps, resolve
 from treadle.planning.vocabulary import recipe_tokenizer
-from treadle.recipe.data import READING_KEYS, Data
+from treadle.recipe.data import DEFAULT_SEQ_LEN, READING_KEYS, Data
 from treadle.recipe.overrides import Overrides, apply_overrides, flatten, parse_overrides
 from treadle.recipe.schema import Recipe, is_under
 from treadle.sections.marks import EDITION
@@ -49,6 +49,8 @@ def finetune_recipe(
     if edition > 1 and "objective.name" not in stated:
         if stated.get("objective.teacher"):
             stated["objective.name"] = "distill"
+        elif any(is_under(key, ("objective.rewards",)) for key in stated):
+            stated["objective.name"] = "grpo"
         elif _has_pairs(Recipe.from_dict(values, _of_data(stated), origin="finetune").data):
             stated["objective.name"] = "dpo"
     recipe = resolve(recipe_with({}))
@@ -62,6 +64,8 @@ def finetune_recipe(
     most = longest_row(stored.context)
     if edition == 1 and stored.shape.window:  # Its rows stayed within the window.
         most = min(most, stored.shape.window.size)
+    if room := recipe.objective.max_tokens:
+        longest, most = longest + room, max(most, room + DEFAULT_SEQ_LEN)
     defaults: dict[str, Any] = {"data.seq_len": min(most, 128 * math.ceil(max(longest, 1) / 128))}
 
     corpus = open_corpus(resolve(recipe_with(defaults)), tokenizer)
@@ -69,10 +73,10 @@ def finetune_recipe(
     can_choose = sum(map(len, corpus.validation.values())) >= _FEWEST_TO_CHOOSE_BY
     # Wider models need lower rates: this gives 1e-4 at 135M parameters and 1.5e-5 at 8B.
     rate = 0.06 / stored.shape.width * (5 if recipe.lora else 1)
-    is_dpo = recipe.objective.name == "dpo"
-    rate /= 10 if is_dpo else 1
+    is_gentle = recipe.objective.name in ("dpo", "grpo")
+    rate /= 10 if is_gentle else 1
     defaults |= {
-        "train.epochs": 3 if rows < _SMALL_FILE and not is_dpo else 1,
+        "train.epochs": 3 if rows < _SMALL_FILE and not is_gentle else 1,
         "train.batch_size": 8 if rows < _SMALL_FILE else 32,
         "train.final_model": "best" if can_choose else "last",
         "optimizer.lr": float(f"{rate:.2g}"),

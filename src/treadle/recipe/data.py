@@ -50,9 +50,10 @@ class SourceSpec(Choice):
     """A Hugging Face dataset, instead of `path`."""
     weight: NonNegative | None = None
     """The source's part of the mixture, relative to the others. Default: its size."""
-    kind: Literal["auto", "text", "tokens", "examples", "pairs"] | PluginName = "auto"
-    """What the files hold; `examples` are questions and chats, and `pairs` have a
-    [chosen and a rejected answer](post-training.md#files-of-pairs). `auto` looks. A
+    kind: Literal["auto", "text", "tokens", "examples", "pairs", "prompts"] | PluginName = "auto"
+    """What the files hold; `examples` are questions and chats, `pairs` have a
+    [chosen and a rejected answer](post-training.md#files-of-pairs), and `prompts` are for the model
+    to [answer itself](post-training.md#files-of-prompts). `auto` looks. A
     [plug-in's](plugins.md) source brings keys of its own, and may need no `path`."""
     field: str | None = None
     """The JSON key or column that holds the text. Default: `text`, else `content`."""
@@ -111,6 +112,11 @@ class SourceSpec(Choice):
         if self.answer or self.loop_drills or self.loss_on != "answers":
             raise RecipeError("answer, loss_on and loop_drills do not apply to pairs.")
         return self.model_copy(update={"kind": "pairs"})
+
+    def as_prompts(self) -> Self:
+        if self.loop_drills or self.loss_on != "answers":
+            raise RecipeError("loss_on and loop_drills do not apply to prompts.")
+        return self.model_copy(update={"kind": "prompts"})
 
     @property
     def names_columns(self) -> bool:

@@ -101,7 +101,10 @@ class Curves:
             *self._series(self._runs[0], "val_loss", "validation", "joined", 1),
             *self._series(self._runs[0], "unaveraged_val_loss", "not averaged", "joined", 2),
         ]
-        unit = "pair" if self._runs[0].settings.get("objective.name") == "dpo" else "token"
+        name = self._runs[0].settings.get("objective.name")
+        if name == "grpo":  # Its loss tells nothing of progress, and its rewards have a section.
+            return []
+        unit = "pair" if name == "dpo" else "token"
         return [self._plot("Loss", series, y_label=f"nats per {unit}")]
 
     def _metric(

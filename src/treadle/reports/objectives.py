@@ -23,13 +23,25 @@ _SECTIONS = {
         "Distillation",
         {"divergence": "Divergence from the teacher", "teacher_loss": "The teacher's own loss"},
     ),
+    "grpo": (
+        "Rewards",
+        {
+            "reward": "Reward",
+            "answer_tokens": "Tokens in an answer",
+            "truncated": "Share of answers that were cut off",
+            "tied_groups": "Share of groups with equal rewards",
+            "kl": "Divergence from the reference",
+        },
+    ),
 }
 
 
 def objective_sections(runs: Sequence[RunData], curves: Curves) -> list[Html]:
     sections = []
-    for name, (title, metrics) in _SECTIONS.items():
+    for name, (title, usual) in _SECTIONS.items():
         if own := [run for run in runs if run.settings.get("objective.name") == name]:
+            terms = (term for run in own for term in run.names_under("reward/"))
+            metrics = usual | {f"reward/{term}": f"Reward: {term}" for term in terms}
             plots = (plot for key in metrics for plot in curves.both_splits(metrics[key], key))
             table = _before_and_after(own, metrics, is_named=len(runs) > 1)
             sections.append(page.section(title, table, page.grid(*plots)))

@@ -73,13 +73,13 @@ def _generate(
     samples = {"samples": _continue(loaded, openings, recipe)} if openings else {}
     if not questions:
         return samples
-    after = _answer(loaded, questions)
+    after = _answer(loaded, questions, recipe)
     del loaded  # One model at a time.
     before: Sequence[str | None] = [None] * len(questions)
     if recipe.model.from_:
         try:
             base = find_model(recipe.model.from_, recipe.model.revision)
-            before = _answer(_load(recipe, base, tokenizer), questions)
+            before = _answer(_load(recipe, base, tokenizer), questions, recipe)
         except InputError:
             note(f"{recipe.model.from_} is no longer at hand, so no answer of its is shown.")
     samples["answers"] = [
@@ -137,11 +137,13 @@ def _continue(
     ]
 
 
-def _answer(loaded: LoadedModel, questions: list[Example]) -> list[str]:
+def _answer(loaded: LoadedModel, questions: list[Example], recipe: Recipe) -> list[str]:
     tokenizer = loaded.tokenizer
     prompts = [_prompt(tokenizer, example) for example in questions]
     references = tokenizer.encode_batch([message_text(e.messages[-1]) for e in questions])
     length = min(_LONGEST_ANSWER, 64 + max(map(len, references)))
+    if questions[0].task:  # As in the validation.
+        length = recipe.objective.max_tokens or _LONGEST_ANSWER
     stop_ids = {*reply_stop_ids(tokenizer), *loaded.stop_ids}
     return [
         tokenizer.decode(new).strip() + (_CUT_OFF.format(length) if len(new) == length else "")

@@ -1,6 +1,7 @@
 """Bringing a run's folder to the state from which this attempt starts."""
 
 import shutil
+from pathlib import Path
 
 from treadle.checkpoint.reader import StoredCheckpoint, open_checkpoint
 from treadle.console import note, warn
@@ -53,6 +54,7 @@ def _keep_shorter_run(folder: RunFolder, last: StoredCheckpoint, branch_step: in
                 shutil.copyfile(source, scratch)
     moved = [folder.result, *folder.final_outputs]
     moved += [folder.scores(step) for step in scored_steps(folder) if step > branch_step]
+    moved += filter(Path.exists, map(folder.rollouts, range(branch_step + 1, last.step + 1)))
     # `model/` and the newest checkpoint say that this work is still to do, so they go late.
     moved += [folder.checkpoint(step) for step in folder.checkpoint_steps() if step > branch_step]
     for path in moved:

@@ -45,8 +45,8 @@ def unfairness(metric: Metric, recipes: Sequence[Recipe], seeds: int) -> str | N
     follows_scale = not metric.task and metric.name != "val_accuracy"
     if follows_scale and _losses_differ(recipes):
         return (
-            f"The settings have different objectives or reference models, so their {metric.name} "
-            "does not compare. Set `metric: val_accuracy`, or rank by a benchmark."
+            f"The settings have different objectives, rewards or references, so their "
+            f"{metric.name} does not compare. Rank by a benchmark, or DPO by `val_accuracy`."
         )
     if metric.name == "val_divergence" and len({_divergence(one) for one in recipes}) > 1:
         return f"The settings measure different divergences. Set `metric: {VAL_LOSS}`."
@@ -69,7 +69,8 @@ def why_seeds_agree(recipe: Recipe) -> str | None:
 def _losses_differ(recipes: Sequence[Recipe]) -> bool:
     def scale(recipe: Recipe) -> object:
         objective = recipe.objective
-        reference = objective.has_reference and (objective.reference or recipe.model.from_)
+        counts = objective.has_reference and objective.name == "dpo"
+        reference = counts and (objective.reference or recipe.model.from_)
         return objective.scale_of_val_loss, reference
 
     return len(set(map(scale, recipes))) > 1

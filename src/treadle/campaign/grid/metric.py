@@ -17,7 +17,7 @@ _LESS_IS_BETTER = re.compile(
     r"(\w+_)?(loss|nll|perplexity|bits_per_byte|brier_score|ter|divergence)(,.*)?"
 )
 _MORE_IS_BETTER = re.compile(
-    r"(\w+_)?(acc|accuracy|margin|exact_match|contains|f1|mcc|bleu|chrf)([_,].*)?"
+    r"(\w+_)?(acc|accuracy|margin|reward|exact_match|contains|f1|mcc|bleu|chrf)([_,].*)?"
 )
 
 

@@ -12,7 +12,13 @@ import numpy as np
 from treadle.data.examples.example import Example
 from treadle.errors import InputError
 from treadle.files import atomic_file, json_sha256
-from treadle.text.chat import EncodedChat, chat_format, encode_completion, ensure_chat_template
+from treadle.text.chat import (
+    EncodedChat,
+    chat_format,
+    encode_completion,
+    ensure_chat_template,
+    plain_ids,
+)
 from treadle.text.messages import ChatRefused
 from treadle.text.tokenizer import Tokenizer
 
@@ -44,14 +50,22 @@ def encode_examples(
 
 def _encode(example: Example, tokenizer: Tokenizer) -> Encoded:
     chat = chat_format(tokenizer)
+    if example.is_plain and example.task:
+        return _as_prompt(plain_ids(tokenizer, example.messages[0]["content"]))
     if example.is_plain:
         return [encode_completion(tokenizer, *(turn["content"] for turn in example.messages))]
     try:
+        if example.task:
+            return _as_prompt(chat.prompt_ids(example.messages[:-1], example.variables))
         return chat.encode(example.messages, example.variables)
     except ChatRefused as reason:
         return str(reason)
     except InputError as error:
         raise InputError(f"{example.place}: {error}") from error
+
+
+def _as_prompt(ids: list[int]) -> Encoded:
+    return [EncodedChat(np.array(ids, np.int32), np.zeros(len(ids), np.bool_))]
 
 
 def _save(path: Path, encoded: Sequence[Encoded]) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from treadle.data.rows import Task
 from treadle.tables.records import RowLocation
 
 Chat = list[dict[str, Any]]
@@ -31,6 +32,8 @@ class Example:
     """Whether the loss covers every token, and not only the answers."""
     rejected: "Example | None" = None
     """In a pair: the same prompt with the answer that this one is preferred to."""
+    task: Task | None = None
+    """Set for a prompt, whose last message is not learned, and may be empty."""
 
     @property
     def sides(self) -> tuple["Example", ...]:
@@ -39,6 +42,11 @@ class Example:
 
     def as_row(self) -> dict[str, Any]:
         """Columns that are read back as this example."""
+        if self.task:
+            row = replace(self, task=None).as_row()
+            row.pop("completion" if self.is_plain else "messages")
+            row |= {"prompt": row.get("prompt", self.messages[:-1])}
+            return {**self.task.columns, **row, "answer": self.task.references}
         if self.rejected:
             chosen, rejected = (side.as_row() for side in self.sides)
             key = "completion" if self.is_plain else "messages"

@@ -14,6 +14,7 @@ _ANSWERS = ("answer", "answers", "output", "completion", "response", "solution",
 QUESTION_COLUMNS = (*_QUESTIONS, "user", "q")
 ANSWER_COLUMNS = (*_ANSWERS, "assistant", "a")
 _CHOSEN, _REJECTED = ("chosen", "chosen_response"), ("rejected", "rejected_response")
+_REFERENCES = ("ground_truth", "target")
 _CONTEXTS = ("context", "passage")
 _SYSTEMS = ("system", "system_prompt", "system_message")
 _REASONINGS = ("reasoning", "reasoning_content", "thinking", "thought", "rationale")
@@ -24,7 +25,7 @@ _MEDIA = ("images", "videos", "audios")
 
 @dataclass(frozen=True)
 class Columns:
-    """What a table's columns hold. Either `chat` is set, or `question` and `answer`, or a pair."""
+    """What a table's columns hold. Either `chat` is set, or `question` and any answers."""
 
     chat: str | None = None
     question: str | None = None
@@ -76,8 +77,9 @@ def find_layout(columns: Sequence[str], spec: SourceSpec) -> Columns | None:
     else:
         is_lettered = find_column(columns, "b") is not None  # Then `a` is the first of the choices.
         usual = (name for name in ANSWER_COLUMNS if not (name == "a" and is_lettered))
-        answer, rejected = pick(spec.answer, *usual), None
-        if not chat and (question is None or answer is None):
+        is_prompt = spec.kind == "prompts"
+        answer, rejected = pick(spec.answer, *usual, *(_REFERENCES if is_prompt else ())), None
+        if not chat and (question is None or (answer is None and not is_prompt)):
             return None
     is_instruction = column_key(question or "") == "instruction"
     inputs = ("input", "query", "problem") if is_instruction else ("input",)
@@ -119,6 +121,11 @@ def check_columns(origin: str, columns: Sequence[str], spec: SourceSpec) -> None
         return
     if spec.kind == "pairs":
         raise InputError(f"{origin} needs the columns 'chosen' and 'rejected', and has {listed}.")
+    if spec.kind == "prompts":
+        raise InputError(
+            f"{origin}: cannot tell which column holds the prompts. Its columns are {listed}. "
+            "Name it with --question COLUMN (in a recipe, the source's `question` key)."
+        )
     if has_pair(columns, spec) and not spec.answer:
         raise InputError(
             f"{origin} holds pairs. Train on them with objective.name=dpo, or on the chosen "

@@ -4,9 +4,10 @@ import json
 from typing import Any
 
 from treadle.data.examples import turns
-from treadle.data.examples.example import Chat, Example, Task, UnusableRow
+from treadle.data.examples.example import Chat, Example, UnusableRow
 from treadle.data.examples.row_reader import RowReader, accepted_answers
 from treadle.data.examples.values import exact_text, is_blank, tidy_text
+from treadle.data.rows import Task
 from treadle.tables.cells import cell_text, column_key
 from treadle.text.messages import message_text
 

@@ -11,6 +11,7 @@ from treadle.data.examples import layouts
 from treadle.data.examples.example import Example, UnusableRow, UnwantedRow
 from treadle.data.examples.layouts import Columns, check_columns, find_layout, has_pair
 from treadle.data.examples.pairs import PairReader
+from treadle.data.examples.prompts import PromptReader
 from treadle.data.examples.row_reader import RowReader, holds_marks
 from treadle.data.examples.values import is_blank, truth, without_nulls
 from treadle.data.preparing.documents import TEXT_FIELDS
@@ -44,7 +45,7 @@ class Reading:
 def holds_examples(spec: SourceSpec, cache_dir: str | None = None) -> bool:
     """Whether a source is questions, chats or pairs, rather than text or tokens."""
     if spec.kind != "auto" or spec.field:
-        return spec.kind in ("examples", "pairs")
+        return spec.kind in ("examples", "pairs", "prompts")
     if spec.names_columns:
         return True
     columns = first_columns(spec, cache_dir, _header_test(spec))
@@ -129,10 +130,12 @@ def _of_one_split(
 
 def _read_row(reading: Reading, record: Record, layout: Columns | None, spec: SourceSpec) -> None:
     if layout is None:
-        parts = "chosen or the rejected" if spec.kind == "pairs" else "question or the"
-        reading.unusable.append((record.place, f"the {parts} answer is missing"))
+        parts = {"pairs": "chosen or the rejected answer", "prompts": "prompt"}
+        missing = parts.get(spec.kind, "question or the answer")
+        reading.unusable.append((record.place, f"the {missing} is missing"))
         return
-    row = (PairReader if layout.rejected else RowReader)(record, layout, spec)
+    reader = {"pairs": PairReader, "prompts": PromptReader}.get(spec.kind, RowReader)
+    row = reader(record, layout, spec)
     try:
         reading.examples.append(row.read())
     except UnusableRow as reason:

@@ -157,7 +157,7 @@ class RowReader:
         value = self._take(self._layout.answer)
         if given := turns.as_messages(value):
             return self._turns(given)
-        first, *others = _accepted_answers(value)
+        first, *others = accepted_answers(value)
         self._has_other_answers = any(other != first for other in others)
         return [_message("assistant", tidy_text(first))]
 
@@ -240,7 +240,7 @@ def _joined(*parts: str) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def _accepted_answers(value: Any) -> list[Any]:
+def accepted_answers(value: Any) -> list[Any]:
     """Reading-comprehension sets list the accepted answers, some as {"text": [...]}."""
     if isinstance(value, dict) and isinstance(value.get("text"), list):
         value = value["text"]

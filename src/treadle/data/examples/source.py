@@ -1,6 +1,7 @@
 """Questions and chats as a source of rows."""
 
 import hashlib
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -30,8 +31,8 @@ _PLAIN_NOTE = (
     "prompts and completions that are text get no chat template. To make chats of them, add "
     "--question prompt --answer completion, or the source's `question` and `answer` keys."
 )
-_PLAIN_PAIRS_NOTE = (
-    "pairs that are text get no chat template. To make chats of them, name the column of "
+_PLAIN_KIND_NOTE = (
+    "{} that are text get no chat template. To make chats of them, name the column of "
     "questions: --question prompt, or the source's `question` key."
 )
 _LONGEST_ROW = 4096
@@ -50,6 +51,8 @@ class ExampleSource:
         digest = hashlib.sha256(np.array([len(item.ids) for item in sides], "<i8").tobytes())
         for item in sides:
             digest.update(item.ids.astype("<i4").tobytes() + item.trained.tobytes())
+            if task := item.example.task:
+                digest.update(json.dumps([task.references, task.columns]).encode())
         if self.drills:
             for row in map(self.row, range(len(self))):
                 digest.update(row.tokens.astype("<i4").tobytes())
@@ -82,6 +85,8 @@ class ExampleSource:
 
 def _as_row(item: TokenizedExample) -> Row:
     ids = item.ids.astype(np.int64)
+    if item.example.task:
+        return Row(ids, np.full_like(ids, IGNORED), task=item.example.task)
     partners = (_as_row(item.rejected),) if item.rejected else ()
     return Row(ids[:-1], np.where(item.trained[1:], ids[1:], IGNORED), partners=partners)
 
@@ -135,7 +140,9 @@ def plain_note(examples: Iterable[Example]) -> str | None:
     plain = next((example for example in examples if example.is_plain), None)
     if plain is None:
         return None
-    return _PLAIN_PAIRS_NOTE if plain.rejected else _PLAIN_NOTE
+    if plain.rejected or plain.task:
+        return _PLAIN_KIND_NOTE.format("pairs" if plain.rejected else "prompts")
+    return _PLAIN_NOTE
 
 
 def has_chats(sources: Iterable[object]) -> bool:

@@ -66,6 +66,10 @@ def _fit(
     example: Example, chats: Sequence[EncodedChat], seq_len: int
 ) -> Iterator[TokenizedExample]:
     for chat in chats:
+        if example.task:  # A prompt is whole, or left out.
+            end = len(chat.ids) if len(chat.ids) <= seq_len else 0
+            yield TokenizedExample(example, chat.ids[:end], chat.in_answer[:end], len(chat.ids))
+            continue
         trained = chat.in_answer | example.trains_all
         trained[:1] = False  # Nothing comes before the first token to predict it from.
         last = int(np.flatnonzero(trained).max(initial=0))

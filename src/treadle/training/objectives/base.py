@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treadle.data.rows import Row
 from treadle.model.decoder import Auxiliary, Decoder
 from treadle.model.steps import StepAction
 from treadle.parallel.world import World
@@ -16,6 +17,7 @@ from treadle.recipe.schema import Recipe
 from treadle.training.feed import DataParallelRanks, MicroBatch, StepBatch, StepRows
 from treadle.training.objectives.means import Means
 from treadle.training.objectives.output import Output
+from treadle.training.sampling import Sampler
 from treadle.transforms.lora import without_adapters
 
 
@@ -38,6 +40,8 @@ class Objective(StepAction):
     """
 
     plugin_kind: ClassVar[str] = "objective"
+    sampler: Sampler
+    """Has the model write answers. It is there from `on_loaded` on."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -59,6 +63,10 @@ class Objective(StepAction):
     def held_out(self, output: Output) -> tuple[Tensor, int]:
         """A sum and a count for `val_loss`. It ignores added terms, so that runs compare."""
         return output.cross_entropy(), len(output.batch.targets.ids)
+
+    def held_out_sum(self, rows: Sequence[Row], means: Means) -> tuple[float, int] | None:
+        """The same for a rank's rows, where no forward pass over them gives it."""
+        return None
 
     @property
     def validates_cross_entropy(self) -> bool:
@@ -94,6 +102,11 @@ class Objective(StepAction):
         work = StepBatch(passes + idle, scales, all_tokens)
         self._means = work.means
         return work
+
+    def by_place(self, read: StepRows) -> dict[int, Row]:
+        """This rank's rows, by their places in the whole batch."""
+        readers, (rows,) = self.context.readers, read.rows
+        return {readers.mine[0] + number * readers.count: row for number, row in enumerate(rows)}
 
     def metrics(self, step: int) -> dict[str, float]:
         return self._means.over_ranks(self.context.world)

@@ -4,11 +4,13 @@ from treadle.plugins.choosing import chosen_class
 from treadle.training.objectives.base import Context, Objective
 from treadle.training.objectives.distill import Distillation
 from treadle.training.objectives.dpo import DPO
+from treadle.training.objectives.grpo import GRPO
 
 OBJECTIVES: dict[str, type[Objective]] = {
     "next_token": Objective,
     "dpo": DPO,
     "distill": Distillation,
+    "grpo": GRPO,
 }
 
 

@@ -1,17 +1,32 @@
 """Distillation: learning a teacher's whole distribution at each target."""
 
+import random
 from dataclasses import replace
 
 from torch import Tensor
 
 from treadle.model.decoder import Decoder
 from treadle.model.divergence import Divergence, Measures, Predictor
-from treadle.training.feed import MicroBatch
+from treadle.planning.sampling import prompt_of
+from treadle.training.feed import MicroBatch, StepBatch, StepRows
 from treadle.training.objectives.base import Objective, forward
 from treadle.training.objectives.output import Output
 
 
 class Distillation(Objective):
+    def plan_step(self, read: StepRows) -> StepBatch:
+        if not (share := self.settings.own_answers):
+            return super().plan_step(read)
+        rows, seed = self.by_place(read), self.context.recipe.seed
+        prompts = {
+            place: prompt_of(row)
+            for place, row in rows.items()
+            if random.Random(f"{seed} {read.step} {place}").random() < share
+        }
+        answers = self.sampler.of_step(read.step, prompts, count=1)
+        rows |= {place: answers[place][0].after(ids) for place, ids in prompts.items()}
+        return super().plan_step(read.with_rows([list(rows.values())]))
+
     def prepare(self, model: Decoder, batch: MicroBatch) -> MicroBatch:
         given = dict(batch.given)
 

@@ -69,9 +69,7 @@ class GRPO(Objective):
     def metrics(self, step: int) -> dict[str, float]:
         return self._of_answers | super().metrics(step)
 
-    def held_out_sum(
-        self, model: Decoder, rows: Sequence[Row], means: Means
-    ) -> tuple[float, int] | None:
+    def held_out_sum(self, rows: Sequence[Row], means: Means) -> tuple[float, int]:
         """Minus the reward of the greedy answers."""
         answers = self.sampler.greedy([row.tokens.tolist() for row in rows])
         with self.context.world.busy():

@@ -1,5 +1,6 @@
 """What the model made of one micro-batch, as an objective reads it."""
 
+from copy import copy
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from treadle.errors import InputError
 from treadle.model.decoder import Auxiliary, Decoder
+from treadle.model.loss import FusedLoss
 from treadle.training.feed import MicroBatch, to_device
 from treadle.training.objectives.means import Means
 
@@ -28,15 +30,23 @@ class Output:
     head: Tensor
     of_blocks: list[Auxiliary]
 
-    def cross_entropy(self, weights: Tensor | None = None) -> Tensor:
+    def cross_entropy(self, weights: Tensor | None = None, temperature: float = 1.0) -> Tensor:
         """Its `sum`, each target's times a constant weight. Its gradient has `train.z_loss`."""
-        targets = replace(self.batch.targets, weights=weights)
-        return self.model.loss(self.states, self.head, targets)
+        loss, states = self._at(temperature)
+        return loss(states, self.head, replace(self.batch.targets, weights=weights))
 
     def log_probs(self, temperature: float = 1.0) -> Tensor:
         """For each target. Every call costs a pass through the head."""
-        states = self.states if temperature == 1 else self.states / temperature
-        return self.model.loss.log_probs(states, self.head, self.batch.targets)
+        loss, states = self._at(temperature)
+        return loss.log_probs(states, self.head, self.batch.targets)
+
+    def _at(self, temperature: float) -> tuple[FusedLoss, Tensor]:
+        """Dividing the states and any cap divides the logits."""
+        if temperature == 1:
+            return self.model.loss, self.states
+        loss = copy(self.model.loss)
+        loss.cap = loss.cap and loss.cap / temperature
+        return loss, self.states / temperature
 
     @property
     def hidden(self) -> Tensor:
