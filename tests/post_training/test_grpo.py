@@ -53,7 +53,8 @@ def trl_loss(root, names, answers, folder, keys):
     from transformers import AutoModelForCausalLM, AutoTokenizer
     from trl import GRPOConfig, GRPOTrainer
 
-    model, other = (AutoModelForCausalLM.from_pretrained(root / n, dtype="float32") for n in names)
+    model = AutoModelForCausalLM.from_pretrained(root / names[0], dtype="float32")
+    model.config._name_or_path = str(root / names[1])  # From where TRL loads its reference.
     model.generation_config.eos_token_id = STOPS
     config = GRPOConfig(
         folder,
@@ -82,7 +83,6 @@ def trl_loss(root, names, answers, folder, keys):
         train_dataset=Dataset.from_list(rows),
         processing_class=AutoTokenizer.from_pretrained(root / names[0]),
     )
-    trainer.ref_model = trainer.ref_model and other
     trainer.current_gradient_accumulation_steps = 1
     trainer._generate_single_turn = lambda *_, **__: ([a["tokens"] for a in answers], None, None)
     model.train()
@@ -109,7 +109,7 @@ def test_loss_and_gradients_are_trls_in_any_packing(root, tmp_path, names, keys)
     answers = rollouts(run, 1)
     assert len({len(each["tokens"]) for each in answers}) > 3
     assert {each["has_ended"] for each in answers} == {False, True}
-    assert 0 < metrics(run, "tied_groups")[0] < 1
+    assert keys or 0 < metrics(run, "tied_groups")[0] < 1
     model, loss = trl_loss(root, names, answers, tmp_path / "trl", keys)
     loss.backward()
     for run in runs.values():

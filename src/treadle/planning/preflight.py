@@ -22,6 +22,7 @@ from treadle.hub import is_hub_id
 from treadle.optim.timeline import Timeline
 from treadle.planning.base_model import find_base, is_gone
 from treadle.planning.resolve import count_steps, resolve, with_warmup
+from treadle.planning.sampling import check_sampling
 from treadle.planning.second_model import SecondModel, find_second_model
 from treadle.planning.task_scores import check_tasks
 from treadle.planning.vocabulary import as_identified, recipe_tokenizer, rows_to_train
@@ -160,6 +161,7 @@ def preflight(
         )
     if recipe.eval.best_by not in (None, *corpus.validation):
         raise RecipeError(f"eval.best_by: choose one of {', '.join(corpus.validation)}.")
+    check_sampling(recipe, corpus)
     steps = count_steps(recipe, corpus)
     assert steps is not None
     # A begun run may be cut short, and a campaign's short runs are the start of its long ones.

@@ -53,7 +53,7 @@ class SourceSpec(Choice):
     kind: Literal["auto", "text", "tokens", "examples", "pairs", "prompts"] | PluginName = "auto"
     """What the files hold; `examples` are questions and chats, `pairs` have a
     [chosen and a rejected answer](post-training.md#files-of-pairs), and `prompts` are for the model
-    to [answer itself](post-training.md#files-of-prompts). `auto` looks. A
+    to [answer itself](grpo.md#files-of-prompts). `auto` looks. A
     [plug-in's](plugins.md) source brings keys of its own, and may need no `path`."""
     field: str | None = None
     """The JSON key or column that holds the text. Default: `text`, else `content`."""

@@ -43,7 +43,7 @@ HELD_OUT_METRICS = {
 
 
 class Objective(Choice):
-    """What is minimised. See [Post-training](post-training.md)."""
+    """What is minimised. See [DPO and distillation](post-training.md), and [GRPO](grpo.md)."""
 
     built_in_keys = tuple(dict.fromkeys(key for keys in _KEYS.values() for key in keys))
 
@@ -85,7 +85,7 @@ class Objective(Choice):
     group_size: Annotated[Annotated[int, Field(ge=2)] | None, _NEW] = None
     """For `grpo`: answers to each prompt. Default: 8."""
     loss_type: Annotated[Literal["dapo", "grpo", "dr_grpo"] | None, _NEW] = None
-    """For `grpo`: what the tokens' losses are [divided by](post-training.md#grpo). Default:
+    """For `grpo`: what the tokens' losses are [divided by](grpo.md#the-loss). Default:
     `dapo`."""
     scale_rewards: Annotated[bool | None, _NEW] = None
     """For `grpo`: divide advantages by their group's standard deviation. Default: true."""

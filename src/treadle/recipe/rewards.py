@@ -9,7 +9,7 @@ from treadle.sections.choices import Choice, PluginName
 
 
 class RewardSpec(Choice):
-    """One term of an answer's [reward](post-training.md#rewards)."""
+    """One term of an answer's [reward](grpo.md#rewards)."""
 
     built_in_keys = ("regex", "keys")
 

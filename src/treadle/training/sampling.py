@@ -114,7 +114,7 @@ class Sampler:
         with torch.device("meta"):
             model = Decoder(self.prepared.shape, self.dtype)
             if recipe.lora:
-                add_lora(model, recipe.lora)
+                add_lora(model, recipe.lora, world.device)
         tensors = {}
         for part in self.parts:
             own, size = part.weight, model.get_parameter(part.name).shape

@@ -170,6 +170,9 @@ class Validator(Hook):
         for start in range(0, len(indices), _ROWS_AT_ONCE * layout.readers):
             shared = indices[start : start + _ROWS_AT_ONCE * layout.readers]
             rows = [source.row(i) for i in shared[world.rank // layout.tensor :: layout.readers]]
+            if own := self._worker.objective.held_out_sum(rows, means):
+                total[:2] += own
+                continue
             passes = packing.passes([rows])
             most = max(count for (count,) in world.gather_counts([len(passes)]))
             losses = []
