@@ -39,7 +39,7 @@ def check_sampling(recipe: Recipe, corpus: Corpus) -> None:
         if 2 * cramped > len(lengths):
             raise RecipeError(message)
         warn(message)
-    if any(spec.name == "final_answer" for spec in (objective.rewards or {}).values()):
+    if any(spec.name == "final_answer" for spec in objective.rewards.values()):
         _check_references(corpus)
 
 

@@ -80,7 +80,7 @@ class Objective(Choice):
     """For `distill`: the part of the rows whose answer the student writes itself. Default: 0."""
     max_tokens: Annotated[Count | None, _NEW] = None
     """For `grpo` and `own_answers`: where the model's own answers are cut off. Default: 512."""
-    rewards: Annotated[Rewards | None, _NEW] = None
+    rewards: Annotated[Rewards, Added(2, before={})] = Field(default={})
     """For `grpo`: the terms of an answer's reward, by name. Default: `final_answer`."""
     group_size: Annotated[Annotated[int, Field(ge=2)] | None, _NEW] = None
     """For `grpo`: answers to each prompt. Default: 8."""
@@ -95,7 +95,7 @@ class Objective(Choice):
     @model_validator(mode="after")
     def _keys_fit(self) -> Self:
         for key in () if self.plugin_name else self.built_in_keys:
-            if getattr(self, key) is not None and key not in _KEYS[self.name]:
+            if self._states(key) and key not in _KEYS[self.name]:
                 raise ValueError(f"{key} has no effect on {self.name}. Leave it out")
         if self.name == "distill" and self.teacher is None:
             raise ValueError("distill needs a teacher")
@@ -114,6 +114,9 @@ class Objective(Choice):
         if self.revision and not self.other_model:
             raise ValueError("revision applies only together with teacher or reference")
         return self
+
+    def _states(self, key: str) -> bool:
+        return getattr(self, key) not in (None, {})
 
     def check_beside(self, recipe: "Recipe") -> None:
         """Refuse what the rest of a recipe rules out."""
@@ -180,7 +183,7 @@ class Objective(Choice):
             defaults = {"rewards": "final_answer", "group_size": _GROUP_SIZE, "beta": 0.0}
             defaults |= {"max_tokens": _MAX_TOKENS, "temperature": 1.0, "loss_type": "dapo"}
             defaults |= {"scale_rewards": True, "mask_truncated": False}
-        return {key: value for key, value in defaults.items() if getattr(self, key) is None}
+        return {key: value for key, value in defaults.items() if not self._states(key)}
 
     def reading(self, spec: SourceSpec) -> SourceSpec:
         """A source as this objective reads it."""

@@ -44,7 +44,7 @@ def _choices(recipe: "Recipe") -> Iterator[Use]:
     if recipe.model.block:
         yield Use("block", "model.block", recipe.model.block)
     yield Use("objective", "objective", recipe.objective)
-    for label, reward in (recipe.objective.rewards or {}).items():
+    for label, reward in recipe.objective.rewards.items():
         yield Use("reward", f"objective.rewards.{label}", reward)
     yield Use("optimizer", "optimizer", recipe.optimizer)
     for name, options in recipe.hooks.items():

@@ -51,4 +51,4 @@ def _named(entries: Any) -> Any:
     }
 
 
-Rewards = Annotated[dict[PluginName, RewardSpec], Field(min_length=1), BeforeValidator(_named)]
+Rewards = Annotated[dict[PluginName, RewardSpec], BeforeValidator(_named)]

@@ -41,6 +41,7 @@ from treadle.training.loop import run_steps
 from treadle.training.restore import base_to_name, load_frozen, load_tensors, set_first_tensors
 from treadle.training.results import Results
 from treadle.training.stage_notes import announce_stages
+from treadle.training.sampling import Sampler
 from treadle.training.stopping import Stopper
 from treadle.transforms.frozen import trained_parameters
 
@@ -64,6 +65,8 @@ class Trainer:
         self._worker.actions.insert(0, self._back_off)
         self._recorded = record(choices, prepared, world)
         self._base: FrozenBase | None = None
+        sampler = Sampler(prepared, folder, self._worker.parts, choices.dtype, world)
+        self._worker.objective.sampler = sampler
         self._cadence = Cadence(prepared)
         # Validation keeps its rows through all stages, so that its curve is one curve.
         packing = partial(self._packing, Reading.before_stages(recipe))

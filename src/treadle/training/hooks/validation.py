@@ -152,7 +152,7 @@ class Validator(Hook):
     def _packing(self) -> Packing:
         """For one model, and so with the sequences of all packed workers."""
         packing = self._training_packing()
-        sequences = packing.sequences * len(self._worker.optimizers)
+        sequences = packing.sequences * len(self._worker.readers.mine)
         return replace(packing, sequences=sequences, fixed_size=bool(packing.lengths))
 
     def _is_eager(self, inputs: MicroBatch, packing: Packing) -> bool:

@@ -89,7 +89,7 @@ class GRPO(Objective):
 
     @cached_property
     def _rewards(self) -> WeightedRewards:
-        return WeightedRewards(self.settings.rewards or {})
+        return WeightedRewards(self.settings.rewards)
 
     def _scored(self, row: Row, answer: Answer) -> Answer:
         assert row.task is not None
