@@ -40,8 +40,8 @@ from treadle.training.hooks.validation import Validator
 from treadle.training.loop import run_steps
 from treadle.training.restore import base_to_name, load_frozen, load_tensors, set_first_tensors
 from treadle.training.results import Results
-from treadle.training.stage_notes import announce_stages
 from treadle.training.sampling import Sampler
+from treadle.training.stage_notes import announce_stages
 from treadle.training.stopping import Stopper
 from treadle.transforms.frozen import trained_parameters
 
