@@ -12,6 +12,8 @@ from support.pairs import assert_same_gradients, first_gradients, post_recipe
 from support.questions import write_jsonl
 from support.runs import assert_identical, metrics, train_on_ranks
 from support.tiny import WORDS
+from treadle.inference.generation import Request
+from treadle.model.generate import Sampling
 from treadle.plugins.registry import own_plugins
 from treadle.run_folder import RunFolder
 
@@ -201,6 +203,23 @@ def test_a_step_without_any_advantage_has_no_gradient(root, tmp_path):
     treadle.train(grpo(root, rows=5, rewards={"pattern": {"regex": "^", "weight": 0.1}}), tmp_path)
     assert metrics(tmp_path, "grad_norm") == [0]
     assert metrics(tmp_path, "tied_groups") == [1]
+
+
+def test_the_answers_are_those_of_the_trained_model(root, tmp_path):
+    experts = write_tiny_model(tmp_path / "moe", shape={"experts": {"count": 4, "active": 2}})
+    cases = {"experts": (experts, []), "nf4": ("model", ["lora.rank=2", "lora.base=nf4"])}
+    for name, (model, overrides) in cases.items():
+        first = grpo(root, "optimizer.lr=0.02", *overrides, model=model, rows=5)
+        treadle.train(first, run := tmp_path / name)
+        loaded = treadle.load(run, "cpu", "fp32")
+        treadle.train(first.with_overrides(["train.steps=2"]), run)
+        lines = rollouts(run, 2)
+        requests = [
+            Request(list(line["prompt"].encode()), 7, f"2 {line['row']} {number % 4}")
+            for number, line in enumerate(lines)
+        ]
+        for done in loaded.completions(requests, sampling=Sampling(1.0, seed=first.seed)):
+            assert loaded.tokenizer.decode(done.tokens) == lines[done.number]["answer"]
 
 
 def test_a_temperature_divides_capped_logits(root, tmp_path):

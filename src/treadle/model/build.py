@@ -6,7 +6,7 @@ from treadle.architecture.shape import Shape
 from treadle.model.decoder import Decoder
 from treadle.model.weights import Weights
 
-_NARROW = ("matrices", "embedding", "head")
+ROUNDED_KINDS = ("matrices", "embedding", "head")
 
 
 def build_model(
@@ -20,7 +20,7 @@ def build_model(
         model = Decoder(shape, dtype)
     tensors = {
         name: weights.read(name).to(
-            device, dtype if spec.kind in _NARROW else torch.float32, copy=True
+            device, dtype if spec.kind in ROUNDED_KINDS else torch.float32, copy=True
         )
         for name, spec in shape.table().items()
     }

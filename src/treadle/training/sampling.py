@@ -14,6 +14,7 @@ from treadle.data.rows import IGNORED, Row
 from treadle.files import file_sha256, json_sha256, to_json
 from treadle.inference.generation import Generator, Request
 from treadle.inference.loading import text_pieces
+from treadle.model.build import ROUNDED_KINDS
 from treadle.model.decoder import Decoder
 from treadle.model.generate import GREEDY, Sampling
 from treadle.ownership import is_unchanged, write_output
@@ -116,9 +117,9 @@ class Sampler:
             if recipe.lora:
                 add_lora(model, recipe.lora, world.device)
         tensors = {}
-        for part in self.parts:
+        for part in (part for part in self.parts if part.name in model.table):
             own, size = part.weight, model.get_parameter(part.name).shape
-            is_rounded = own.is_floating_point() and own.dim() > 1
+            is_rounded = own.is_floating_point() and part.spec.kind in ROUNDED_KINDS
             whole = own = own.to(world.device, self.dtype if is_rounded else own.dtype)
             if part.copies < world.size:  # A sum of slices and zeros serves every layout.
                 whole = own.new_zeros(size)
