@@ -6,8 +6,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.checkpoint import checkpoint
 
-from treadle.devices.torch_settings import override
-from treadle.kernels.compiling import compiled
+from treadle.kernels.compiling import compiled, keep_activations
 from treadle.model.decoder import Decoder
 from treadle.model.steps import StepAction
 from treadle.optim.optimizer import Optimizer
@@ -129,10 +128,5 @@ def _recompute_and_compile(
             forward = compiled(forward)
         block.forward = forward  # type: ignore[method-assign]
     if choices.compile:
-        from torch._functorch import config as partitioner
-
         model.ops.compile_loss()
-        budget = train.activation_memory_budget
-        override(partitioner, "activation_memory_budget", 1.0 if budget is None else budget)
-        # Norms' outputs and the gated product are a quarter of the activations, and cheap to redo.
-        override(partitioner, "ban_recompute_materialized_backward", device_type != "cpu")
+        keep_activations(train.activation_memory_budget, device_type)

@@ -85,6 +85,7 @@ class Objective(StepAction):
         """Agree with the other ranks on the step's normaliser, and on its number of passes.
 
         An objective that makes its own rows hands them on: `super().plan_step(read.with_rows(…))`.
+        If memory runs out, the same step is planned again with a smaller packing.
         """
         world, readers = self.context.world, self.context.readers
         passes, workers = read.passes, len(readers.mine)
