@@ -56,7 +56,8 @@ class Train(Section):
     batch_size: Count = 32
     """Sequences, or examples, in one update, over all devices."""
     micro_batch_size: Annotated[Count | Auto, Role.HARDWARE] = "auto"
-    """Sequences that one device handles at once. It changes only rounding and float8 scales."""
+    """Sequences that one device handles at once. It changes only rounding and float8 scales.
+    `auto` takes fewer if memory runs out, and recomputes activations if one is too many."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """The type of the matrix products; `auto` is bf16 where the hardware is faster in it. Weights,
     gradients and moments stay in fp32."""
@@ -66,7 +67,7 @@ class Train(Section):
     device: Annotated[Literal["auto", "cuda", "mps", "cpu"], Role.HARDWARE] = "auto"
     """`auto` takes the first of these that the machine has."""
     kernels: Annotated[Literal["auto", "plain"], Role.HARDWARE] = "auto"
-    """`auto` takes the fastest on a CPU, and FlexAttention on a GPU; `plain` takes neither."""
+    """`auto` takes the fastest on a CPU, and [its own](gpus.md) on a GPU; `plain` takes none."""
     recompute_every: Annotated[CountOrZero, Role.HARDWARE] = 0
     """Recompute the activations of every n-th block in the backward pass: 1 is all, 0 none."""
     activation_memory_budget: Annotated[Share | None, Role.HARDWARE] = None
