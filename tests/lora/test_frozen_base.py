@@ -1,5 +1,6 @@
 """How LoRA holds the weights that it does not train, and checkpoints that leave them out."""
 
+import math
 import re
 import shutil
 
@@ -8,7 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import treadle
-from support.models import our_logits, probe, write_tiny_model
+from support.campaigns import tiny_campaign
+from support.models import our_logits, probe, small_bpe, write_tiny_model
+from support.pairs import post_recipe, write_pairs
 from support.questions import sums, write_csv
 from support.runs import assert_identical, metrics, tensors, train_on_ranks
 from support.tiny import tiny_recipe
@@ -224,3 +227,24 @@ def test_the_trained_rows_get_autograds_gradient(by_log_probs):
     plain = torch.nn.functional.cross_entropy(states[0] @ head.T, ids[0], reduction="sum")
     found, expected = (torch.autograd.grad(3 * total, head)[0] for total in (ours.sum(), plain))
     torch.testing.assert_close(found[rows], expected[rows])
+
+
+def test_a_campaign_extends_and_prunes_runs_that_name_their_base(folder, cli):
+    changes = {"model": {"from": str(folder / "tiny")}, "lora.rank": 2}
+    campaign = tiny_campaign(folder, changes)
+    done = cli("campaign", "run", campaign, "--out", folder / "out")
+    assert done.code == 0, done.err
+    checkpoints = sorted((folder / "out").rglob("step-20"))
+    assert checkpoints
+    for checkpoint in checkpoints:
+        assert not torch.equal(logits(checkpoint), logits(folder / "tiny"))
+
+
+def test_dpo_on_nf4_starts_level_with_its_reference(tmp_path):
+    base, pairs = (
+        write_tiny_model(tmp_path / "tiny", small_bpe()),
+        write_pairs(tmp_path / "p.jsonl", 8),
+    )
+    recipe = post_recipe(base, pairs, {"name": "dpo"}, ["lora.base=nf4", "lora.rows=[32]"])
+    treadle.train(recipe, tmp_path / "run")
+    assert metrics(tmp_path / "run", "loss")[0] == pytest.approx(math.log(2))

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 import treadle
 from support.models import edit_json, our_logits, probe, write_tiny_model
+from support.questions import sums, write_csv
 from support.tiny import tiny_recipe
 from treadle.errors import InputError
 
@@ -141,3 +142,18 @@ def test_only_what_an_adapter_can_say_is_exported(tmp_path):
         with pytest.raises(InputError, match=message):
             treadle.export(model, tmp_path / "out", format="peft")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize("base", ["auto", "nf4"])
+def test_an_adapter_of_a_hub_model(tmp_path, cli, base):
+    """The base model has never seen the chat's tokens, so their rows are trained."""
+    file, run = write_csv(tmp_path / "qa.csv", sums(40)), tmp_path / "run"
+    settings = [f"lora.base={base}", "train.steps=4", "train.precision=fp32", "logging.samples=0"]
+    trained = cli("finetune", "HuggingFaceTB/SmolLM2-135M", file, *settings, "--out", run, "--json")
+    assert trained.json["val_loss"] < trained.json["initial_val_loss"]
+    done = cli("export", run, "--format", "peft", "--out", tmp_path / "out", "--verify")
+    print(trained.err, done.out)
+    assert done.code == 0
+    theirs = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out", dtype=torch.float32)
+    assert gap(tmp_path / "out" if base == "nf4" else run, theirs) < 1e-3

@@ -5,8 +5,12 @@ import math
 
 import pytest
 import torch
+from sitecustomize import waits
 
+import treadle
 from support import questions
+from support.models import write_tiny_model
+from support.tiny import tiny_recipe
 from treadle.formats.find import find_model
 from treadle.run_folder import RunFolder
 from treadle.training import choices
@@ -57,7 +61,30 @@ def test_it_fits_with_no_other_setting(
     assert stopped.code == 75, stopped.err
     assert "seq_len: 2048" in run.recipe.read_text()
     assert "also trains the rows" in stopped.err
+    assert "memory ran out" not in stopped.err, "the plan must hold without a second try"
     size = sum(file.stat().st_size for file in run.checkpoint(2).rglob("*"))
     peak = torch.cuda.max_memory_allocated()
     print(f"{setting}: {peak / 1e9:.2f} GB at the peak, a checkpoint of {size / 1e9:.2f} GB")
     assert size < 10**9
+
+
+@pytest.mark.parametrize(
+    "compiles",
+    [
+        pytest.param(False, marks=pytest.mark.cards(75)),
+        pytest.param(True, marks=pytest.mark.cards(80)),
+    ],
+)
+def test_nf4_never_makes_the_host_wait(tmp_path, compiles):
+    class Count(treadle.Hook):
+        so_far = []
+
+        def on_step(self, report):
+            self.so_far.append(waits())
+
+    base = write_tiny_model(tmp_path / "base", shape={"layers": 1})
+    changes = {"model": {"from": str(base)}, "lora": {"base": "nf4", "rows": [97]}}
+    changes |= {"train.precision": "auto", "train.compile": compiles, "logging.every": 100}
+    result = treadle.train(tiny_recipe(tmp_path, changes), tmp_path / "run", hooks=[Count()])
+    assert (result.hardware["device"], result.hardware["compile"]) == ("cuda", compiles)
+    assert Count.so_far[2] == Count.so_far[7]

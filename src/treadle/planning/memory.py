@@ -84,7 +84,8 @@ class MemoryEstimate:
         smallest, recomputing = self.packed_workers, replace(self, recompute=True)
         if self.recipe.train.micro_batch_size != "auto" or self.fits(smallest, device_bytes):
             return self
-        return recomputing if recomputing.fits(smallest, device_bytes) else self
+        # Even without the margin, it is the run's only chance.
+        return recomputing if sum(recomputing.memory(smallest).values()) <= device_bytes else self
 
     def memory(self, micro_batch_size: int) -> dict[str, int]:
         """Bytes, by what they hold."""

@@ -35,8 +35,8 @@ from treadle.training.trainer import Trainer
 
 _OUT_OF_MEMORY = (
     "The device ran out of memory. Set a smaller train.micro_batch_size, which does not change "
-    "the result, or train.recompute_every=1; when fine-tuning, lora.rank=16 needs far less. "
-    "`treadle plan` estimates each."
+    "the result, or train.recompute_every=1; when fine-tuning, lora.rank=16 needs far less, and "
+    "lora.base=nf4 less again. `treadle plan` estimates each."
 )
 
 
