@@ -12,7 +12,7 @@ FOR_GPU_HOST := --upgrade --no-compile --only-binary :all: --python-version 3.12
 export PATH := $(abspath $(BIN)):$(CURDIR)/.tools/llama/bin:$(PATH)
 
 .PHONY: demo test test-all test-external test-gpu test-cuda-rehearsal gpu-check gpu-packages
-.PHONY: acceptance peers bench lint docs
+.PHONY: gpu-counts acceptance peers bench lint docs
 
 demo: $(VENV)/.base
 	$(BIN)/treadle demo
@@ -31,6 +31,12 @@ test-gpu: $(VENV)/.dev
 
 test-cuda-rehearsal: $(CUDA_VENV)/.ready
 	$(CUDA_VENV)/bin/python tests/rehearsal/run.py --quiet -rfEs
+
+# Rewrites the tables of docs/gpus.md. `COUNT="--trainer treadle"` leaves out the peers.
+gpu-counts: $(CUDA_VENV)/.ready peers
+	$(CUDA_VENV)/bin/pip install --quiet --constraint $(CUDA_VENV)/constraints.txt \
+		transformers datasets tensorboard
+	$(CUDA_VENV)/bin/python benchmarks/gpu_counts.py $(COUNT)
 
 # It installs nothing, and takes the Python that is at hand: .venv's, or else the machine's.
 gpu-check:

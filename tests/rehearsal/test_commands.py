@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from sitecustomize import cudnn_shapes, waits
+from sitecustomize import cudnn_shapes, launches, waits
 from torch._dynamo.utils import counters
 
 import treadle
@@ -134,6 +134,32 @@ def test_auto_backs_off_when_another_program_holds_most_of_the_memory(tmp_path, 
     assert RunFolder(tmp_path / "run").read_result().hardware["micro_batch_size"] == 16
 
 
+@cards(90)
+@pytest.mark.parametrize("job", [{"optimizer.name": "muon"}, MASKED, {"gossip.workers": 4}])
+def test_a_graph_leaves_the_host_few_launches(tmp_path, capsys, job):
+    class Count(treadle.Hook):
+        so_far = []
+
+        def on_step(self, report):
+            self.so_far.append(launches())
+
+    recipe = tiny_recipe(tmp_path, ON_GPU | job | {"logging.every": 100})
+    treadle.train(recipe, tmp_path / "run", hooks=[Count()])
+    assert "goes without" not in capsys.readouterr().err
+    assert Count.so_far[3] - Count.so_far[2] < 15
+
+
+@cards(90)
+def test_a_model_that_waits_goes_on_without_a_graph(tmp_path, cli, monkeypatch):
+    def norm(x, *rest, real=torch.nn.functional.rms_norm, **options):
+        return real(x, *rest, **options) + 0 * x.sum().item()
+
+    monkeypatch.setattr(torch.nn.functional, "rms_norm", norm)
+    outcome = cli("train", write_recipe(tmp_path, {}), "--out", tmp_path / "run")
+    assert_finished_on_cuda(outcome, tmp_path / "run")
+    assert "goes without a CUDA graph, since it fails" in outcome.err
+
+
 def test_scoring_and_generating_give_cudnn_no_shape(tmp_path, cli, base):
     swag = write_rows(tmp_path / "swag.jsonl", hellaswag_rows(8))
     asked = questions.write_csv(tmp_path / "qa.csv", questions.sums(4))
@@ -203,4 +229,4 @@ def test_each_path_of_the_doctor_runs_and_none_passes_for_a_check_of_numbers():
     from treadle.doctor.trial import try_path
 
     statuses = [try_path(path).status for path in fast_paths() if path.device == "cuda"]
-    assert statuses == ["differs"] * 7
+    assert statuses == ["differs"] * 10

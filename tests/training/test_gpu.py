@@ -42,6 +42,17 @@ def test_cuda_trains_as_the_cpu_does(tmp_path, changes, tolerance, compiled):
     assert losses(tmp_path, "cuda", on_gpu) == pytest.approx(expected, abs=tolerance)
 
 
+@pytest.mark.parametrize("changes", [{"data.document_masking": True}, {"gossip.workers": 4}])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_graph_is_taken_and_trains_as_plain_steps_do(tmp_path, capsys, changes, compiled):
+    on_gpu = changes | {"train.device": "cuda", "optimizer.name": "muon"}
+    graphed = losses(tmp_path, "graph", on_gpu | {"train.compile": compiled})
+    said = capsys.readouterr().err
+    assert ("CUDA graph" in said, "goes without" in said) == (True, False), said
+    expected = losses(tmp_path, "plain", on_gpu | {"train.kernels": "plain"})
+    assert graphed == pytest.approx(expected, abs=1e-3)
+
+
 def test_the_block_mask_skips_blocks_and_changes_nothing():
     documents = (torch.arange(1024, device="cuda") // 300)[None]
     operands = [

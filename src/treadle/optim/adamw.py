@@ -46,7 +46,7 @@ class AdamW:
                     amsgrad=False,
                     beta1=self._settings.beta1,
                     beta2=self._settings.beta2,
-                    lr=lr,  # type: ignore[arg-type]
+                    lr=lr,
                     weight_decay=decay,
                     eps=self._settings.eps,
                     maximize=False,

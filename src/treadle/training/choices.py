@@ -25,6 +25,7 @@ from treadle.model.attention import FLEX_HEAD_DIMS
 from treadle.parallel.layout import DeviceLayout, choose_layout
 from treadle.parallel.world import World
 from treadle.planning.compiling import wants_compiling
+from treadle.planning.graphs import suits_graph
 from treadle.planning.lengths import MOST_LENGTHS, first_steps, padded_lengths, tokens_in
 from treadle.planning.memory import MemoryEstimate
 from treadle.planning.preflight import ResolvedRun
@@ -193,6 +194,7 @@ def _fitted(estimate: MemoryEstimate, world: World, kernels: Kernels) -> Hardwar
         estimate.is_compiled,
         kernels,
         recompute=estimate.recompute,
+        graphed=suits_graph(estimate, memory),
     )
 
 

@@ -159,7 +159,11 @@ def _checked_graph(
 
     try:
         expected = trial(lambda: worker.update(controls, worker.accumulate(work)))
-        return made[0] if agrees("a CUDA graph", graphed, expected, _TOLERANCE) else None
+        try:
+            return made[0] if agrees("a CUDA graph", graphed, expected, _TOLERANCE) else None
+        except torch.OutOfMemoryError:
+            note("This run goes without a CUDA graph, since there is no memory for it.")
+            return None
     finally:
         restore()
 

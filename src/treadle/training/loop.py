@@ -6,6 +6,7 @@ from time import perf_counter
 from treadle.checkpoint.manifest import RunState
 from treadle.optim.timeline import Timeline
 from treadle.training.feed import Feed
+from treadle.training.graphed import GraphedSteps
 from treadle.training.hooks.base import Hook, StepReport
 from treadle.training.worker import Worker
 
@@ -19,18 +20,17 @@ def run_steps(
     should_stop: Callable[[int], bool],
 ) -> None:
     """Advance `state` to the timeline's end, or until `should_stop`, on which all ranks agree."""
+    learn = GraphedSteps(worker).learn if worker.is_graphed else worker.learn
     for step in range(state.step + 1, timeline.steps + 1):
         started = perf_counter()
-        work = worker.objective.plan_step(feed.take(step))
+        read = feed.take(step)
         data_seconds = perf_counter() - started
+        work = worker.objective.plan_step(read)
         controls = timeline.at(step)
 
         for action in worker.actions:
             action.before_forward(controls)
-        losses = worker.accumulate(work)
-        for action in worker.actions:
-            action.before_update(controls)
-        loss, grad_norm = worker.update(controls, losses)
+        loss, grad_norm = learn(work, controls)
         for action in worker.actions:
             action.after_update(controls)
 

@@ -61,7 +61,7 @@ class FewLevels(StepAction):
         self._factor = settings.step_factor or default_step_factor(settings.levels)
         self._top = settings.levels // 2
         by_name = {part.name: part for part in parts if part.spec.kind == "matrices"}
-        by_band = defaultdict(list)
+        by_band: dict[tuple[int, int], list[ParameterSlice]] = defaultdict(list)
         for names, band_rows in scale_groups([part.spec for part in by_name.values()], settings):
             by_band[band_rows, by_name[names[0]].size[-1]] += [by_name[name] for name in names]
         # The rows of all the matrices, laid end to end, are cut into bands that share a scale.

@@ -11,7 +11,7 @@ Work = Callable[[], None]
 
 def capture(phases: Sequence[Work]) -> list[Work]:
     """For each phase, what repeats its kernels on the same memory. The phases first run twice."""
-    stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()  # type: ignore[no-untyped-call]
+    stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
     graphs = [torch.cuda.CUDAGraph() for _ in phases]
     torch.cuda.synchronize()
     try:
