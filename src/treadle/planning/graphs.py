@@ -18,7 +18,7 @@ def suits_graph(estimate: MemoryEstimate, device_bytes: float) -> bool:
         and all(source.kind != "examples" for source in recipe.data.sources.values())
         and not (plugin_uses(recipe) or recipe.float8 or recipe.parallel.cpu_offload)
         and not (recipe.gossip and recipe.gossip.scheme == "atc")
-        and all(len(spec.size) == 2 for spec in shape.matrices())  # No experts.
+        and not shape.experts  # A graph would go past their balancing, in the objective.
         and shape.parameters <= _MOST_PARAMETERS
         and estimate.fits(estimate.micro_batch_size(device_bytes), _SHARE_OF_MEMORY * device_bytes)
     )
