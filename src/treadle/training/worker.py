@@ -1,4 +1,4 @@
-"""A process's model, optimizers and rows: one worker, or several packed."""
+"""A process's model, optimizer and rows: one worker, or several packed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,10 +33,6 @@ class Worker:
     second_model: FrozenModel | None = None
     is_graphed: bool = False
     last_work: StepBatch | None = field(default=None, init=False)
-
-    @property
-    def optimizers(self) -> range:
-        return self.readers.mine
 
     def learn(self, work: StepBatch, controls: StepSettings) -> tuple[Tensor, Tensor]:
         """The passes and the update."""
