@@ -26,6 +26,7 @@ COMMANDS = {
     "train": ("train:train", "Train a recipe, or continue where it stopped."),
     "rows": ("rows:rows", "Show the rows that one step of a run trained on."),
     "finetune": ("finetune:finetune", "Fine-tune a model on a file of questions or chats."),
+    "study": ("study:study", "Teach a model your documents, and score its recall."),
     "eval": ("evaluate:evaluate", "Score a model on held-out text or benchmarks."),
     "generate": ("generate:generate", "Continue a prompt."),
     "chat": ("chat:chat", "Talk to a model."),

@@ -20,8 +20,9 @@ _RESULT_FOLDERS = {
     "job.json": "job.sbatch",
     "campaign.json": "code",
     "training.json": "tokenizer.json",
+    "study.json": "requests",
 }
-"""The manifest of a Slurm job, of a campaign or search and of a tokenizer, and what lies by it."""
+"""The manifest of a Slurm job, campaign, search, tokenizer or study, and what lies by it."""
 
 
 def expand_paths(

@@ -1,0 +1,1 @@
+"""From documents to a model that knows them: study material, training and recall."""

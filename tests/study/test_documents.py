@@ -1,0 +1,107 @@
+"""Documents as people save them."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from treadle.errors import InputError
+from treadle.study.documents import read_documents
+from treadle.study.passages import cut
+
+TITLE, FACT = "Lac Vorrin", "Édda mapped the lake’s floor in 1873, at a café near the fjord."
+
+
+def read(path):
+    return list(read_documents([(path, path.name)]))
+
+
+def save_word(path):
+    import docx
+
+    document = docx.Document()
+    document.add_heading(TITLE, 0)
+    document.add_paragraph(FACT[:9]).add_run(FACT[9:]).bold = True
+    cells = document.add_table(1, 2).rows[0].cells
+    cells[0].text, cells[1].text = "Depth", "214"
+    document.save(path)
+
+
+def save_pdf(path, lines=(TITLE, FACT)):
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    figure = Figure()
+    for number, line in enumerate(lines):
+        figure.text(0, 0.9 - number / 10, line)
+    with matplotlib.rc_context({"pdf.fonttype": 42}):
+        figure.savefig(path, format="pdf")
+
+
+PAGE = (
+    f"<html><title>{TITLE} | Site</title><style>p {{}}</style><body><nav>Home</nav><h1>{TITLE}</h1>"
+    f"<script>track()</script><p>&Eacute;dda <a href='x'>mapped</a>\n  {FACT[12:]}</p></body>"
+)
+FORMS = {
+    "a.txt": f"{TITLE}\r\n\r\n{FACT}\r\n".encode("utf-16"),
+    "a.md": f"\ufeff# {TITLE}\n\n{FACT}".encode(),
+    "front.md": f"---\ntitle: '{TITLE}'\ndraft: true\n---\n{FACT}".encode(),
+    "Lac_Vorrin.txt": FACT.encode(),
+    "a.html": PAGE.encode(),
+    "saved": PAGE.encode(),
+    "a.jsonl": json.dumps({"title": TITLE, "text": FACT}).encode(),
+    "a.docx": save_word,
+    "a.PDF": save_pdf,
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_format_gives_the_subject_and_the_text_alone(tmp_path, name):
+    form = FORMS[name]
+    form(tmp_path / name) if callable(form) else (tmp_path / name).write_bytes(form)
+    (document,) = read(tmp_path / name)
+    assert document.subject == TITLE
+    text, _, table = document.text.partition("\n\n|")
+    assert text.removeprefix("# ").removeprefix(TITLE).strip() == FACT
+    assert table.startswith(" Depth | 214") == (name == "a.docx")
+
+
+def test_rows_without_a_title_are_named_by_their_first_words(tmp_path):
+    (tmp_path / "train.jsonl").write_text('{"text": "Vorrin is a lake. Deep."}\n{"text": "B"}\n')
+    named = [(one.name, one.subject) for one in read(tmp_path / "train.jsonl")]
+    assert named == [("train.jsonl:1", "Vorrin is a lake"), ("train.jsonl:2", "B")]
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("a.pdf", "damaged"), ("a.docx", "damaged"), ("a.doc", "Save it as"), ("scan.pdf", "OCR")],
+)
+def test_a_document_that_cannot_be_read_is_refused_with_the_cause(tmp_path, name, cause):
+    (tmp_path / name).write_bytes(b"%PDF-1.4\0" if name == "a.pdf" else b"\xd0\xcf\x11\xe0\0")
+    if name == "scan.pdf":
+        save_pdf(tmp_path / name, lines=())
+    with pytest.raises(InputError, match=cause):
+        read(tmp_path / name)
+
+
+def test_what_is_no_document_is_named_and_never_sent(write, server, documents):
+    (documents / "photo.png").write_bytes(b"\x89PNG\0\0")
+    (documents / "old-quiz.csv").write_text("question,answer\nHow deep?,214\n")
+    outcome = write()
+    assert outcome.json["documents"] == 2
+    assert "old-quiz.csv, photo.png" in outcome.err
+    assert "How deep?" not in str(server.requests)
+
+
+@given(st.lists(st.sampled_from(["word", " ", ". ", "\n", "\n\n", "\n# ", "湖。", "é" * 40])))
+def test_cutting_loses_nothing_and_keeps_the_limit(parts):
+    passages = list(cut("".join(parts), 50))
+    assert "".join("".join(passages).split()) == "".join("".join(parts).split())
+    assert all(0 < len(passage.encode()) <= 50 for passage in passages)
+
+
+def test_cuts_fall_before_headings_and_after_sentences():
+    first, second = "# A\n\nIt is short.", "# B\n\nIt is\nlonger, e.g. by this."
+    text = f"{first}\n\n{second} And it goes\non for a while."
+    assert list(cut(text, 45)) == [first, second, "And it goes\non for a while."]
