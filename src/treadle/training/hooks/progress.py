@@ -48,6 +48,8 @@ class ProgressSink:
 
     def _show_status(self, record: dict[str, Any], now: float) -> None:
         parts = [f"loss {_number(record['loss'])}"]
+        if "reward" in record:
+            parts.append(f"reward {_number(record['reward'])}")
         if record.get("tokens_per_second"):
             parts.append(f"{short_count(record['tokens_per_second'])} tokens/s")
         if record.get("mfu"):
