@@ -49,8 +49,8 @@ STAND_INS = {
     r"(?<=import config.yaml --out )recipe.yaml": "imported.yaml",
 }
 LONG = re.compile(r"campaign (?!.*--dry-run)|mix search|--nproc|final\.yaml")
-# They take long. tests/mixture, tests/importers and test_doctor.py run them.
-ELSEWHERE = re.compile(r"doctor|mix cluster|examples/(?!plugins)")
+# They take long. tests/mixture, tests/study, tests/importers and test_doctor.py run them.
+ELSEWHERE = re.compile(r"doctor|treadle study|mix cluster|examples/(?!plugins)")
 ANY_RECIPE = {"model": {"from": "a/model"}, "data": {"sources": {"text": "text"}}}
 
 
