@@ -147,7 +147,6 @@ def test_only_what_an_adapter_can_say_is_exported(tmp_path):
 @pytest.mark.acceptance
 @pytest.mark.parametrize("base", ["auto", "nf4"])
 def test_an_adapter_of_a_hub_model(tmp_path, cli, base):
-    """The base model has never seen the chat's tokens, so their rows are trained."""
     file, run = write_csv(tmp_path / "qa.csv", sums(40)), tmp_path / "run"
     settings = [f"lora.base={base}", "train.steps=4", "train.precision=fp32", "logging.samples=0"]
     trained = cli("finetune", "HuggingFaceTB/SmolLM2-135M", file, *settings, "--out", run, "--json")
