@@ -78,6 +78,14 @@ def test_retry_after_is_honoured(write, server):
     assert times[1] - times[0] >= 1  # The client's own first pause is at most half of that.
 
 
+@pytest.mark.parametrize("pause", ["3600", "Fri, 01 Jan 2100 00:00:00 GMT"])
+def test_a_long_retry_after_stops_all_requests(write, server, pause):
+    usual = server.answer
+    server.answer = lambda b: (429, {"Retry-After": pause}, {}) if server.requests[1:] else usual(b)
+    outcome = write("--concurrency=1")
+    assert (outcome.code, len(server.requests), "Wait" in outcome.err) == (75, 2, True)
+
+
 def test_many_requests_are_in_flight(write, server):
     together = threading.Barrier(16, timeout=60)
 

@@ -3,8 +3,10 @@
 import asyncio
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 RETRIES = 6
+_LONGEST_PAUSE = 120  # Seconds, as in the client.
 _SHORTEST_SECRET = 16  # Local servers take keys such as "none", which a text may well contain.
 
 
@@ -98,21 +101,29 @@ class ServerWriter:
     async def _write(self, asks: Iterator[Ask], keep: Keep) -> None:
         has_written, failures_in_a_row = False, 0
         failure: TreadleError | None = None
+        stop: TreadleError | None = None
 
         async def work(client: "AsyncOpenAI") -> None:
-            nonlocal has_written, failures_in_a_row, failure
-            while failures_in_a_row < self._in_flight and (ask := next(asks, None)):
+            nonlocal has_written, failures_in_a_row, failure, stop
+            while not stop and failures_in_a_row < self._in_flight and (ask := next(asks, None)):
                 try:
                     reply = await self._reply(client, ask)
                 except Exception as error:  # The client passes on whatever a bad body raises.
                     failure = self._explained(error, f"a text on {ask.document}")
                     failures_in_a_row += 1
+                    # The client has given up, and the server's last word still holds.
+                    if (pause := _retry_after(error)) > _LONGEST_PAUSE:
+                        stop = ServerError(f"{failure} Wait {pause:,.0f} seconds, as it asks.")
+                    else:
+                        await asyncio.sleep(pause)
                 else:
                     keep(ask, reply)
                     has_written, failures_in_a_row = True, 0
 
         async with self._client() as client:
             await asyncio.gather(*(work(client) for _ in range(self._in_flight)))
+        if stop:
+            raise stop
         if failure and not has_written:
             raise failure
         if failure:
@@ -166,6 +177,17 @@ class ServerWriter:
 
     def _without_key(self, text: str) -> str:
         return text.replace(self._key, "[key]") if self._key else text
+
+
+def _retry_after(error: Exception) -> float:
+    """The seconds that a failed request's `Retry-After` names, as a number or by a date."""
+    header = getattr(getattr(error, "response", None), "headers", {}).get("retry-after", "")
+    with suppress(ValueError):
+        is_number = re.fullmatch(r"[\d.]+", header)
+        return (
+            float(header) if is_number else parsedate_to_datetime(header).timestamp() - time.time()
+        )
+    return 0
 
 
 @contextmanager
