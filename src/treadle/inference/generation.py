@@ -200,7 +200,9 @@ class _Batch:
         """Read the new prompts, except those that had better copy from one of the others."""
         # Among sorted texts, a neighbour has the longest common start.
         held = sorted((self._start(each), slot) for slot, each in enumerate(self._live))
-        now, later, sources = [], [], {}
+        now: list[_Sequence] = []
+        later: list[_Sequence] = []
+        sources = {}
         previous: tuple[int, ...] = ()
         for each in sorted(self._unread, key=self._start):
             start = self._start(each)

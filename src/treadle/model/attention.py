@@ -180,7 +180,7 @@ class Cache:
         """
         rows, new = tokens.shape
         offsets, self.reaches = tokens.new_tensor([starts, reaches])
-        self._positions = offsets[:, None] + torch.arange(new, device=tokens.device)
+        self._positions: Tensor = offsets[:, None] + torch.arange(new, device=tokens.device)
         self._rows = torch.arange(first, first + rows, device=tokens.device)[:, None]
         self._slots, self._length = slice(first, first + rows), _whole_blocks(max(starts) + new)
         return self._positions
