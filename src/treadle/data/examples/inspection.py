@@ -41,7 +41,7 @@ class ExampleInspection:
 
     def as_dict(self) -> dict[str, Any]:
         return {
-            "kind": "pairs" if self.has_pairs else "examples",
+            "kind": "pairs" if self.has_pairs else "prompts" if self.has_prompts else "examples",
             "count": len(self.reading.examples),
             "columns": self.columns(),
             "unused": self.unused(),
@@ -57,6 +57,10 @@ class ExampleInspection:
     @property
     def has_pairs(self) -> bool:
         return any(layout.rejected for layout in self.reading.layouts)
+
+    @property
+    def has_prompts(self) -> bool:
+        return any(example.task for example in self.reading.examples)
 
     def columns(self) -> list[dict[str, str]]:
         return [layout.parts() for layout in self.reading.layouts]
@@ -137,7 +141,7 @@ def _overlong(item: TokenizedExample, seq_len: int) -> Finding:
 
 def _as_turns(example: Example) -> list[Stretch]:
     parts = []
-    for number, message in enumerate(example.messages):
+    for number, message in enumerate(example.messages[: -1 if example.task else None]):
         if not example.is_plain:
             line_break = "\n" if number else ""
             parts.append((f"{line_break}{message['role']}: ", False))
