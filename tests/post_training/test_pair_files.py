@@ -4,8 +4,10 @@ import json
 
 import pytest
 
+from support.models import small_bpe
 from support.questions import answer, chat, write_csv, write_jsonl
 from treadle.data.examples.reading import read_examples
+from treadle.data.examples.tokenized import tokenize
 from treadle.recipe.data import SourceSpec
 
 BEFORE = chat("Hi", "Hello", "Sky?")
@@ -18,6 +20,11 @@ CHATS = {
         "chosen": [*BEFORE, GOOD],
         "rejected": [*BEFORE, BAD],
         "messages": [*BEFORE, GOOD],
+    },
+    "chats that go on from their prompt": {
+        "prompt": BEFORE[:2],
+        "chosen": [BEFORE[2], GOOD],
+        "rejected": [BEFORE[2], BAD],
     },
     "ShareGPT": {
         "conversations": [
@@ -68,6 +75,15 @@ def test_texts_without_a_prompt_are_split_as_trl_splits_them(tmp_path):
     assert [example.as_row() for example in examples] == list(map(extract_prompt, rows))
 
 
+def test_both_answers_begin_where_either_merges_with_the_prompt(tmp_path):
+    tokenizer = small_bpe()
+    word = max((w for w in tokenizer.backend.get_vocab() if w.isascii() and w.isalpha()), key=len)
+    row = {"prompt": f"7 8:{word[:-1]}", "chosen": word[-1], "rejected": "!"}
+    _, [pair] = tokenize(read(write_jsonl(tmp_path / "pairs.jsonl", [row])), tokenizer, 64)
+    assert len(pair.ids) < len(pair.rejected.ids)
+    assert pair.trained.argmax() == pair.rejected.trained.argmax() == len(pair.ids) - 2
+
+
 def test_a_table_with_a_question_and_a_system_message_is_a_chat(tmp_path):
     header = ("System", "Question", "Chosen", "Rejected")
     [pair] = read(
@@ -84,6 +100,9 @@ def test_a_table_with_a_question_and_a_system_message_is_a_chat(tmp_path):
         ({"chosen": [*BEFORE, GOOD], "rejected": [*BEFORE, GOOD]}, "are the same"),
         ({"prompt": "Sky?", "chosen": "Blue", "rejected": " "}, "is empty"),
         ({"chosen": chat("Sky?", "Blue"), "rejected": chat("Sea?", "Red")}, "different prompts"),
+        ({"prompt": "Sky?", "chosen": [GOOD], "rejected": chat("Sky?", "Red")}, "different prompts"),
+        ({"prompt": "Sky?", "chosen": [GOOD], "rejected": "Red"}, "the other is not"),
+        ({"prompt": "?", "chosen": [GOOD | {"role": "agent"}], "rejected": [BAD]}, "role 'agent'"),
         ({"chosen": [GOOD], "rejected": [BAD]}, "no prompt"),
         ({"chosen": "Blue", "rejected": "Green"}, "no prompt"),
     ],

@@ -54,6 +54,32 @@ def test_two_ranks_match_one_and_resume_exactly(root, tmp_path):
             assert_same_gradients(first_gradients(run), first_gradients(alone))
 
 
+@pytest.mark.external
+@pytest.mark.parametrize("make", [dpo, distill])
+def test_the_other_features_combine_with_an_objective(root, tmp_path, make):
+    stages = {"stages": [{"from_step": 2, "batch_size": 4}], "optimizer.name": "muon"}
+    cases = {
+        "lora": make(root, "lora.rank=2", "lora.base=nf4", "train.recompute_every=1"),
+        "levels": make(root, "quantize.levels=17", "float8.recipe=rowwise_with_gw_hp"),
+        "stages": make(root, "train.average.last=0.5").with_overrides(stages),
+    }
+    layout = ["parallel.replicate=2", "parallel.cpu_offload=true"]
+    train_on_ranks(2, [(r.with_overrides(layout), tmp_path / n, None) for n, r in cases.items()])
+    for name, recipe in cases.items():
+        treadle.train(recipe, alone := tmp_path / f"{name}-alone")
+        tolerance = 0.05 if name == "levels" else 1e-4  # Rounding can move a value a whole level.
+        for key in ("loss", "val_loss"):
+            assert metrics(tmp_path / name, key) == pytest.approx(metrics(alone, key), abs=tolerance)
+
+
+def test_a_run_that_carries_the_optimizer_keeps_the_reference(root, tmp_path):
+    treadle.train(dpo(root), tmp_path / "whole")
+    carry = [f"model.carry.{part}=true" for part in ("optimizer", "data", "step")]
+    start = f"model.from={tmp_path / 'whole/checkpoints/step-1'}"
+    treadle.train(dpo(root, start, *carry), tmp_path / "branch")
+    assert metrics(tmp_path / "branch", "loss") == metrics(tmp_path / "whole", "loss")[1:]
+
+
 def test_with_lora_the_reference_is_the_model_without_its_adapters(root, tmp_path):
     shared = dpo(root, "lora.rank=2", "lora.rows=[32,46]", "optimizer.lr=0.02")
     apart = shared.with_overrides({"objective.reference": str(root / "model")})

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from treadle.architecture.shape import Shape
+from treadle.checkpoint.reader import open_checkpoint
 from treadle.console import warn
 from treadle.errors import InputError, RecipeError
 from treadle.formats.find import StoredModel, find_model
@@ -28,6 +29,20 @@ def find_named(recipe: Recipe) -> StoredModel | None:
         return find_model(objective.other_model, objective.revision)
     except InputError as error:
         raise type(error)(f"{_key(recipe)}: {error}") from error
+
+
+def with_carried_reference(recipe: Recipe, base: StoredModel) -> Recipe:
+    """A run that takes over another's optimizer goes on with that run, and so with its reference."""
+    objective = recipe.objective
+    if not (recipe.model.carry.optimizer and base.checkpoint and objective.has_reference):
+        return recipe
+    earlier = open_checkpoint(base.checkpoint).recipe
+    if objective.reference or not earlier.objective.has_reference:
+        return recipe
+    name, revision = earlier.objective.reference, earlier.objective.revision
+    if name is None:
+        name, revision = earlier.model.from_, earlier.model.revision
+    return recipe.with_overrides({"objective.reference": name, "objective.revision": revision})
 
 
 def second_shape(recipe: Recipe) -> Shape | None:

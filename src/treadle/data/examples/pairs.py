@@ -59,15 +59,17 @@ class PairReader(RowReader):
 
     def _shared_prompt(self, chosen: Any, rejected: Any) -> tuple[Any, Any, Any] | None:
         """The prompt and the two answers, where each column has the prompt before its answer."""
-        first, second = turns.as_messages(chosen), turns.as_messages(rejected)
-        if first and second and not turns.answers_in(self._turns(first[:1])):
+        first, second = _as_chat(chosen), _as_chat(rejected)
+        if bool(first) != bool(second):
+            raise UnusableRow("one of the two answers is messages, and the other is not")
+        if first and second and not (self._is_answer(first[0]) and self._is_answer(second[0])):
             pairs = zip(self._turns(first), self._turns(second), strict=False)
             length = next((n for n, (a, b) in enumerate(pairs) if a != b), None)
             if length is None:
                 raise UnusableRow("the chosen and the rejected answer are the same")
-            if not all(turns.answers_in(self._turns([c[length]])) for c in (first, second)):
+            if not (self._is_answer(first[length]) and self._is_answer(second[length])):
                 raise UnusableRow("the chosen and the rejected chat have different prompts")
-            return first[:length], first[length:], second[length:]
+            return self._after_prompt(first[:length]), first[length:], second[length:]
         if self._layout.question or self._layout.chat:
             return None
         if first or second:
@@ -79,3 +81,20 @@ class PairReader(RowReader):
         if not prompt:
             raise UnusableRow("the pair has no prompt, and its two texts begin differently")
         return prompt, chosen[len(prompt) :], rejected[len(prompt) :]
+
+    def _is_answer(self, message: Any) -> bool:
+        return bool(turns.answers_in(self._turns([message])))
+
+    def _after_prompt(self, shared: list[Any]) -> list[Any]:
+        """A column of messages comes first, unless it only repeats what both chats have."""
+        given = turns.as_messages(self._peek(self._layout.question))
+        if given and any(turn not in self._turns(shared) for turn in self._turns(given)):
+            return given + shared
+        return shared
+
+
+def _as_chat(value: Any) -> list[Any] | None:
+    """Messages with an unknown role count too, so that they are refused and not read as text."""
+    if isinstance(value, list) and any(isinstance(m, dict) and "role" in m for m in value):
+        return value
+    return turns.as_messages(value)
