@@ -98,7 +98,7 @@ def train_with_trl(options, clock):
         "gradient_accumulation_steps": options.batch_size // micro_batch,
         "learning_rate": RATE,
         "bf16": is_bf16,
-        "gradient_checkpointing": False,
+        "activation_checkpointing": False,
         "use_cpu": not torch.cuda.is_available(),
         "report_to": "none",
     }

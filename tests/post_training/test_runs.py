@@ -61,7 +61,7 @@ def test_the_other_features_combine_with_an_objective(root, tmp_path, make):
     cases = {
         "lora": make(root, "lora.rank=2", "lora.base=nf4", "train.recompute_every=1"),
         "levels": make(root, "quantize.levels=17", "float8.recipe=rowwise_with_gw_hp"),
-        "stages": make(root, "train.average.last=0.5").with_overrides(stages),
+        "stages": make(root, "train.average.last=2").with_overrides(stages),
     }
     layout = ["parallel.replicate=2", "parallel.cpu_offload=true"]
     train_on_ranks(2, [(r.with_overrides(layout), tmp_path / n, None) for n, r in cases.items()])
