@@ -100,7 +100,10 @@ def test_a_table_with_a_question_and_a_system_message_is_a_chat(tmp_path):
         ({"chosen": [*BEFORE, GOOD], "rejected": [*BEFORE, GOOD]}, "are the same"),
         ({"prompt": "Sky?", "chosen": "Blue", "rejected": " "}, "is empty"),
         ({"chosen": chat("Sky?", "Blue"), "rejected": chat("Sea?", "Red")}, "different prompts"),
-        ({"prompt": "Sky?", "chosen": [GOOD], "rejected": chat("Sky?", "Red")}, "different prompts"),
+        (
+            {"prompt": "Sky?", "chosen": [GOOD], "rejected": chat("Sky?", "Red")},
+            "different prompts",
+        ),
         ({"prompt": "Sky?", "chosen": [GOOD], "rejected": "Red"}, "the other is not"),
         ({"prompt": "?", "chosen": [GOOD | {"role": "agent"}], "rejected": [BAD]}, "role 'agent'"),
         ({"chosen": [GOOD], "rejected": [BAD]}, "no prompt"),

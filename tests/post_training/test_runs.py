@@ -69,7 +69,9 @@ def test_the_other_features_combine_with_an_objective(root, tmp_path, make):
         treadle.train(recipe, alone := tmp_path / f"{name}-alone")
         tolerance = 0.05 if name == "levels" else 1e-4  # Rounding can move a value a whole level.
         for key in ("loss", "val_loss"):
-            assert metrics(tmp_path / name, key) == pytest.approx(metrics(alone, key), abs=tolerance)
+            assert metrics(tmp_path / name, key) == pytest.approx(
+                metrics(alone, key), abs=tolerance
+            )
 
 
 def test_a_run_that_carries_the_optimizer_keeps_the_reference(root, tmp_path):
@@ -115,6 +117,13 @@ def test_the_second_model_may_move_but_neither_change_nor_go(root, tmp_path, mak
 def test_new_tokens_start_alike_in_the_model_and_its_reference(root, tmp_path):
     treadle.train(dpo(root, "special_tokens=[cat]", "model.vocab_size=384"), tmp_path)
     assert metrics(tmp_path, "margin")[0] == 0
+
+
+@pytest.mark.parametrize("experts", [None, {"count": 4, "active": 2}])
+def test_in_bf16_the_reference_rounds_as_the_model_does(root, tmp_path, experts):
+    model = write_tiny_model(tmp_path / "model", shape={"experts": experts})
+    recipe = dpo(root, f"model.from={model}", "train.precision=bf16", "train.steps=1")
+    assert treadle.train(recipe, tmp_path / "run").initial_val_metrics["val_margin"] == 0
 
 
 def test_a_new_student_takes_the_teachers_tokenizer_and_learns_from_text(tmp_path):

@@ -17,8 +17,7 @@ pytestmark = pytest.mark.acceptance
 def run(cli, out):
     """The result of the page's command that trains into `out`."""
     [command] = (p for p in pieces("post-training") if p.kind == "command" and out in p.words)
-    done = cli(*command.words)
-    print(done.err + done.out)
+    assert cli(*command.words).code == 0
     return RunFolder(Path(out)).read_result()
 
 

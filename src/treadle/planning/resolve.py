@@ -15,7 +15,7 @@ from treadle.data.corpus import Corpus, prepared_tokenizer
 from treadle.data.order.stages import Stages, nearest_steps, steps_to_reach
 from treadle.errors import InputError, RecipeError
 from treadle.formats.find import StoredModel, find_model
-from treadle.planning.second_model import find_named
+from treadle.planning.second_model import find_named, with_carried_reference
 from treadle.planning.vocabulary import default_vocab_size, recipe_tokenizer
 from treadle.recipe.model import WRITTEN_OUT
 from treadle.recipe.plugin_uses import with_plugins_settled
@@ -33,6 +33,8 @@ def resolve(recipe: Recipe, stored: StoredModel | None = None) -> Recipe:
     model = recipe.model
     if stored is None and model.from_:
         stored = find_model(model.from_, model.revision)
+    if stored:
+        recipe = with_carried_reference(recipe, stored)
     other = find_named(recipe)
     tokenizer = recipe.tokenizer or (stored.tokenizer if stored else prepared_tokenizer(recipe))
     if tokenizer is None and stored:
@@ -96,7 +98,8 @@ def with_shape(recipe: Recipe, shape: Shape) -> Recipe:
         from_scratch = float(f"{0.1 / math.sqrt(shape.width):.2g}")
         changes["optimizer.lr"] = 3e-4 if recipe.lora else 5e-5 if from_model else from_scratch
     if shape.experts and recipe.train.balance_loss is None:
-        changes["train.balance_loss"] = 0.0 if recipe.lora else 0.001 if from_model else 0.01
+        is_off = recipe.lora or recipe.objective.name == "dpo"  # Its loss is per pair, not token.
+        changes["train.balance_loss"] = 0.0 if is_off else 0.001 if from_model else 0.01
     for key in ("balance_loss", "router_z_loss"):
         if getattr(recipe.train, key) and not shape.experts:
             raise RecipeError(f"train.{key} has no effect: the model has no experts. Leave it out.")

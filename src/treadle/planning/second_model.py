@@ -32,7 +32,7 @@ def find_named(recipe: Recipe) -> StoredModel | None:
 
 
 def with_carried_reference(recipe: Recipe, base: StoredModel) -> Recipe:
-    """A run that takes over another's optimizer goes on with that run, and so with its reference."""
+    """A run that carries another's optimizer goes on with that run, and so with its reference."""
     objective = recipe.objective
     if not (recipe.model.carry.optimizer and base.checkpoint and objective.has_reference):
         return recipe

@@ -80,7 +80,8 @@ class Train(Section):
     """The weight of the squared log-partition penalty. The logged loss leaves it out."""
     balance_loss: Annotated[NonNegative | None, Added(2, before=None)] = None
     """The weight of the loss that [evens out the experts' loads](experts.md#balancing). Default:
-    0.01 from scratch, 0.001 from a model, and 0 with LoRA. The logged loss leaves it out."""
+    0.01 from scratch, 0.001 from a model, and 0 with LoRA or DPO. The logged loss leaves it
+    out."""
     router_z_loss: Annotated[NonNegative, Added(2, before=0.0)] = 0.0
     """As `z_loss`, on the logits of the experts' routers."""
     max_bad_steps: Annotated[Count, Role.HOUSEKEEPING] = 10

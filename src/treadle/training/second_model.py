@@ -58,8 +58,11 @@ def build_second_model(
             tensor.split_tensors(model, mesh.get_group("tensor"))
         for name, parameter in list(model.named_parameters()):
             # A reference must round only what the trained model does, or the two would begin apart.
-            is_exact = model.table[name].kind == "embedding" and not recipe.objective.teacher
-            is_exact = (is_exact or parameter.dim() == 1) and not is_wrapped
+            kind = model.table[name].kind
+            is_exact = kind == "embedding" and not recipe.objective.teacher
+            is_exact = (
+                is_exact or kind not in ("embedding", "head", "matrices")
+            ) and not is_wrapped
             dtype = torch.float32 if is_exact else choices.dtype
             owner, _, attribute = name.rpartition(".")
             frozen = nn.Parameter(parameter.to(dtype), requires_grad=False)
