@@ -172,6 +172,13 @@ def test_a_plan_counts_the_second_model(root):
     assert plan(dpo(root)).hours == pytest.approx(4 / 3 * free.hours)
 
 
+def test_the_layout_leaves_room_for_a_teacher(root):
+    alone = distill(root).with_overrides({"objective": {"name": "next_token"}})
+    just_enough = 4 * 16 * plan(alone).parameters / 2**30
+    assert "shard 1" in plan(alone, 2, device_memory_gib=just_enough).layout
+    assert "shard 2" in plan(distill(root), 2, device_memory_gib=just_enough).layout
+
+
 def test_finetune_chooses_dpo_and_reports_on_it(cli, root, tmp_path):
     overrides = ["optimizer.lr=1e-3", "train.epochs=3", "logging.samples=1", "train.kernels=plain"]
     done = cli(

@@ -33,7 +33,9 @@ def check_layout(recipe: Recipe, devices: int) -> None:
     choose_layout(recipe, devices, devices, math.inf)
 
 
-def choose_layout(recipe: Recipe, devices: int, per_node: int, memory_bytes: float) -> DeviceLayout:
+def choose_layout(
+    recipe: Recipe, devices: int, per_node: int, memory_bytes: float, second_model_bytes: int = 0
+) -> DeviceLayout:
     """Where a resolved recipe leaves it open: shard no further than memory demands."""
     if recipe.gossip:
         if recipe.gossip.workers % devices:
@@ -57,6 +59,7 @@ def choose_layout(recipe: Recipe, devices: int, per_node: int, memory_bytes: flo
         state = _STATE_BYTES_PER_PARAMETER * shape.parameters / tensor
         if recipe.lora:
             state = _FROZEN_BYTES[recipe.lora.base] * shape.parameters
+        state += second_model_bytes / tensor
         in_node = max(1, per_node // tensor)
         # Within a node gathering is cheap, so a node is the smallest unit of sharding.
         choices = [1, *(n for n in range(in_node, readers + 1, in_node) if readers % n == 0)]

@@ -12,7 +12,7 @@ from treadle.parallel.layout import choose_layout
 from treadle.planning.compiling import wants_compiling
 from treadle.planning.memory import GIB, MemoryEstimate, checkpoint_bytes
 from treadle.planning.resolve import count_steps, resolve, resolve_offline, with_warmup
-from treadle.planning.second_model import flops_with_second_model
+from treadle.planning.second_model import flops_with_second_model, second_bytes
 from treadle.planning.vocabulary import recipe_tokenizer
 from treadle.recipe.schema import Recipe
 from treadle.recipe.unused import refuse_unreached
@@ -175,7 +175,7 @@ def _rates(recipe: Recipe, steps: int | None, asked: Sequence[int]) -> dict[str,
 
 def _setting(recipe: Recipe, devices: int, memory: float) -> MemoryEstimate:
     per_node = min(devices, _DEVICES_PER_NODE)
-    layout = choose_layout(recipe, devices, per_node, memory)
+    layout = choose_layout(recipe, devices, per_node, memory, second_bytes(recipe))
     device = recipe.train.device.replace("auto", "cuda")
     precision = recipe.train.precision.replace("auto", "bf16")
     setting = MemoryEstimate(recipe, layout, device, precision)

@@ -29,6 +29,7 @@ from treadle.planning.graphs import suits_graph
 from treadle.planning.lengths import MOST_LENGTHS, first_steps, padded_lengths, tokens_in
 from treadle.planning.memory import MemoryEstimate
 from treadle.planning.preflight import ResolvedRun
+from treadle.planning.second_model import second_bytes
 from treadle.recipe.overrides import flatten
 from treadle.recipe.schema import HARDWARE_KEYS, is_under
 from treadle.transforms.float8 import check_float8
@@ -131,7 +132,7 @@ def _choose_at_start(
         note("The hardware or its settings have changed, so rounding will differ from here on.")
     recipe, device = prepared.recipe, world.device
     memory = _memory_bytes(world)
-    layout = choose_layout(recipe, world.size, world.per_node, memory)
+    layout = choose_layout(recipe, world.size, world.per_node, memory, second_bytes(recipe))
     dtype = pick_dtype(device, recipe.train.precision)
     may_be_slow = (device.type, recipe.train.precision, dtype) == ("cpu", "auto", torch.bfloat16)
     if may_be_slow and fp32_is_faster(prepared.shape, recipe.data):

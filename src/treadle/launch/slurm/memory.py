@@ -6,6 +6,7 @@ from treadle.data.order.stages import readings_of
 from treadle.launch.slurm.options import SlurmOptions
 from treadle.parallel.layout import choose_layout
 from treadle.planning.memory import GIB, MemoryEstimate, checkpoint_bytes, stored_values
+from treadle.planning.second_model import second_bytes
 from treadle.recipe.schema import Recipe
 
 # Python, PyTorch and the rows in flight; on a GPU also CUDA, NCCL and the compiler's processes.
@@ -18,12 +19,14 @@ def training_gib(recipe: Recipe, options: SlurmOptions) -> int:
     """The host memory for each node of the job that trains a resolved recipe."""
     ranks = options.processes_per_node
     on_gpus = _uses_gpus(recipe, options)
-    layout = choose_layout(recipe, options.processes, ranks, _LARGE_GPU if on_gpus else math.inf)
+    memory, second = _LARGE_GPU if on_gpus else math.inf, second_bytes(recipe)
+    layout = choose_layout(recipe, options.processes, ranks, memory, second)
     if on_gpus:
         process = _GPU_PROCESS
         held = checkpoint_bytes(recipe) / options.nodes  # All ranks share the saving.
         if recipe.parallel.cpu_offload:
-            held += ranks * 4 * sum(stored_values(recipe)) / (layout.shard * layout.tensor)
+            offloaded = 4 * sum(stored_values(recipe)) + second
+            held += ranks * offloaded / (layout.shard * layout.tensor)
     else:
         process = _CPU_PROCESS
         setting = MemoryEstimate(recipe, layout, "cpu", "fp32")
