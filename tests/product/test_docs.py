@@ -19,6 +19,7 @@ from support.campaigns import write_campaign
 from support.docs import PAGES, Piece, pieces
 from support.evals import hellaswag_rows, write_rows
 from support.imports import TRAINING_ARGUMENTS, write_config
+from support.pairs import write_pairs
 from support.paths import ROOT
 from support.public import commands, flags
 from support.questions import QWEN_STYLE, sums, write_csv, write_jsonl, write_model
@@ -113,6 +114,8 @@ def stand_ins(tmp_path_factory):
     packed = pa.compress((folder / "raw/a.jsonl").read_bytes(), "zstd", asbytes=True)
     (folder / "raw/a.jsonl.zst").write_bytes(packed)
     (folder / "notes.txt").write_text("The cat slept under the tree.")
+    (folder / "emma.txt").write_text("".join(f"Emma took walk {n}.\n\n" for n in range(300)))
+    write_pairs(folder / "pairs.jsonl", 10)
     write_rows(folder / "hellaswag.jsonl", hellaswag_rows(3))
     write_csv(folder / "quiz.csv", sums(3))
     write_jsonl(folder / "train.jsonl", [{"question": q, "answer": a} for q, a in sums(12)])
