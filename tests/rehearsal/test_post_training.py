@@ -2,9 +2,9 @@
 
 import pytest
 from sitecustomize import waits
-from test_commands import assert_finished_on_cuda, base  # noqa: F401
 
 import treadle
+from support.models import write_tiny_model
 from support.pairs import post_recipe, write_pairs
 from support.questions import sums, write_csv
 
@@ -13,13 +13,14 @@ ON_GPU = ["train.precision=auto", "train.kernels=auto", "train.steps=8", "loggin
 
 @pytest.mark.cards(80)
 @pytest.mark.parametrize("job", ["dpo", "dpo with lora", "distill"])
-def test_the_host_does_not_wait_for_a_second_model(tmp_path, base, job):  # noqa: F811
+def test_the_host_does_not_wait_for_a_second_model(tmp_path, job):
     class Count(treadle.Hook):
         so_far = []
 
         def on_step(self, report):
             self.so_far.append(waits())
 
+    base = write_tiny_model(tmp_path / "base", shape={"head_dim": 64})
     file, objective = write_pairs(tmp_path / "pairs.jsonl", 30), {"name": "dpo"}
     if job == "distill":
         file = write_csv(tmp_path / "sums.csv", sums(30))
