@@ -26,8 +26,8 @@ def one_step():
     from treadle.kernels.selection import Kernels
     from treadle.model.loss import Targets
     from treadle.optim.timeline import Timeline
-    from treadle.parallel import sharding
     from treadle.parallel.layout import DeviceLayout
+    from treadle.parallel.mesh import Mesh
     from treadle.parallel.world import World
     from treadle.training.assembly import build_worker
     from treadle.training.choices import HardwarePlan
@@ -46,8 +46,7 @@ def one_step():
         DeviceLayout(shard=512),
         World(torch.device("cpu"), size=512),
     )
-    mesh = sharding.build_mesh(layout, world)  # A mesh holds real tensors of ranks.
-    sharding.build_mesh = lambda *_: mesh
+    Mesh.of_weights = Mesh(layout, world).of_weights  # A mesh holds real tensors of ranks.
     with FakeTensorMode(allow_non_fake_inputs=True):
         worker = build_worker(recipe, HardwarePlan(layout, "bf16", 4, False, Kernels()), world)
         tokens = torch.zeros(4, 4096, dtype=torch.long)

@@ -29,21 +29,27 @@ TRAINING = {
         "stages": [{"from_step": 2, "weights": {"text": 3}, "seq_len": 96, "batch_size": 4}]
     },
     "gossip": {"gossip.workers": 4},
+    # With these norms it is a Qwen3-MoE, whose GGUF files transformers reads.
+    "experts": {"model.experts": {"count": 4, "active": 2}, "model.qk_norm": True},
 }
 LAYOUTS = {
     "replicate": {"parallel.replicate": 2},
     "shard": {"parallel.shard": 2},
     "tensor": {"parallel.tensor": 2},
+    "context": {"parallel.context": 2},
+    "expert": TRAINING["experts"] | {"parallel.expert": 2},
     "offload": {"parallel.cpu_offload": True},
 }
 DONE_TO_EVERY_RUN = ["resume", "extend", "HF", "GGUF"]
 # Each takes four processes. Together they hold every pair that works.
 RUNS = [
-    "mask questions from LoRA Muon replicate shard offload stages",
+    "mask questions from LoRA Muon experts replicate context expert offload stages",
     "mask questions from levels Muon replicate tensor stages",
     "mask questions from Muon gossip stages",
     "mask questions from LoRA float8 Muon replicate shard stages",
     "levels float8 shard tensor offload stages",
+    "levels float8 tensor context",
+    "experts shard context expert",
 ]
 STEPS, SHORTER = 5, 3
 
@@ -72,6 +78,8 @@ def recipe_with(folder, features, steps=STEPS):
     }
     for feature in features:
         changes |= (TRAINING | LAYOUTS)[feature]
+    if "experts" in features and "model.from" in changes:
+        changes["model.from"] = "./base-with-experts"
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         return tiny_recipe(folder, changes)
@@ -87,6 +95,7 @@ def root(tmp_path_factory):
     write_corpus(folder / "corpus.jsonl", documents=60)
     write_csv(folder / "sums.csv", sums(40))
     treadle.train(recipe_with(folder, []), folder / "base")
+    treadle.train(recipe_with(folder, ["experts"]), folder / "base-with-experts")
     jobs = []
     for run in RUNS:
         treadle.train(recipe_with(folder, on_one_process(run)), folder / run / "alone")
@@ -136,7 +145,7 @@ def test_four_processes_match_one(root, run):
     """
     alone, spread = root / run / "alone", root / run / "whole"
     layout = RunFolder(spread).read_result().hardware["layout"]
-    assert "gossip" in run or all((layout[kind] == 2) == (kind in run) for kind in layout)
+    assert "gossip" in run or all((layout[kind] == 2) == (kind in run.split()) for kind in layout)
     of_loss, of_gradients = (1e-3, 0.05) if "float8" in run or "levels" in run else (1e-5, 1e-3)
     assert metrics(spread, "tokens") == metrics(alone, "tokens")
     for key in ("loss", "val_loss"):

@@ -7,9 +7,9 @@ from sitecustomize import waits
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import treadle
+from support.equals import AmongEquals
 from support.paths import ROOT
 from support.tiny import write_corpus
-from treadle.parallel.world import World
 from treadle.planning.plan import plan
 from treadle.planning.preflight import preflight
 from treadle.training.assembly import build_worker
@@ -19,11 +19,6 @@ from treadle.training.loop import run_steps
 from treadle.training.restore import first_position
 
 RANKS = 512
-
-
-class AmongEquals(World):
-    def gather_counts(self, counts):
-        return [list(counts)] * self.size
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import treadle
 from support.families import their_model
 from support.questions import sums, write_csv
-from support.runs import assert_identical, metrics, tensors, train_on_ranks
+from support.runs import assert_identical, assert_same_training, metrics, tensors, train_on_ranks
 from support.tiny import tiny_recipe, write_corpus
 from treadle.errors import InputError, RecipeError
 from treadle.model.grouped import grouped_linear
@@ -70,16 +70,56 @@ def test_a_resumed_run_is_exact(root, tmp_path):
     assert_identical(tmp_path, root / "whole")
 
 
-def test_shards_and_replicas_change_nothing_and_resume_each_other(root, tmp_path):
-    """Four shards of six experts leave the last rank none."""
-    sharded = balanced(root, {"parallel.shard": 4, "train.micro_batch_size": 1})
-    hybrid = balanced(root, {"parallel.shard": 2, "parallel.replicate": 2})
-    treadle.train(balanced(root), tmp_path / "mixed", stop_at=2)
-    jobs = [(sharded, "sharded", None), (hybrid, "mixed", 5), (sharded, "mixed", 8)]
-    train_on_ranks(4, [(recipe, tmp_path / name, stop) for recipe, name, stop in jobs])
-    treadle.train(balanced(root), tmp_path / "mixed")
-    for name in ("sharded", "mixed"):
-        assert_same_course(tmp_path / name, root / "whole")
+LORA = {"lora": {"rank": 2, "base": "nf4"}, "train.steps": 2}
+# One of four ranks has no row to read.
+SPARSE = {"model.experts": {"count": 8, "active": 2, "pattern": "ED"}, "model.mlp_bias": True}
+SPARSE |= {"optimizer.name": "adamw", "train.batch_size": 3, "train.steps": 3}
+LAYOUTS = {
+    "shards": ({}, {"shard": 4}),  # They cut across the six experts.
+    "experts and shards": ({}, {"expert": 2, "shard": 4}),
+    "experts and context": ({}, {"expert": 2, "context": 2}),
+    "idle ranks": (SPARSE | {"train.recompute_every": 1}, {"expert": 4}),
+    "LoRA": (LORA, {"expert": 2, "shard": 4}),
+}
+
+
+@pytest.fixture(scope="module")
+def spread(root):
+    """All runs on four ranks, in one launch."""
+    jobs = []
+    for name, (job, layout) in LAYOUTS.items():
+        job = job | ({"model": {"from": str(root / "whole")}} if job is LORA else {})
+        if job:
+            treadle.train(balanced(root, job), root / f"{name}, alone")
+        changes = job | {"parallel": layout, "train.micro_batch_size": 1}
+        jobs.append((balanced(root, changes), root / name))
+    treadle.train(balanced(root), root / "moved", stop_at=2)
+    moves = [{"shard": 2}, {"expert": 2, "shard": 4}, {"expert": 2, "cpu_offload": True}]
+    for stop_at, layout in zip((4, 6, 8), moves, strict=True):
+        jobs.append((balanced(root, {"parallel": layout}), root / "moved", stop_at))
+    train_on_ranks(4, jobs)
+    treadle.train(balanced(root), root / "moved")
+    return root
+
+
+@pytest.mark.parametrize("name", [*LAYOUTS, "moved"])
+def test_a_layout_changes_nothing_and_resumes_any_other(spread, name):
+    alone = spread / (f"{name}, alone" if name in ("idle ranks", "LoRA") else "whole")
+    assert_same_training(spread / name, alone)
+    assert metrics(spread / name, "expert_load/0/3") == metrics(alone, "expert_load/0/3")
+
+
+@pytest.mark.parametrize(
+    ("changes", "devices", "message"),
+    [
+        ({"parallel.expert": 2}, 2, "the model has no experts"),
+        (EXPERTS | {"parallel.expert": 4}, 4, r"must divide model.experts.count \(6\)"),
+        (EXPERTS | {"parallel.expert": 3}, 4, r"must divide the number of processes \(4\)"),
+    ],
+)
+def test_experts_that_cannot_be_divided_are_refused(tmp_path, changes, devices, message):
+    with pytest.raises(RecipeError, match=message):
+        plan(tiny_recipe(tmp_path, changes), devices)
 
 
 def test_the_gradient_is_that_of_the_usual_losses_with_the_last_steps_loads(tmp_path, monkeypatch):

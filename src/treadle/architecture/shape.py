@@ -140,7 +140,7 @@ class Shape(Section):
 
     def table(self) -> Mapping[str, ParameterSpec]:
         """Every parameter, under Hugging Face's names. A tied head has no entry."""
-        return _table(self, self.block and self.block.offered())
+        return _table(self, id(self.block.offered()) if self.block else None)
 
     def tensors(self) -> dict[str, tuple[int, ...]]:
         return {name: spec.size for name, spec in self.table().items()}
@@ -186,8 +186,8 @@ def _around(shape: Shape) -> Iterator[ParameterSpec]:
 
 
 @lru_cache(16)
-def _table(shape: Shape, _block: object) -> dict[str, ParameterSpec]:
-    """A plug-in that is loaded anew offers another `_block`, perhaps with another table."""
+def _table(shape: Shape, _block: int | None) -> dict[str, ParameterSpec]:
+    """A plug-in that is loaded anew offers another class as `_block`, and so a new table."""
     embedding, *after = _around(shape)
     blocks = (spec for block in shape.blocks() for spec in block.table())
     return {spec.name: spec for spec in (embedding, *blocks, *after)}

@@ -20,7 +20,7 @@ def has_known_options(shape: Shape) -> bool:
 def has_plain_layers(recipe: Recipe, layout: DeviceLayout) -> bool:
     """Fused blocks read the layers' weights, and so would miss what else a layer does."""
     is_known = has_known_options(recipe.model.shape())
-    return is_known and not (recipe.lora or recipe.float8 or layout.tensor > 1)
+    return is_known and not (recipe.lora or recipe.float8 or layout.per_reader > 1)
 
 
 def expects_arena(recipe: Recipe) -> bool:

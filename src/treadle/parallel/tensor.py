@@ -5,7 +5,7 @@ feed-forward layers it holds only its part of the sequence.
 """
 
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,10 +15,8 @@ from treadle.model.decoder import Decoder
 from treadle.model.layers import Embedding, Linear, RMSNorm
 from treadle.model.loss import WholeVocabulary
 from treadle.model.steps import StepAction, StepSettings
+from treadle.parallel.collectives import gather_sequence, scatter_sequence
 from treadle.parallel.slices import ParameterSlice
-
-# Renamed in torch 2.13.
-_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 def split_tensors(model: Decoder, group: dist.ProcessGroup) -> None:
@@ -37,16 +35,16 @@ def split_tensors(model: Decoder, group: dist.ProcessGroup) -> None:
             layer.forward = partial(_split_norm, layer, group)  # type: ignore[method-assign]
 
     def gather_input(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        return (_gather_sequence(inputs[0], group), *inputs[1:])
+        return (gather_sequence(inputs[0], group), *inputs[1:])
 
     def scatter_output(_: nn.Module, __: Any, output: Tensor) -> Any:
-        return _scatter_sequence(output, group)
+        return scatter_sequence(output, group)
 
     for block in model.blocks:
         for branch in (block.self_attn, block.mlp):
             branch.register_forward_pre_hook(gather_input)
             branch.register_forward_hook(scatter_output)
-    model.model.norm.register_forward_hook(lambda _, __, x: _gather_sequence(x, group))
+    model.model.norm.register_forward_hook(lambda _, __, x: gather_sequence(x, group))
     model.loss.vocabulary = _SplitVocabulary(model.shape.vocab_size, group)
 
 
@@ -65,53 +63,10 @@ class SumNormGradients(StepAction):
             grad.copy_(total)
 
 
-def _gather(x: Tensor, group: dist.ProcessGroup) -> Tensor:
-    pieces = [x.new_empty(x.shape) for _ in range(group.size())]
-    dist.all_gather(pieces, x.contiguous(), group=group)
-    return torch.cat(pieces, dim=1)
-
-
-def _sum_and_scatter(x: Tensor, group: dist.ProcessGroup) -> Tensor:
-    pieces = x.chunk(group.size(), dim=1)
-    mine = x.new_empty(pieces[0].shape)
-    _reduce_scatter(mine, torch.cat(pieces), group=group)
-    return mine
-
-
-class _GatherSequence(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup) -> Tensor:
-        ctx.group = group
-        return _gather(x, group)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _sum_and_scatter(grad, ctx.group), None
-
-
-class _ScatterSequence(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup) -> Tensor:
-        ctx.group = group
-        return _sum_and_scatter(x, group)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _gather(grad, ctx.group), None
-
-
-def _gather_sequence(x: Tensor, group: dist.ProcessGroup) -> Tensor:
-    return cast("Tensor", _GatherSequence.apply(x, group))  # type: ignore[no-untyped-call]
-
-
-def _scatter_sequence(x: Tensor, group: dist.ProcessGroup) -> Tensor:
-    return cast("Tensor", _ScatterSequence.apply(x, group))  # type: ignore[no-untyped-call]
-
-
 def _split_norm(norm: RMSNorm, group: dist.ProcessGroup, x: Tensor) -> Tensor:
     """Over a whole projection, of which each rank has some heads."""
     x = x.float()
-    by_rank = _gather_sequence(x.square().mean(dim=-1, keepdim=True)[:, None], group)
+    by_rank = gather_sequence(x.square().mean(dim=-1, keepdim=True)[:, None], group)
     return x * torch.rsqrt(by_rank.mean(dim=1) + norm.eps) * norm.gain()
 
 
@@ -124,7 +79,7 @@ class _SplitEmbedding(Embedding):
         local = tokens - self._group.rank() * len(self.weight)
         is_here = (local >= 0) & (local < len(self.weight))
         rows = super().forward(local * is_here) * is_here[..., None]
-        return _scatter_sequence(rows, self._group)
+        return scatter_sequence(rows, self._group)
 
 
 class _SplitVocabulary(WholeVocabulary):
@@ -134,5 +89,5 @@ class _SplitVocabulary(WholeVocabulary):
         self._group = group
 
     def combine(self, log_sum: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
-        by_rank = _gather(torch.stack([log_sum, chosen])[:, None], self._group)
+        by_rank = gather_sequence(torch.stack([log_sum, chosen])[:, None], self._group)
         return by_rank[0].logsumexp(dim=0), by_rank[1].sum(dim=0)

@@ -16,6 +16,7 @@ def gpu_activation_bytes(setting: "MemoryEstimate", tokens: int) -> int:
     recipe, item, split = setting.recipe, setting.item_size, setting.layout.tensor
     shape, every = recipe.model.shape(), setting.recompute_every
     blocks, stream = shape.blocks(), 4 * shape.width
+    of_whole_rows, tokens = tokens * setting.whole_row_bytes, tokens // setting.layout.context
     kept = sum(
         stream if every and block.layer % every == 0 else _kept(setting, block) for block in blocks
     )
@@ -30,13 +31,13 @@ def gpu_activation_bytes(setting: "MemoryEstimate", tokens: int) -> int:
         loss += item * head
     if not recipe.lora or recipe.objective.name == "distill":
         loss += head * (4 + item * (item == 2))  # Its gradient, and a chunk's part of that in bf16.
-    loss += item * shape.head().values * setting.casts_weights
+    loss += item * shape.head().values * setting.casts_weights + of_whole_rows * split
 
     largest = max(block.gpu_activation_bytes(item, "eager") for block in blocks)
     in_backward = tokens * largest * (bool(every) + _GRADIENTS_IN_FLIGHT) + item * head
     at_end = 0.0
     if not recipe.lora:  # Gradients are whole until FSDP2 has reduced them, or autograd added them.
-        in_backward += 4 * max(block.parameters for block in blocks) * setting.is_sharded
+        in_backward += 4 * max(map(setting.layout.gathered, blocks)) * setting.is_sharded
         tables = sum(spec.values for spec in shape.vocabulary_tables())
         at_end = (4 + item) * tables if setting.is_sharded else 4 * tables
     return int(max(kept + max(loss, in_backward), at_end) / split)

@@ -13,7 +13,7 @@ def suits_graph(estimate: MemoryEstimate, device_bytes: float) -> bool:
     return (
         estimate.device_type == "cuda"
         and recipe.train.kernels == "auto"
-        and layout.readers * layout.tensor == 1
+        and layout.readers * layout.per_reader == 1
         and recipe.objective.name == "next_token"
         and all(source.kind != "examples" for source in recipe.data.sources.values())
         and not (plugin_uses(recipe) or recipe.float8 or recipe.parallel.cpu_offload)

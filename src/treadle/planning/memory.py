@@ -68,7 +68,7 @@ class MemoryEstimate:
     def is_sharded(self) -> bool:
         """Whether FSDP2 holds the weights, which it does for replicas too."""
         recipe = self.recipe
-        return not recipe.gossip and (self.layout.readers > 1 or recipe.parallel.cpu_offload)
+        return not recipe.gossip and (self.layout.shares_gradients or recipe.parallel.cpu_offload)
 
     @property
     def casts_weights(self) -> bool:
@@ -78,6 +78,18 @@ class MemoryEstimate:
     @property
     def _frozen_type(self) -> str:
         return self.recipe.lora.base_in(self.precision) if self.recipe.lora else "fp32"
+
+    @property
+    def whole_row_bytes(self) -> int:
+        """For each token, under context parallelism: its final state and routers' logits, thrice.
+
+        They are gathered, selected, and get a gradient.
+        """
+        if self.layout.context == 1:
+            return 0
+        shape = self.recipe.model.shape()
+        logits = sum(block.experts.count for block in shape.blocks() if block.experts)
+        return 3 * (self.item_size * shape.width + 4 * logits)
 
     def fitted(self, device_bytes: float) -> "MemoryEstimate":
         """With recomputation, if the micro-batch is `auto` and none would fit without."""
@@ -100,8 +112,8 @@ class MemoryEstimate:
         if (stated := self.recipe.train.micro_batch_size) != "auto":
             stated = stated * self.recipe.data.seq_len // self.reading.seq_len  # As many tokens.
             return workers * min(rows, max(1, stated // workers))
-        useful = _TOKENS_AT_ONCE[self.device_type] // self.reading.seq_len // workers
-        each = max(1, min(rows, useful))
+        useful = _TOKENS_AT_ONCE[self.device_type] * self.layout.context
+        each = max(1, min(rows, useful // self.reading.seq_len // workers))
         while each > 1 and not self.fits(each * workers, device_bytes):
             each -= 1
         return workers * math.ceil(rows / math.ceil(rows / each))  # Passes of even size.
@@ -112,14 +124,14 @@ class MemoryEstimate:
     def _for_parameters(self) -> dict[str, int]:
         recipe, layout, shape = self.recipe, self.layout, self.recipe.model.shape()
         weights, gradients, optimizer = stored_values(recipe)
-        share = 4 * self.packed_workers / (layout.shard * layout.tensor)
+        share = 4 * self.packed_workers * layout.share_of(shape)
         if recipe.parallel.cpu_offload and self.device_type != "cpu":
             share = 0
         gathered = 0.0
-        blocks = [block.parameters for block in shape.blocks()]
+        blocks = [layout.gathered(block) for block in shape.blocks()]
         if self.is_sharded:
-            frees = recipe.parallel.reshard_after_forward and layout.shard > 1
-            tables = shape.parameters - sum(blocks)
+            frees = recipe.parallel.reshard_after_forward and layout.shards > 1
+            tables = shape.parameters - sum(block.parameters for block in shape.blocks())
             size = NF4_BLOCK_BYTES / NF4_BLOCK if self._frozen_type == "nf4" else self.item_size
             gathered = self.item_size * tables + size * sum(
                 sorted(blocks)[-2:] if frees else blocks
@@ -159,8 +171,10 @@ class MemoryEstimate:
         if self.device_type != "cpu":
             logits += logits // item * 4  # Their exponentials in fp32.
         loss = logits + head * shape.width * (4 + 2 * item - 4 * (item == 4))
-        in_backward = tokens * max(blocks) * (1.5 if recomputed else 0.5) / self.layout.tensor
-        peak = tokens * kept / self.layout.tensor + max(loss, in_backward)
+        loss += tokens * self.whole_row_bytes
+        ranks = self.layout.per_reader
+        in_backward = tokens * max(blocks) * (1.5 if recomputed else 0.5) / ranks
+        peak = tokens * kept / ranks + max(loss, in_backward)
         if self.device_type == "cpu":
             peak *= _ARENA_OVERHEAD if expects_arena(self.recipe) else _HEAP_OVERHEAD
         return {"activations": int(peak)} | self._for_masks(tokens)
@@ -170,13 +184,14 @@ class MemoryEstimate:
         if (shape := self._second_shape) is None:
             return {}
         layout, settings, item = self.layout, self.recipe.parallel, self.item_size
-        values = shape.parameters / layout.shard
+        values = shape.parameters * layout.share_of(shape) * layout.tensor
         if settings.cpu_offload and self.device_type != "cpu":
             values = 0
-        if layout.readers > 1 or settings.cpu_offload:
-            blocks = sorted(block.parameters for block in shape.blocks())
-            frees = settings.reshard_after_forward and layout.shard > 1
-            values += shape.parameters - (sum(blocks[:-2]) if frees else 0)
+        if self.is_sharded:
+            blocks = sorted(map(layout.gathered, shape.blocks()))
+            frees = settings.reshard_after_forward and layout.shards > 1
+            values += shape.parameters - sum(block.parameters for block in shape.blocks())
+            values += sum(blocks[-2:] if frees else blocks)
         weights = int(item * values / layout.tensor)
         if not self.recipe.objective.teacher:
             return {"reference": weights}

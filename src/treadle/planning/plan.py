@@ -202,10 +202,15 @@ def _remedies(setting: MemoryEstimate, devices: int, memory: float) -> Iterator[
         if _fits(setting.recipe, mild, devices, memory):
             yield f"set {' '.join(mild)}"
             return
+    more = [key for key in mild if key not in sharded]
+    for ranks in (count for count in range(2, devices + 1) if devices % count == 0):
+        split = [*more, f"parallel.context={ranks}"]
+        if _fits(setting.recipe, split, devices, memory):
+            yield f"set {' '.join(split)}"
+            break
     for last_resort in ("lora.rank=16", "parallel.cpu_offload=true"):
         if _fits(setting.recipe, [*mild, last_resort], devices, memory):
             yield f"set {' '.join([*mild, last_resort])}"
-    more = [key for key in mild if key not in sharded]
     for count in (devices << doublings for doublings in range(1, 11)):
         if _fits(
             setting.recipe, [*more, "parallel.shard=auto", "parallel.replicate=auto"], count, memory

@@ -121,6 +121,10 @@ def _check_vocabulary(recipe: Recipe, stored: StoredModel, tokenizer: Tokenizer)
     for size in ("heads", "kv_heads", "ffn", "vocab_size"):
         if getattr(stored.shape, size) % recipe.parallel.tensor:
             raise RecipeError(f"parallel.tensor must divide the {size} of {stored.name}.")
+    if stored.shape.heads % (recipe.parallel.context * recipe.parallel.tensor):
+        raise RecipeError(f"parallel.context must divide the heads of {stored.name}.")
+    if stored.shape.experts and stored.shape.experts.count % recipe.parallel.expert:
+        raise RecipeError(f"parallel.expert must divide the experts of {stored.name}.")
 
 
 def _key(recipe: Recipe) -> str:

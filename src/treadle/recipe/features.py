@@ -30,7 +30,7 @@ LayerPattern = Annotated[str, Field(max_length=1000), AfterValidator(_regular_ex
 
 
 class Parallel(Section):
-    """The layout over devices: replicate x shard x tensor. It never changes the result."""
+    """The [layout over devices](parallel.md). It never changes the result."""
 
     replicate: Count | Auto = "auto"
     """Groups that each hold the whole model."""
@@ -38,6 +38,12 @@ class Parallel(Section):
     """Devices over which FSDP2 splits weights, gradients and moments."""
     tensor: Count = 1
     """Devices that split each matrix, the sequence between blocks, the vocabulary and the loss."""
+    context: Annotated[Count, Added(2, before=1)] = 1
+    """Devices that split each row's tokens, and its heads within attention. They also shard the
+    weights."""
+    expert: Annotated[Count, Added(2, before=1)] = 1
+    """How many of the devices divide each layer's experts between them. It takes no further
+    devices."""
     reshard_after_forward: bool = True
     """Free a block's gathered weights between its forward and backward pass."""
     cpu_offload: bool = False

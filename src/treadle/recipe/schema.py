@@ -30,6 +30,8 @@ PluginVersion = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+@sha256:[0-9a-f]{64
 _CONFLICTS = (
     ("gossip", "parallel.shard", "each worker keeps a whole model"),
     ("gossip", "parallel.tensor", "each worker keeps a whole model"),
+    ("gossip", "parallel.context", "each worker keeps a whole model"),
+    ("gossip", "parallel.expert", "each worker keeps a whole model"),
     ("gossip", "parallel.replicate", "the workers are the replicas"),
     ("gossip", "parallel.cpu_offload", "workers exchange weights from the device"),
     ("gossip", "quantize", "the mean of few-level weights is not a few-level model"),

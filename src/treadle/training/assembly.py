@@ -3,14 +3,14 @@
 from functools import partial
 
 import torch
-from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.checkpoint import checkpoint
 
 from treadle.kernels.compiling import compiled, keep_activations
 from treadle.model.decoder import Decoder
 from treadle.model.steps import StepAction
 from treadle.optim.optimizer import Optimizer
-from treadle.parallel import gossip, sharding, tensor
+from treadle.parallel import experts, gossip, sharding, tensor
+from treadle.parallel.mesh import Mesh
 from treadle.parallel.slices import ParameterSlice
 from treadle.parallel.world import World
 from treadle.recipe.schema import Recipe
@@ -40,7 +40,7 @@ def build_worker(recipe: Recipe, choices: HardwarePlan, world: World) -> Worker:
     if recipe.float8:
         actions.append(Float8Products(model, recipe.float8, world.device))
     is_spread = not recipe.gossip and (world.size > 1 or recipe.parallel.cpu_offload)
-    mesh = sharding.build_mesh(choices.layout, world) if is_spread else None
+    mesh = Mesh(choices.layout, world) if is_spread else None
     place = _place_gossiping if recipe.gossip else partial(_place_together, mesh=mesh)
     parts, readers = place(model, recipe, choices, world, actions)
 
@@ -78,22 +78,22 @@ def _place_together(
     choices: HardwarePlan,
     world: World,
     actions: list[StepAction],
-    mesh: DeviceMesh | None,
+    mesh: Mesh | None,
 ) -> tuple[list[ParameterSlice], DataParallelRanks]:
     """One model, on one device or split and copied over many."""
     layout, offloads = choices.layout, recipe.parallel.cpu_offload
-    tensor_group = mesh.get_group("tensor") if mesh and layout.tensor > 1 else None
-    if tensor_group:
-        with torch.device("meta"):
-            tensor.split_tensors(model, tensor_group)
+    if mesh:
+        mesh.split(model)
     _recompute_and_compile(model, recipe.train, choices, world.device.type)
-    if mesh and (layout.readers > 1 or offloads):
+    if mesh and (layout.shares_gradients or offloads):
         sharding.shard(model, mesh, recipe.parallel)
     model.to_empty(device="cpu" if offloads else world.device)
     parts = sharding.locate_parts(model, layout, world.rank)
-    if tensor_group:
-        actions.append(tensor.SumNormGradients(parts, tensor_group))
-    reader = world.rank // layout.tensor
+    if mesh and layout.tensor > 1:
+        actions.append(tensor.SumNormGradients(parts, mesh.of_weights.get_group("tensor")))
+    if layout.expert > 1:
+        actions.append(experts.AverageExpertGradients(parts, layout.expert))
+    reader = world.rank // layout.per_reader
     return parts, DataParallelRanks(
         range(reader, reader + 1), layout.readers, are_independent=False
     )
@@ -122,9 +122,13 @@ def _recompute_and_compile(
     every = 1 if choices.recompute else train.recompute_every
     for layer, block in enumerate(model.blocks):
         forward = block.forward
+        # The way to the experts breaks the graph, and under recomputation would undo all of it.
+        is_broken = choices.layout.expert > 1
+        if choices.compile and is_broken:
+            forward = compiled(forward)
         if every and layer % every == 0:
             forward = partial(checkpoint, forward, use_reentrant=False, preserve_rng_state=False)
-        if choices.compile:
+        if choices.compile and not is_broken:
             forward = compiled(forward)
         block.forward = forward  # type: ignore[method-assign]
     if choices.compile:

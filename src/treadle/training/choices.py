@@ -30,8 +30,10 @@ from treadle.planning.lengths import MOST_LENGTHS, first_steps, padded_lengths, 
 from treadle.planning.memory import MemoryEstimate
 from treadle.planning.preflight import ResolvedRun
 from treadle.planning.second_model import second_bytes
+from treadle.recipe.features import Parallel
 from treadle.recipe.overrides import flatten
 from treadle.recipe.schema import HARDWARE_KEYS, is_under
+from treadle.sections.marks import earlier_defaults
 from treadle.transforms.float8 import check_float8
 
 
@@ -91,6 +93,8 @@ def record(choices: HardwarePlan, prepared: ResolvedRun, world: World) -> dict[s
 
 def is_for_this_hardware(recorded: dict[str, Any], prepared: ResolvedRun, world: World) -> bool:
     """And for these values of the recipe's hardware keys."""
+    before_newer_keys = flatten({"parallel": earlier_defaults(Parallel, edition=1)})
+    recorded = recorded | {"asked": before_newer_keys | recorded["asked"]}
     return all(recorded[key] == now for key, now in _circumstances(prepared, world).items())
 
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 
 from treadle.architecture.shape import Shape
 from treadle.formats.token_rows import GrownWeights
@@ -13,7 +12,8 @@ from treadle.kernels.limits import has_known_options
 from treadle.kernels.selection import Kernels, has_fusable_blocks
 from treadle.model.attention import FLEX_HEAD_DIMS
 from treadle.model.decoder import Decoder
-from treadle.parallel import sharding, tensor
+from treadle.parallel import sharding
+from treadle.parallel.mesh import Mesh
 from treadle.parallel.slices import ParameterSlice
 from treadle.parallel.world import World
 from treadle.planning.preflight import ResolvedRun
@@ -42,7 +42,7 @@ class FrozenModel:
 
 
 def build_second_model(
-    recipe: Recipe, choices: HardwarePlan, world: World, mesh: DeviceMesh | None
+    recipe: Recipe, choices: HardwarePlan, world: World, mesh: Mesh | None
 ) -> FrozenModel | None:
     """Its blocks' matrices are held in the run's precision. They are allocated, and not yet set."""
     if (shape := second_shape(recipe)) is None:
@@ -50,12 +50,12 @@ def build_second_model(
     layout, offloads, kernels = choices.layout, recipe.parallel.cpu_offload, choices.kernels
     if shape != recipe.model.shape():
         kernels = _kernels_for(shape, choices, recipe.data.seq_len)
-    is_wrapped = mesh is not None and (layout.readers > 1 or offloads)
+    is_wrapped = mesh is not None and (layout.shares_gradients or offloads)
     with torch.device("meta"):
         model = Decoder(shape, choices.dtype)
         kernels.install(model, world.device.type)
-        if mesh and layout.tensor > 1:
-            tensor.split_tensors(model, mesh.get_group("tensor"))
+        if mesh:
+            mesh.split(model)
         for name, parameter in list(model.named_parameters()):
             # A reference must round only what the trained model does, or the two would begin apart.
             kind = model.table[name].kind

@@ -77,7 +77,7 @@ class Trainer:
         return Packing(
             reading.seq_len,
             sequences=choices.micro_batch_in(reading) // len(self._worker.readers.mine),
-            length_multiple=choices.layout.tensor,
+            length_multiple=choices.layout.per_reader,
             fixed_size=choices.compile and self._prepared.is_masked,
             lengths=choices.padded_lengths,
         )

@@ -26,7 +26,7 @@ def training_gib(recipe: Recipe, options: SlurmOptions) -> int:
         held = checkpoint_bytes(recipe) / options.nodes  # All ranks share the saving.
         if recipe.parallel.cpu_offload:
             offloaded = 4 * sum(stored_values(recipe)) + second
-            held += ranks * offloaded / (layout.shard * layout.tensor)
+            held += ranks * offloaded * layout.share_of(recipe.model.shape())
     else:
         process = _CPU_PROCESS
         setting = MemoryEstimate(recipe, layout, "cpu", "fp32")

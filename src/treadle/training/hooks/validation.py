@@ -128,7 +128,7 @@ class Validator(Hook):
             ):
                 totals[name] = self._sum(model, sources[name], [i for _, i in rows], means)
         release_gathered(model)
-        by_reader = self._worker.world.gather(totals)[:: self._choices.layout.tensor]
+        by_reader = self._worker.world.gather(totals)[:: self._choices.layout.per_reader]
         totals = {name: np.sum([each[name] for each in by_reader], axis=0) for name in totals}
         nats, tokens, size = np.sum(list(totals.values()), axis=0).tolist()
         by_source = {name: float(total[0] / max(1, total[1])) for name, total in totals.items()}
@@ -169,7 +169,8 @@ class Validator(Hook):
         total, packing = np.zeros(3), self._packing()
         for start in range(0, len(indices), _ROWS_AT_ONCE * layout.readers):
             shared = indices[start : start + _ROWS_AT_ONCE * layout.readers]
-            rows = [source.row(i) for i in shared[world.rank // layout.tensor :: layout.readers]]
+            mine = shared[world.rank // layout.per_reader :: layout.readers]
+            rows = [source.row(i) for i in mine]
             if own := self._worker.objective.held_out_sum(rows, means):
                 total[:2] += own
                 continue
