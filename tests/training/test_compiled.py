@@ -46,6 +46,20 @@ def test_compiling_combines_with_sharding_tensor_parallelism_and_float8(tmp_path
         assert metrics(tmp_path / name, "loss") == pytest.approx(expected, abs=tolerance)
 
 
+@pytest.mark.acceptance
+def test_one_graph_serves_experts_whatever_their_loads(tmp_path):
+    experts = {"model.experts": {"count": 6, "active": 2}, "model.mlp_bias": True}
+    treadle.train(tiny_recipe(tmp_path, experts), tmp_path / "eager")
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    compiled = experts | {"train.compile": True, "train.recompute_every": 1}
+    treadle.train(tiny_recipe(tmp_path, compiled), tmp_path / "compiled")
+    assert not counters["graph_break"]
+    assert counters["stats"]["unique_graphs"] <= 3  # The block, and the loss's two passes.
+    expected = metrics(tmp_path / "eager", "loss")
+    assert metrics(tmp_path / "compiled", "loss") == pytest.approx(expected, abs=1e-4)
+
+
 def test_compiling_is_not_taken_for_a_hang():
     world, while_compiling = World(torch.device("cpu")), []
 
