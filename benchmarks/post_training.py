@@ -1,4 +1,4 @@
-"""The time of one step of DPO or of distillation: treadle against TRL at its fastest settings.
+"""The time of one step of DPO, distillation or GRPO: treadle against TRL at its fastest settings.
 
     python benchmarks/post_training.py dpo gsm8k/train.jsonl
 
@@ -6,11 +6,15 @@ FILE is JSON Lines with `question` and `answer`. Every step takes its first few 
 answer is that of the next row. Each contender runs in a process of its own, with fp32 weights,
 AdamW, and a copy of the model in the run's precision as the reference or teacher. TRL does without
 activation checkpointing. The first step is not counted.
+
+GRPO's step includes writing 8 answers of up to 32 tokens to each prompt. Its reward is random, so
+that no group is tied, which would save treadle its passes. It has no reference.
 """
 
 import argparse
 import json
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -20,6 +24,7 @@ from itertools import islice, pairwise
 from pathlib import Path
 
 RATE = 1e-6
+GROUP_SIZE, MAX_TOKENS = 8, 32
 
 
 class Clock:
@@ -49,6 +54,8 @@ def read_rows(options):
         )
         if options.method == "dpo":
             yield {"prompt": prompt, "chosen": chosen, "rejected": rejected}
+        elif options.method == "grpo":
+            yield {"prompt": prompt}
         else:
             yield {"messages": prompt + chosen}
 
@@ -61,6 +68,11 @@ def train_with_treadle(options, clock):
         def on_step(self, report):
             clock.step()
 
+    @treadle.offer("random")
+    class Random(treadle.Reward):
+        def score(self, attempt):
+            return random.random()
+
     file = options.scratch / "rows.jsonl"
     file.write_text("".join(json.dumps(row) + "\n" for row in read_rows(options)), "utf-8")
     overrides = {
@@ -72,6 +84,9 @@ def train_with_treadle(options, clock):
     }
     if options.method == "distill":
         overrides["objective.teacher"] = options.model
+    if options.method == "grpo":
+        overrides["objective.rewards"] = "random"
+        overrides |= {"objective.group_size": GROUP_SIZE, "objective.max_tokens": MAX_TOKENS}
     recipe = finetune_recipe(options.model, str(file), overrides)
     treadle.train(recipe, options.scratch / "run", hooks=[Timing()])
 
@@ -106,6 +121,15 @@ def train_with_trl(options, clock):
         from trl import DPOConfig, DPOTrainer
 
         trainer, config = DPOTrainer, DPOConfig(**settings)
+    elif options.method == "grpo":
+        from trl import GRPOConfig, GRPOTrainer
+
+        def second(completions, **_):  # Its second argument is the reward.
+            return [random.random() for _ in completions]
+
+        settings["per_device_train_batch_size"] *= GROUP_SIZE
+        sizes = {"num_generations": GROUP_SIZE, "max_completion_length": MAX_TOKENS}
+        trainer, config = GRPOTrainer, GRPOConfig(**settings, **sizes)
     else:  # Its DistillationTrainer takes only the student's own answers.
         from trl.experimental.gkd import GKDConfig, GKDTrainer
 
@@ -133,10 +157,10 @@ def measure(contender):
 def main():
     contenders = {"treadle": train_with_treadle, "trl": train_with_trl}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("method", choices=["dpo", "distill"])
+    parser.add_argument("method", choices=["dpo", "distill", "grpo"])
     parser.add_argument("file")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--batch-size", type=int, default=4, help="pairs, or examples")
+    parser.add_argument("--batch-size", type=int, default=4, help="pairs, examples or prompts")
     parser.add_argument("--trl-micro-batch", type=int, help="a smaller one has less padding")
     parser.add_argument("--steps", type=int, default=3, help="that are timed")
     parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16")

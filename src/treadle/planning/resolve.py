@@ -96,9 +96,12 @@ def with_shape(recipe: Recipe, shape: Shape) -> Recipe:
         changes["optimizer.momentum"] = 0.9
     if recipe.optimizer.lr is None:
         from_scratch = float(f"{0.1 / math.sqrt(shape.width):.2g}")
-        changes["optimizer.lr"] = 3e-4 if recipe.lora else 5e-5 if from_model else from_scratch
+        of_lora, of_model = (3e-5, 5e-6) if recipe.objective.name == "grpo" else (3e-4, 5e-5)
+        changes["optimizer.lr"] = (
+            of_lora if recipe.lora else of_model if from_model else from_scratch
+        )
     if shape.experts and recipe.train.balance_loss is None:
-        is_off = recipe.lora or recipe.objective.name == "dpo"  # Its loss is per pair, not token.
+        is_off = recipe.lora or recipe.objective.name in ("dpo", "grpo")  # No token's mean loss.
         changes["train.balance_loss"] = 0.0 if is_off else 0.001 if from_model else 0.01
     for key in ("balance_loss", "router_z_loss"):
         if getattr(recipe.train, key) and not shape.experts:

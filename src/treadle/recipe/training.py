@@ -80,7 +80,7 @@ class Train(Section):
     """The weight of the squared log-partition penalty. The logged loss leaves it out."""
     balance_loss: Annotated[NonNegative | None, Added(2, before=None)] = None
     """The weight of the loss that [evens out the experts' loads](experts.md#balancing). Default:
-    0.01 from scratch, 0.001 from a model, and 0 with LoRA or DPO. The logged loss leaves it
+    0.01 from scratch, 0.001 from a model, and 0 with LoRA, DPO or GRPO. The logged loss leaves it
     out."""
     router_z_loss: Annotated[NonNegative, Added(2, before=0.0)] = 0.0
     """As `z_loss`, on the logits of the experts' routers."""
@@ -115,7 +115,8 @@ class Optimizer(Choice):
     the rest to AdamW. `auto` is `muon` from scratch and `adamw` from a model. A
     [plug-in's](plugins.md) optimizer brings keys of its own."""
     lr: Annotated[NonNegative | None, Role.TIMELINE] = None
-    """The peak rate. Default: 0.1 / sqrt(width) from scratch, 5e-5 from a model, 3e-4 with LoRA."""
+    """The peak rate. Default: 0.1 / sqrt(width) from scratch, 5e-5 from a model, 3e-4 with LoRA.
+    GRPO takes a tenth of the last two."""
     beta1: Beta = 0.9
     """AdamW's decay of the first moment."""
     beta2: Beta = 0.95
