@@ -1,13 +1,15 @@
 """Count what each reference job's step asks of a GPU, on none, and write that into docs/gpus.md.
 
     make gpu-counts                                     everything
-    make gpu-counts COUNT="--trainer treadle"           after a change to treadle's step
+    make gpu-counts COUNT="--trainer treadle held"      after a change to treadle's step
+    make gpu-counts COUNT="--trainer held"              only what CI compares steps with
 
 Rows that are not counted anew stay as they are. The page gives the method.
 """
 
 import argparse
 import itertools
+import json
 import math
 import multiprocessing
 import os
@@ -103,12 +105,16 @@ def peer_step(trainer, prepared, choices):
 
 def count(job, trainer):
     """Put one trainer's rows into the page. It has a process to itself, and so an empty device."""
-    from jobs import JOBS, UPDATES, count_step, count_update, recorded
+    from jobs import HELD, HELD_LAYERS, JOBS, UPDATES, count_step, count_update, recorded
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         if job == "updates":
             rewrite([{"Update": u, "Launches": f"{count_update(u, folder):,}"} for u in UPDATES])
+            return
+        if trainer == "held":
+            held = json.loads(HELD.read_text()) | {job: count_step(job, folder, HELD_LAYERS)}
+            HELD.write_text(json.dumps(held, indent=2) + "\n")
             return
         found = (
             count_step(job, folder) if trainer == "treadle" else count_peer(job, trainer, folder)
@@ -137,7 +143,8 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--trainer", choices=TRAINERS, nargs="+", default=TRAINERS)
+    trainers = ("held", *TRAINERS)
+    parser.add_argument("--trainer", choices=trainers, nargs="+", default=trainers)
     parser.add_argument("--job", nargs="+", help="as the table names it, or `updates`")
     options = parser.parse_args()
     if "STAND_IN_CAPABILITY" not in os.environ:

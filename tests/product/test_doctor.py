@@ -11,6 +11,7 @@ import torch
 import treadle
 from support.tiny import tiny_recipe
 from treadle.devices import gpus, listing
+from treadle.devices.choice import is_out_of_memory
 from treadle.doctor.fast_paths import FastPath
 from treadle.doctor.machine import describe_machine
 from treadle.doctor.trial import try_path
@@ -30,6 +31,24 @@ def test_a_right_path_agrees(precision):
 def test_a_kernel_that_ignores_the_mask_is_caught(monkeypatch, precision):
     monkeypatch.setattr("treadle.kernels.cpu.blocked_attention.first_keys", lambda _: None)
     assert try_path(FastPath("fused", "cpu", precision, FUSED)).status == "differs"
+
+
+def test_backing_off_agrees_only_if_the_broken_pass_leaves_nothing(monkeypatch):
+    path = FastPath("backing off", "cpu", "fp32", masked=(True,), backs_off=True)
+    assert try_path(path).status == "agrees"
+    monkeypatch.setattr("treadle.training.worker.Worker.drop_passes", lambda _: None)
+    assert try_path(path).status == "differs"
+
+
+def test_padded_lengths_agree(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    verdict = try_path(FastPath("padded lengths", "cpu", "fp32", compile=True, padded=True))
+    assert (verdict.status, verdict.gradient_error > 0) == ("agrees", True), verdict
+
+
+def test_cublas_too_can_run_out_of_memory():
+    said = "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"
+    assert is_out_of_memory(RuntimeError(said))
 
 
 @pytest.mark.external

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import treadle
+from support.questions import answer, user, write_jsonl
 from support.runs import assert_identical, metrics, tensors
 from support.tiny import tiny_recipe
 from treadle.doctor.fast_paths import FastPath
@@ -95,6 +96,13 @@ def test_a_graphed_run_resumes_exactly(tmp_path, captures):
     assert captures == [1, 1, 1]
 
 
+def test_chats_take_no_graph_though_the_recipe_does_not_say_what_they_are(tmp_path, captures):
+    chats = [{"messages": [user("?" * n), answer("!")]} for n in range(1, 9)]
+    path = str(write_jsonl(tmp_path / "chats.jsonl", chats))
+    train(tmp_path, "graph", {"data.sources": {"chats": path}, "train.steps": 2})
+    assert captures == []
+
+
 @pytest.mark.parametrize("fault", ["fails", "is too big", "does nothing", "keeps its rate"])
 def test_a_faulty_graph_is_dropped_without_a_trace(tmp_path, captures, monkeypatch, capsys, fault):
     def capture(phases, real=graphed.capture):
@@ -102,7 +110,7 @@ def test_a_faulty_graph_is_dropped_without_a_trace(tmp_path, captures, monkeypat
         if fault == "fails":
             raise RuntimeError("operation not permitted when stream is capturing")
         if fault == "is too big":
-            raise torch.OutOfMemoryError
+            raise RuntimeError("CUDA error: out of memory")
         return [lambda: None] if fault == "does nothing" else replays
 
     def update(worker, controls, losses, lr=None, real=graphed.Worker.update):

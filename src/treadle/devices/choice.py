@@ -52,7 +52,8 @@ def _has_bf16(device: torch.device) -> bool:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    # On CPU and MPS, torch raises a plain RuntimeError.
-    signs = ("out of memory", "can't allocate memory", "not enough memory")
+    # On CPU and MPS, and from cuBLAS and cuDNN, torch raises a plain RuntimeError.
+    signs = ["out of memory", "can't allocate memory", "not enough memory"]
+    signs += ["_STATUS_ALLOC_FAILED", "_DEVICE_ALLOCATION_FAILED"]
     is_typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
     return is_typed or any(sign in str(error) for sign in signs)

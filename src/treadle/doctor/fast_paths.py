@@ -31,6 +31,10 @@ class FastPath:
     graphed: bool = False
     levels: int | None = None
     workers: int = 1
+    padded: bool = False
+    """Whether it trains on examples, which a compiled run lays end to end and pads."""
+    backs_off: bool = False
+    """Whether memory runs out in the first step, which is then taken in smaller passes."""
 
 
 def fast_paths() -> list[FastPath]:
@@ -51,6 +55,7 @@ def _on_cuda() -> Iterator[FastPath]:
     yield FastPath("few levels", "cuda", precisions[-1], levels=17)
     yield FastPath("packed workers", "cuda", precisions[-1], workers=2)
     yield FastPath("CUDA graph", "cuda", precisions[-1], graphed=True)
+    yield FastPath("backing off", "cuda", precisions[-1], backs_off=True)
     kernels = Kernels(triton_loss=True)
     yield FastPath("Triton loss", "cuda", precisions[-1], kernels)
     compiled = FastPath("compiled", "cuda", precisions[-1], kernels, compile=True, masked=(False,))
@@ -60,6 +65,8 @@ def _on_cuda() -> Iterator[FastPath]:
         kernels = replace(kernels, flex_attention=True)
     masked = replace(compiled, name="compiled with a mask", kernels=kernels, masked=(True,))
     yield masked
+    if kernels.flex_attention:
+        yield replace(masked, name="padded lengths", padded=True)
     if has_float8(device) and importlib.util.find_spec("torchao"):
         yield replace(masked, name="compiled float8", float8=True)
 

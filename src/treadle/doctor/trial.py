@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treadle.data.rows import IGNORED, Row
+from treadle.devices.choice import is_out_of_memory
 from treadle.doctor.fast_paths import HEAD_DIM, FastPath
 from treadle.doctor.generation_trial import GREEDY_LIMITS, greedy_error
 from treadle.model.init import RandomWeights
@@ -19,13 +21,14 @@ from treadle.planning.resolve import resolve_offline
 from treadle.recipe.schema import Recipe
 from treadle.training.assembly import build_worker
 from treadle.training.choices import HardwarePlan, has_compiler
-from treadle.training.feed import MicroBatch, StepBatch
+from treadle.training.feed import MicroBatch, Packing, StepBatch
 from treadle.training.graphed import GraphedSteps
 from treadle.training.objectives.means import Means
 from treadle.training.worker import Worker
 
 _STEPS, _SEQUENCES, _VOCABULARY = 3, 2, 512
 _LENGTH = 272  # Several of any kernel's blocks, and a part of one.
+_EXAMPLES, _PADDED = (200, 150, 17, 180, 131, 40), 384  # Tokens, of which each pass has under 384.
 _MODEL = {"width": 128, "layers": 2, "heads": 4, "kv_heads": 2, "head_dim": HEAD_DIM, "ffn": 256}
 # For the loss in nats, and for a gradient's error over its norm.
 _LIMITS = {"fp32": (1e-3, 1e-3), "bf16": (2e-2, 4e-2), "float8": (1e-1, 3e-1)}
@@ -59,7 +62,7 @@ def try_path(path: FastPath) -> Verdict:
         return Verdict(title(path), "unavailable", f"it needs {needs}")
     if not path.kernels.are_available(_choices(path).dtype, HEAD_DIM):
         return Verdict(title(path), "unavailable", "this processor or compiler cannot serve it")
-    plain = FastPath("plain", "cpu", "fp32", masked=path.masked)
+    plain = FastPath("plain", "cpu", "fp32", masked=path.masked, padded=path.padded)
     expected_losses, expected = _train(replace(plain, levels=path.levels, workers=path.workers))
     losses, gradients = _train(path)
     loss_error = _error(losses - expected_losses)
@@ -107,8 +110,11 @@ def _train(path: FastPath) -> tuple[Tensor, dict[str, Tensor]]:
             part.master.copy_(torch.linspace(0.5, 1.5, len(part.weight)))
     for action in worker.actions:
         action.on_loaded(0)
-    work, losses, gradients = _work(path.masked, path.workers), [], {}
-    graph = GraphedSteps(worker)
+    work = _examples(joined=path.compile) if path.padded else _work(path.masked, path.workers)
+    graph, losses, gradients, held_out = GraphedSteps(worker), [], {}, work.passes[0]
+    if path.backs_off:
+        _run_out_of_memory(worker, work)
+        work = replace(work, passes=[one for batch in work.passes for one in _one_by_one(batch)])
     for step in range(1, _STEPS + 1):
         controls = StepSettings(step, lr=3e-3, weight_decay=0.1, float8=True, consensus=1.0)
         for action in worker.actions:
@@ -123,17 +129,55 @@ def _train(path: FastPath) -> tuple[Tensor, dict[str, Tensor]]:
     if graph.is_given_up:
         raise RuntimeError("a replayed step fails, or differs from the plain one")
     if path.workers == 1:  # Packed workers are validated as their mean, on the plain path.
-        losses.append(_held_out_loss(worker, work))
+        losses.append(_held_out_loss(worker, held_out))
     return torch.stack(losses), gradients
 
 
 @torch.no_grad()
-def _held_out_loss(worker: Worker, work: StepBatch) -> Tensor:
+def _held_out_loss(worker: Worker, batch: MicroBatch) -> Tensor:
     """Without gradients a GPU takes other graphs, and another kernel for the loss."""
     on_cpu = worker.world.device.type == "cpu"
     with worker.model.ops.uncompiled() if on_cpu else nullcontext():
-        total, count = worker.objective.held_out_pass(worker.model, work.passes[0], Means())
+        total, count = worker.objective.held_out_pass(worker.model, batch, Means())
     return total.cpu()[0] / count
+
+
+def _run_out_of_memory(worker: Worker, work: StepBatch) -> None:
+    """In the middle of a backward pass, which leaves some of the gradients behind."""
+
+    def ask_too_much(gradient: Tensor) -> None:
+        gradient.new_empty(1 << 50)
+
+    try:
+        with next(worker.model.blocks[0].parameters()).register_hook(ask_too_much):  # type: ignore[no-untyped-call]
+            worker.accumulate(work)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+    worker.drop_passes()
+
+
+def _one_by_one(batch: MicroBatch) -> list[MicroBatch]:
+    documents, ids = batch.documents, batch.targets.ids.view_as(batch.tokens).numpy()
+    return [
+        MicroBatch(
+            batch.tokens[[n]], None if documents is None else documents[[n]], Targets.of(row)
+        )
+        for n, row in enumerate(ids)
+    ]
+
+
+def _examples(*, joined: bool) -> StepBatch:
+    random, rows = np.random.default_rng(0), []
+    for length in _EXAMPLES:
+        tokens = random.zipf(1.3, length + 1) % _VOCABULARY
+        rows.append(
+            Row(tokens[:-1], np.where(np.arange(length) < length // 3, IGNORED, tokens[1:]))
+        )
+    packing = Packing(_LENGTH, _SEQUENCES, fixed_size=joined, lengths=[_PADDED])
+    passes = [*packing.passes([rows[:3]]), *packing.passes([rows[3:]])]
+    count = sum(len(batch.targets.ids) for batch in passes)
+    return StepBatch(passes, (1 / count,), count)
 
 
 def _work(masked: tuple[bool, ...], workers: int) -> StepBatch:

@@ -154,7 +154,7 @@ def _choose_for_host(
 ) -> HardwarePlan:
     """For a CPU, or for MPS."""
     recipe, kernels = prepared.recipe, Kernels()
-    plan = _fitted(estimate, world, kernels)
+    plan = _fitted(estimate, prepared, world, kernels)
     if world.device.type == "cpu" and recipe.train.kernels == "auto":
         kernels = fastest_kernels(prepared.shape, recipe.data, plan.micro_batch_size, dtype)
     can_fuse = _can_fuse(prepared, plan.layout, kernels, dtype)
@@ -181,14 +181,16 @@ def _choose_for_gpu(
     kernels, compiles = _checked(kernels, prepared, world, dtype, compiles=compiles)
     if has_examples and not kernels.flex_attention:  # Each pass would be padded to the full size.
         compiles &= wants_compiling(recipe, device.type, flops=0)
-    plan = _fitted(replace(estimate, is_compiled=compiles), world, kernels)
+    plan = _fitted(replace(estimate, is_compiled=compiles), prepared, world, kernels)
     if compiles and has_examples and kernels.flex_attention:
         sequences = plan.micro_batch_size // estimate.packed_workers
         return replace(plan, padded_lengths=padded_lengths(steps, recipe.data.seq_len, sequences))
     return plan
 
 
-def _fitted(estimate: MemoryEstimate, world: World, kernels: Kernels) -> HardwarePlan:
+def _fitted(
+    estimate: MemoryEstimate, prepared: ResolvedRun, world: World, kernels: Kernels
+) -> HardwarePlan:
     estimate = estimate.fitted(memory := _memory_bytes(world))
     if estimate.recompute:
         note("To fit into memory, this run recomputes its activations in the backward pass.")
@@ -199,7 +201,7 @@ def _fitted(estimate: MemoryEstimate, world: World, kernels: Kernels) -> Hardwar
         estimate.is_compiled,
         kernels,
         recompute=estimate.recompute,
-        graphed=suits_graph(estimate, memory),
+        graphed=suits_graph(estimate, memory, prepared.corpus.has_examples),
     )
 
 

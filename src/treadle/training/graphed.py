@@ -152,16 +152,14 @@ def _checked_graph(
 
     def graphed() -> list[Tensor]:
         restore()
-        made.append(
-            _Graph(worker, inputs, controls)
-        )  # On zeros: inputs that are ignored will show.
+        made.append(_Graph(worker, inputs, controls))  # On zeros: ignored inputs will show.
         return trial(partial(made[0].replay, inputs, _TRIAL_LR, lambda: None))
 
     try:
         expected = trial(lambda: worker.update(controls, worker.accumulate(work)))
         try:
             return made[0] if agrees("a CUDA graph", graphed, expected, _TOLERANCE) else None
-        except torch.OutOfMemoryError:
+        except (RuntimeError, MemoryError):  # `agrees` lets only a lack of memory through.
             note("This run goes without a CUDA graph, since there is no memory for it.")
             return None
     finally:
@@ -172,7 +170,7 @@ def _settings(model: Decoder) -> list[object]:
     """What a user's hook may change in the model, and a graph would not follow."""
     values = (value for holder in (*model.modules(), model.loss) for value in vars(holder).values())
     found: list[object] = [x if isinstance(x, int | float | str) else id(x) for x in values]
-    return found + [parameter.data_ptr() for parameter in model.parameters()]
+    return found + [(each.data_ptr(), each.requires_grad) for each in model.parameters()]
 
 
 def _has_hooks(model: Decoder) -> bool:

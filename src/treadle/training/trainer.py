@@ -1,6 +1,5 @@
 """Wiring a worker, its rows and its hooks to the loop, and finishing the run."""
 
-import gc
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
@@ -198,8 +197,7 @@ class Trainer:
                     self._choices = self._back_off.after(error, self._choices)
             self._results = replace(self._results, choices=self._choices)
             self._recorded |= record(self._choices, self._prepared, self._world)
-            worker.model.zero_grad()
-            gc.collect()  # The error's frames held the activations.
+            worker.drop_passes()
 
     def _finish(self, log: MetricsLog) -> Result:
         """Everything here is done from a checkpoint, so a kill during it loses nothing."""

@@ -1,5 +1,6 @@
 """A process's model, optimizer and rows: one worker, or several packed."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -67,6 +68,12 @@ class Worker:
         if independent and self.world.size > 1:
             dist.all_reduce(totals.div_(self.world.size))
         return totals[0], totals[1]
+
+    def drop_passes(self) -> None:
+        """After an error in their middle."""
+        self.model.zero_grad()
+        gc.collect()  # The error's frames held the activations.
+        torch.cuda.empty_cache()  # cuBLAS and the driver get nothing of what PyTorch has cached.
 
     def finish_transfers(self) -> None:
         for action in self.actions:

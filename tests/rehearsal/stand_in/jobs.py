@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -10,6 +11,7 @@ from sitecustomize import launches
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import treadle
+from support.equals import AmongEquals
 from support.paths import ROOT
 from support.questions import write_csv
 from support.tiny import write_corpus
@@ -28,6 +30,9 @@ from treadle.training.restore import first_position
 from treadle.training.trainer import Trainer
 
 PAGE = ROOT / "docs/gpus.md"
+HELD = ROOT / "tests/rehearsal/counts.json"
+"""Of each job with `HELD_LAYERS` layers, which is what CI has time for."""
+HELD_LAYERS = 2
 _PROXY = {"width": 1344, "layers": 12, "heads": 12, "ffn": 5376, "vocab_size": 32_000}
 # The example, its ranks, and what must change since its downloads and its campaign are left out.
 JOBS = {
@@ -43,14 +48,6 @@ UPDATES = {
     "Eight gossiping workers, 20M": ("20M campaign", {}),
     "17 levels, 1.1B": ("1.1B low-bit", {}),
 }
-
-
-class AmongEquals(World):
-    def gather_counts(self, counts):
-        return [list(counts)] * self.size
-
-    def gather(self, value):
-        return [value] * self.size
 
 
 @contextmanager
@@ -94,17 +91,22 @@ def take_steps(prepared, world, choices, folder, should_stop):
     return worker
 
 
-def count_step(job, folder):
-    """With a CUDA graph only the launches change: the bytes and the memory are its kernels'."""
+def count_step(job, folder, layers=None):
+    """With a CUDA graph only the launches change: the bytes and the memory are its kernels'.
+
+    With fewer `layers`, the layout, the passes and the kernels are still those of the whole job.
+    """
     prepared = prepare(job, folder)
+    counted = prepare(job, folder, {"model.layers": layers}) if layers else prepared
 
     def count(choices):
         meter = Meter()
-        take_steps(prepared, world, choices, folder, lambda _: meter.end_step()).release()
+        take_steps(counted, world, choices, folder, lambda _: meter.end_step()).release()
         return meter.counts
 
     with as_rank(0, JOBS[job][1]) as world:
-        choices = choose(prepared, world, None)
+        with mock.patch("treadle.kernels.comparison._gradients", return_value=[torch.ones(1)]):
+            choices = choose(prepared, world, None)  # Its check would compile a block of its own.
         counts = count(replace(choices, graphed=False))
         if not choices.graphed:
             return {"treadle": counts}

@@ -1,9 +1,9 @@
 """Recording work as CUDA graphs, each of which the host then launches with one call."""
 
+import gc
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 
 import torch
 
@@ -12,7 +12,9 @@ Work = Callable[[], None]
 
 def capture(phases: Sequence[Work]) -> list[Work]:
     """For each phase, what repeats its kernels on the same memory. The phases first run twice."""
-    stream, pool = _side_stream(torch.cuda.current_device()), torch.cuda.graph_pool_handle()
+    # A graph that is freed takes cuBLAS's workspace for its stream along, even if others use it.
+    gc.collect()
+    stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
     graphs = [torch.cuda.CUDAGraph() for _ in phases]
     torch.cuda.synchronize()
     try:
@@ -33,12 +35,6 @@ def capture(phases: Sequence[Work]) -> list[Work]:
     finally:
         torch.cuda.synchronize()
     return [graph.replay for graph in graphs]
-
-
-@cache
-def _side_stream(device: int) -> torch.cuda.Stream:
-    """One for all captures, since cuBLAS keeps a workspace for each stream."""
-    return torch.cuda.Stream(device)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_BLOCK, _WARPS = 4096, 8
+_BLOCK, _WARPS, _WARP_SIZE = 4096, 8, 32
 
 
 def exponentiate(logits: Tensor, cap: float | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -29,7 +29,9 @@ def _launch(kernel: Any, logits: Tensor, cap: float | None) -> tuple[Tensor, Ten
     rows, columns = logits.shape
     tops, sums = logits.new_empty(2, rows, dtype=torch.float32)
     block = min(_BLOCK, triton.next_power_of_2(columns))
-    kernel[(rows,)](logits, tops, sums, columns, cap, block, num_warps=_WARPS)
+    # Spare warps would repeat the others' cells, and might read them after they are overwritten.
+    warps = min(_WARPS, triton.cdiv(block, _WARP_SIZE))
+    kernel[(rows,)](logits, tops, sums, columns, cap, block, num_warps=warps)
     return tops, sums
 
 
