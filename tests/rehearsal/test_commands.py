@@ -229,4 +229,4 @@ def test_each_path_of_the_doctor_runs_and_none_passes_for_a_check_of_numbers():
     from treadle.doctor.trial import try_path
 
     statuses = [try_path(path).status for path in fast_paths() if path.device == "cuda"]
-    assert statuses == ["differs"] * 12
+    assert statuses == ["differs"] * 14

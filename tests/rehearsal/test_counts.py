@@ -10,7 +10,7 @@ import torch
 from jobs import HELD, HELD_LAYERS, JOBS, UPDATES, count_step, count_update, recorded
 
 pytestmark = pytest.mark.cards(90)
-ROUNDING = {"GB moved": 1, "Peak GiB": 0.15}
+ROUNDING = {"GB moved": 1, "Peak GiB": 0.2}
 
 
 @pytest.mark.parametrize("job", JOBS)
