@@ -1,0 +1,1 @@
+"""Reading Megatron's `torch_dist` checkpoints."""
