@@ -5,13 +5,15 @@ import importlib.util
 import re
 import shlex
 from contextlib import suppress
+from itertools import accumulate
 
 from treadle.errors import InputError
 
 
 def require(module: str, *, extra: str, purpose: str) -> None:
-    """Refuse with the install command unless the top-level `module` can be imported."""
-    if importlib.util.find_spec(module) is None:
+    """Refuse with the install command unless `module` can be imported."""
+    parents = accumulate(module.split("."), "{}.{}".format)
+    if any(importlib.util.find_spec(name) is None for name in parents):
         raise InputError(
             f"{purpose} needs the package '{module}', which is not installed. "
             f"Run: {install_command(extra)}"

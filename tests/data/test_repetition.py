@@ -59,7 +59,9 @@ def test_what_a_filtered_row_holds_does_not_reach_the_weights(tmp_path):
     ],
 )
 def test_olmos_filter_is_imported(tmp_path, given, expected):
-    assert imported(tmp_path, OLMO, {"data.instance_filter": given}).data.instance_filter == expected
+    assert (
+        imported(tmp_path, OLMO, {"data.instance_filter": given}).data.instance_filter == expected
+    )
 
 
 @pytest.mark.parametrize(

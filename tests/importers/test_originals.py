@@ -68,7 +68,7 @@ def test_every_key_is_accounted_for(cli, tmp_path, job):
         ("continued", ["configured but inactive", "512 devices", "shares of the tokens"]),
         ("qa", ["number of devices", "model's shape", "trust_remote_code is not honoured"]),
         ("low-bit", ["beyond the tokenizer's", "loss divisor", "own proposal", "310 files"]),
-        ("search", ["torch_dist", "Megatron Bridge", "shape the list does not state"]),
+        ("search", ["torch_dist", "shape the list does not state"]),
         ("campaign", ["does not state its policy"]),
     ],
 )

@@ -122,7 +122,7 @@ def test_a_search_never_replaces_unreadable_weights(cli, tmp_path):
     file = import_search(cli, tmp_path, tmp_path / "proxy")
     refusal = cli("mix", "search", file, "--out", tmp_path / "s")
     assert (refusal.code, (tmp_path / "s").exists()) == (2, False)
-    assert "a Megatron checkpoint" in refusal.err
+    assert "legacy Megatron checkpoint" in refusal.err
 
 
 @pytest.mark.parametrize("name", ["sync", "awc8"])

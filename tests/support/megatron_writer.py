@@ -13,20 +13,20 @@ from unittest import mock
 import torch
 
 ARGUMENTS = {
-    **{"num_layers": 3, "hidden_size": 32, "ffn_hidden_size": 48, "kv_channels": 8},
-    **{"num_attention_heads": 8, "group_query_attention": True, "num_query_groups": 4},
-    **{"normalization": "RMSNorm", "norm_epsilon": 1e-3, "swiglu": True},
-    **{"position_embedding_type": "rope", "rotary_base": 500, "rotary_percent": 1.0},
-    **{"add_bias_linear": False, "add_qkv_bias": False, "qk_layernorm": False},
-    **{"untie_embeddings_and_output_weights": True, "use_rope_scaling": False},
-    **{"max_position_embeddings": 64, "padded_vocab_size": 384},
+    "num_layers": 3, "hidden_size": 32, "ffn_hidden_size": 48, "kv_channels": 8,
+    "num_attention_heads": 8, "group_query_attention": True, "num_query_groups": 4,
+    "normalization": "RMSNorm", "norm_epsilon": 1e-3, "swiglu": True,
+    "position_embedding_type": "rope", "rotary_base": 500, "rotary_percent": 1.0,
+    "add_bias_linear": False, "add_qkv_bias": False, "qk_layernorm": False,
+    "untie_embeddings_and_output_weights": True, "use_rope_scaling": False,
+    "max_position_embeddings": 64, "padded_vocab_size": 384,
 }
 CASES = {
     "llama": {},
     "biases": {"add_bias_linear": True, "group_query_attention": False, "rotary_percent": 0.5},
     "apart": {
-        **{"add_qkv_bias": True, "qk_layernorm": True, "num_query_groups": 2},
-        **{"untie_embeddings_and_output_weights": False, "use_rope_scaling": True},
+        "add_qkv_bias": True, "qk_layernorm": True, "num_query_groups": 2,
+        "untie_embeddings_and_output_weights": False, "use_rope_scaling": True,
         "rotary_base": 500_000,
     },
 }

@@ -20,8 +20,9 @@ def is_repetitive(tokens: Ids, rule: InstanceFilter) -> bool:
     return False
 
 
-def filtered(row: Row, rule: InstanceFilter | None) -> Row:
-    """A repetitive row keeps its place in the batch, and loses its targets."""
-    if rule is None or not is_repetitive(row.tokens, rule):
-        return row
-    return replace(row, targets=np.full_like(row.targets, IGNORED))
+def filter_rows(rows: list[Row], rule: InstanceFilter | None) -> list[bool]:
+    """Take the targets from the repetitive rows, which keep their places. Says which they are."""
+    hits = [is_repetitive(row.tokens, rule) for row in rows] if rule else []
+    for at in np.flatnonzero(hits):
+        rows[at] = replace(rows[at], targets=np.full_like(rows[at].targets, IGNORED))
+    return hits

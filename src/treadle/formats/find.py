@@ -13,6 +13,7 @@ from treadle.formats.description import Description, Place, WeightFiles
 from treadle.formats.hugging_face import config as hugging_face_config
 from treadle.formats.hugging_face.config import CONFIG, GENERATION_CONFIG
 from treadle.formats.hugging_face.reader import INDEX_FILE, SINGLE_FILE, HuggingFaceFiles
+from treadle.formats.megatron import config as megatron
 from treadle.formats.meta import config as meta
 from treadle.formats.peft import config as peft
 from treadle.formats.peft.reader import AdapterFiles, open_adapter
@@ -28,7 +29,10 @@ _NARROW_TYPES = {"torch.bfloat16": "bf16", "torch.float16": "f16"}
 _ADAPTER_FILES = (peft.CONFIG, "adapter_model.*", "adapters.safetensors", "lora.safetensors")
 _SAMPLES, _SAMPLE_BYTES = 512, 1 << 14
 _OTHER_TRAINERS = {
-    "a Megatron checkpoint": ("latest_checkpointed_iteration.txt", "mp_rank_*"),
+    "an incomplete or legacy Megatron checkpoint": (
+        "latest_checkpointed_iteration.txt",
+        "mp_rank_*",
+    ),
     "a PyTorch distributed checkpoint": (".metadata", "*.distcp"),
     "an OLMo checkpoint": ("model.pt", "rank0.pt"),
 }
@@ -102,7 +106,7 @@ class StoredModel(Description):
 
 
 def find_model(name: str | Path, revision: str | None = None) -> StoredModel:
-    """A run folder, a checkpoint, a Hugging Face, Meta or PEFT folder, or a hub id."""
+    """A run folder, a checkpoint, a Hugging Face, Meta, Megatron or PEFT folder, or a hub id."""
     name = str(name)
     if is_hub_id(name):
         return _published(name, _on_hub(name, revision))
@@ -210,7 +214,12 @@ def _published(name: str, place: Place, checkpoint: Path | None = None) -> Store
         return _adapted(name, place)
     _refuse_adapter(place)
     files: WeightFiles
-    if (place.folder / CONFIG).exists():
+    is_converted = any((place.folder / file).exists() for file in (SINGLE_FILE, INDEX_FILE))
+    if not is_converted and (saved := megatron.find_checkpoint(place.folder)):
+        model, files = megatron.open_checkpoint(place, saved)
+        found = megatron.find_tokenizer(saved)
+        tokenizer = str(found) if found else None
+    elif (place.folder / CONFIG).exists():
         model = hugging_face_config.describe(place)
         files = HuggingFaceFiles(place, model.shape)
         has_tokenizer = any((place.folder / file).exists() for file in _TOKENIZER_FILES)

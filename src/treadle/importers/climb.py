@@ -38,7 +38,7 @@ RULES: Rules = {
     "candidate_id": read(text),
     "mixture_ratio": read(section),
     "pretrained_model_path": read(text),
-    "checkpoint_format": read(text, "Megatron's format", "treadle writes its own checkpoints"),
+    "checkpoint_format": read(text, unused="treadle writes its own checkpoints"),
     "tokenizer_model": read(text),
     "dataset_cluster_root": read(text, "indexed/"),
     "dataset_repo": read(text, "the dataset", "the clusters are read from dataset_cluster_root"),
@@ -151,8 +151,8 @@ def _proxy(job: Translation) -> None:
     job.note(
         "model.from",
         "Every proxy continues from these weights, whose shape the list does not state. treadle "
-        f"does not read them as they are ({job['checkpoint_format']}). Export them to a Hugging "
-        "Face folder with Megatron Bridge, and name that. Random weights never stand in for them.",
+        "reads Megatron's torch_dist format, with the shape from the arguments that are saved in "
+        "it. Random weights never stand in for them.",
     )
     if job["tokenizer_model"]:
         job.put("tokenizer", job.places.path_or_hub_id(job["tokenizer_model"]), "tokenizer_model")

@@ -283,6 +283,9 @@ def _logging(job: Translation) -> None:
     if job[switch] or (job[switch] is None and job.has("logging.wandb")):
         put_wandb(job, "logging.wandb", switch)
         job.put("logging.wandb.name", job["name"], "name")
+    if job["logging.enable_otel"]:
+        job.put("logging.otel", {}, "logging.enable_otel")
+        job.note("logging.otel", "The file names no collector. Set logging.otel.endpoint.")
     if job["profiling.run"]:
         start, steps = "profiling.profile_warmup", "profiling.profile_steps"
         job.put("logging.profile.wait", job[start], "profiling.run", start)

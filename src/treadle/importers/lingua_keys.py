@@ -190,7 +190,8 @@ RULES: Rules = {
         f"logging.wandb.{key}": read(text, unused=_NO_WANDB)
         for key in ("project", "entity", "group", "name")
     },
-    **idle(LOGS, "logging_acc_freq probe_dump_tensors logging.acc_freq logging.enable_otel"),
+    **idle(LOGS, "logging_acc_freq probe_dump_tensors logging.acc_freq"),
+    "logging.enable_otel": read(flag, False, "it is switched off"),
     **idle(LOGS, "logging.wandb.*"),
     "profiling.run": read(flag, False),
     "profiling.mem_warmup": read(whole, 100, _NO_PROFILE),

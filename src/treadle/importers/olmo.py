@@ -40,7 +40,7 @@ def _translate(original: Original) -> list[Translation]:
     job = Translation(original, original.values, RULES)
     for part in (_shape, _start, _levels, _data, _length, _optimizer, _schedule, _computing):
         part(job)
-    for part in (_checkpoints, _evaluators, _logging):
+    for part in (_instance_filter, _checkpoints, _evaluators, _logging):
         part(job)
     return [job]
 
@@ -145,6 +145,21 @@ def _data(job: Translation) -> None:
         f"OLMo's loss divisor is {length} for a row's {length - 1} targets, so its loss and "
         f"gradient are {1 / length:.2%} too small. Here a row has {length} targets, and the loss "
         "is their mean.",
+    )
+
+
+def _instance_filter(job: Translation) -> None:
+    section = "data.instance_filter"
+    if not job.has(section):
+        return
+    # OLMo's search finds nothing that has fewer than three copies.
+    for name, least in (("min_period", 1), ("max_period", 1), ("max_count", 3)):
+        key = f"{section}.repetition_{name}"
+        job.put(f"{section}.{name}", max(least, job[key]), key, section)
+    job.note(
+        f"{section}.max_count",
+        "A filtered row still counts in OLMo's loss divisor. Here the loss is the mean over the "
+        "other rows' targets.",
     )
 
 

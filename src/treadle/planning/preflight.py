@@ -266,6 +266,8 @@ def _check_extras(recipe: Recipe) -> None:
     for tracker in ("tensorboard", "wandb"):
         if getattr(recipe.logging, tracker):
             require(tracker, extra=tracker, purpose=f"logging.{tracker}")
+    if recipe.logging.otel:
+        require("opentelemetry.exporter.otlp.proto.http", extra="otel", purpose="logging.otel")
 
 
 def _check_vocabulary(recipe: Recipe, shape: Shape, tokenizer: Tokenizer) -> None:

@@ -127,6 +127,23 @@ class SourceSpec(Choice):
         return [self.path] if isinstance(self.path, str) else list(self.path or [])
 
 
+class InstanceFilter(Section):
+    """Give no loss to a training row in which a few tokens repeat over and over, as OLMo does."""
+
+    min_period: Count = 1
+    """The fewest tokens of the piece that repeats."""
+    max_period: Count = 13
+    """The most."""
+    max_count: Count = Field(32, ge=3)
+    """A row with this many copies of one piece, end to end, is filtered."""
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min_period > self.max_period:
+            raise ValueError("min_period must not be above max_period")
+        return self
+
+
 class Data(Section):
     """What the model reads."""
 
@@ -155,6 +172,7 @@ class Data(Section):
     """Attend only within each document. Examples never see each other, whatever this says."""
     mask_held_out: Annotated[bool, Added(2, before=False)] = True
     """Give no loss to copies of held-out text that cannot be cut out before training starts."""
+    instance_filter: Annotated[InstanceFilter | None, Added(2, before=None)] = None
     max_left_out: Annotated[Share | None, Role.HOUSEKEEPING, Added(2, before=1.0)] = None
     """The part of a source's examples that may be unusable or cut short. Default: a fifth, or
     half while that is under ten rows."""

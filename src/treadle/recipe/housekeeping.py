@@ -1,8 +1,9 @@
 """The sections that never change the weights: `checkpoint`, `eval` and `logging`."""
 
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from treadle.recipe.data import Encoding
 from treadle.sections.fields import Count, CountOrZero, LocalPath, Positive, Seconds, Section
@@ -118,6 +119,24 @@ class Wandb(Section):
     """Default: $WANDB_MODE, else online."""
 
 
+def _collector(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError("give a URL such as http://localhost:4318")
+    if parts.password or parts.query:
+        raise ValueError("recipes are stored, so put credentials into $OTEL_EXPORTER_OTLP_HEADERS")
+    return url
+
+
+class Otel(Section):
+    """Send the metrics to an OpenTelemetry collector, by OTLP over HTTP."""
+
+    endpoint: Annotated[str, AfterValidator(_collector)] | None = None
+    """Default: $OTEL_EXPORTER_OTLP_ENDPOINT, else `http://localhost:4318`."""
+    name: str | None = None
+    """The attribute `treadle.run`. Default: the name of the run's folder."""
+
+
 class Profile(Section):
     """Record a `torch.profiler` trace into `profile/`."""
 
@@ -147,6 +166,7 @@ class Logging(Section):
     tensorboard: bool = False
     """Also write TensorBoard events into `tensorboard/`."""
     wandb: Wandb | None = None
+    otel: Annotated[Otel | None, Added(2, before=None)] = None
     profile: Profile | None = None
     probe_every: Count | None = None
     """Record each layer's weight, activation and gradient statistics every n steps."""

@@ -125,6 +125,9 @@ class Objective(Choice):
         if recipe.gossip:
             reason = "packed workers have no room for a second model, for pairs or to generate"
             raise ValueError(f"gossip does not combine with {self.name}: {reason}")
+        if recipe.data.instance_filter and self.name != "distill":
+            reason = "it drops the targets of single rows, not pairs or groups"
+            raise ValueError(f"{self.name} does not combine with data.instance_filter: {reason}")
         if recipe.train.z_loss:
             reason = "it is a term of the cross-entropy"
             raise ValueError(f"{self.name} does not combine with train.z_loss: {reason}")

@@ -13,8 +13,10 @@ from torch import Tensor
 from treadle.data.batches import end_to_end, lay_out
 from treadle.data.order.stages import Reading, Stages
 from treadle.data.order.stream import Stream
+from treadle.data.repetition import filter_rows
 from treadle.data.rows import IGNORED, Batch, Ids, Row
 from treadle.model.loss import Targets
+from treadle.recipe.data import InstanceFilter
 from treadle.training.objectives.means import Means
 
 _STEPS_AHEAD = 2
@@ -128,6 +130,8 @@ class StepRows:
     packing: Packing
     passes: list[MicroBatch]
     tokens: int
+    filtered: Sequence[bool] = ()
+    """With `data.instance_filter`: for each row, whether it has lost its targets."""
 
     @classmethod
     def of(cls, step: int, rows: Sequence[Sequence[Row]], packing: Packing) -> Self:
@@ -168,9 +172,10 @@ class Feed:
         stages: Stages,
         readers: DataParallelRanks,
         packing: Callable[[Reading], Packing],
+        instance_filter: InstanceFilter | None = None,
     ) -> None:
         self._stream, self._row_offset, self._stages = stream, row_offset, stages
-        self._readers, self._packing = readers, packing
+        self._readers, self._packing, self._filter = readers, packing, instance_filter
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="feed")
         self._ahead: dict[int, Future[StepRows]] = {}
 
@@ -186,4 +191,6 @@ class Feed:
     def _read(self, step: int) -> StepRows:
         numbers = self._stages.rows(step, self._row_offset)
         rows = [self._stream.rows(numbers[i :: self._readers.count]) for i in self._readers.mine]
-        return StepRows.of(step, rows, self._packing(self._stages.at(step)))
+        filtered = [hit for own in rows for hit in filter_rows(own, self._filter)]
+        read = StepRows.of(step, rows, self._packing(self._stages.at(step)))
+        return replace(read, filtered=filtered)

@@ -190,7 +190,8 @@ class Trainer:
         worker, state, timeline = self._worker, self._state, self._prepared.timeline
         while True:
             rows = (self._stream, state.row_offset, timeline.stages, worker.readers)
-            with closing(Feed(*rows, self._packing)) as feed:
+            instance_filter = self._prepared.recipe.data.instance_filter
+            with closing(Feed(*rows, self._packing, instance_filter)) as feed:
                 try:
                     return run_steps(worker, feed, timeline, state, hooks, should_stop)
                 except (RuntimeError, MemoryError) as error:

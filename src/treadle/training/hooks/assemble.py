@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from treadle.recipe.housekeeping import Otel
 from treadle.training.hooks.base import Hook, RunInfo, Sink
 from treadle.training.hooks.pace import GarbageHook, SlownessHook
 from treadle.training.hooks.probe import ProbeHook, Rerun
@@ -20,7 +21,15 @@ def open_sinks(run: RunInfo) -> list[Sink]:
         sinks.append(ForgivingSink("TensorBoard", lambda: TensorBoardSink(run)))
     if (wandb := logging.wandb) is not None:
         sinks.append(ForgivingSink("Weights & Biases", lambda: WandbSink(run, wandb)))
+    if (otel := logging.otel) is not None:
+        sinks.append(ForgivingSink("OpenTelemetry", lambda: _open_otel(run, otel)))
     return sinks
+
+
+def _open_otel(run: RunInfo, options: Otel) -> Sink:
+    from treadle.training.hooks.otel import OtelSink  # It needs an extra.
+
+    return OtelSink(run, options)
 
 
 def watch_hooks(run: RunInfo, model: nn.Module, rerun: Rerun) -> list[Hook]:

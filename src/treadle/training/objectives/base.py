@@ -102,6 +102,8 @@ class Objective(StepAction):
         idle = [read.packing.idle_pass(workers) for _ in range(missing)]
         work = StepBatch(passes + idle, scales, all_tokens)
         self._means = work.means
+        if read.filtered:
+            work.means.add("filtered_rows", torch.tensor(read.filtered))
         return work
 
     def by_place(self, read: StepRows) -> dict[int, Row]:
