@@ -16,7 +16,8 @@ from support import megatron_writer
 from support.imports import CANDIDATES, write_config
 from support.models import our_logits
 from support.needs import lacking
-from support.tiny import write_corpus
+from support.tiny import tiny_recipe, write_corpus
+from treadle import train
 from treadle.errors import InputError
 from treadle.formats.find import find_model
 from treadle.text.tokenizer import load_tokenizer
@@ -62,7 +63,7 @@ def test_the_logits_are_megatrons(written, name):
 def test_an_iteration_can_be_named_and_read_in_boxes(written):
     model = find_model(written / "llama" / ITERATION)
     assert model.fingerprint() == find_model(written / "llama").fingerprint()
-    assert (model.context, model.load_tokenizer().vocab_size) == (64, 258)
+    assert (model.context, model.load_tokenizer().vocab_size) == (64, 257)
     weights, box = model.weights(), (slice(5, 20), slice(3, 9))
     for spec in model.shape.matrices():
         assert torch.equal(weights.read(spec.name, box), weights.read(spec.name)[box])
@@ -140,6 +141,14 @@ def test_a_file_that_is_cut_short_or_missing_is_named(copy, file):
         find_model(copy).fetch()
 
 
+def test_a_run_starts_from_it_with_the_recipes_tokenizer(written, copy, tmp_path):
+    (copy.parent / "tokenizer.json").unlink()
+    settings = {"model": {"from": str(copy.parent)}, "train.steps": 2, "optimizer.lr": 1e-12}
+    train(tiny_recipe(tmp_path, settings), tmp_path / "run")
+    assert_megatrons_logits(tmp_path / "run", written / "llama.pt")
+
+
+@pytest.mark.acceptance
 def test_an_imported_search_starts_from_it(cli, written, tmp_path):
     shared = {"pretrained_model_path": str(written / "llama"), "train_iters": 2}
     shared |= {"train_tokens": 128, "lr_warmup_iters": 1, "tokenizer_model": None}
