@@ -58,7 +58,7 @@ class Model(Section):
     """A shape, or `from` to start from weights. With both, the sizes must agree."""
 
     from_: PathOrHubId | None = Field(None, alias="from")
-    """A hub id, a Hugging Face or Meta folder, or a treadle run or checkpoint."""
+    """A hub id, a Hugging Face, Meta or Megatron folder, or a treadle run or checkpoint."""
     revision: str | None = None
     """The hub branch, tag or commit of `from`. The saved recipe records the commit."""
     carry: Carry = Field(default_factory=Carry)

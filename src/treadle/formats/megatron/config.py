@@ -88,6 +88,7 @@ def _arguments(path: Path) -> dict[str, Any]:
 
 def _describe(args: Config, rows: int) -> Description:
     wrong = [key for key, value in _NEEDED.items() if args.get(key) != value]
+    wrong += ["softmax_type"] * (args.get("softmax_type", "vanilla") != "vanilla")
     for key in (*wrong, *filter(args.get, _MUST_BE_OFF)):
         raise InputError(
             f"{args.origin}: {key} is {args.get(key)}. Of Megatron's models treadle reads the "
