@@ -42,9 +42,19 @@ def test_what_a_filtered_row_holds_does_not_reach_the_weights(tmp_path):
 
     (one, shares), (other, _) = (losses(letters, {"max_count": 8}) for letters in ("xy", "qrs"))
     assert one == other
+    assert np.isfinite(one).all()
     assert 0.3 < np.mean(shares) < 0.7
     unfiltered, shares = losses("xy", None)
     assert (unfiltered != one, shares) == (True, [])
+
+
+def test_a_step_whose_rows_are_all_filtered_does_no_harm(tmp_path):
+    np.save(tmp_path / "loop.npy", np.resize([1, 2], 999).astype("u2"))
+    settings = {"data.sources.text.path": str(tmp_path / "loop.npy"), "train.steps": 3}
+    settings |= {"data.instance_filter.max_count": 3, "data.validation_fraction": 0}
+    assert train(tiny_recipe(tmp_path, settings), tmp_path / "run").status == "finished"
+    assert metrics(tmp_path / "run", "filtered_rows") == [1, 1, 1]
+    assert metrics(tmp_path / "run", "grad_norm") == [0, 0, 0]
 
 
 @pytest.mark.parametrize(

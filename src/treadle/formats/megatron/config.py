@@ -7,7 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.architecture.families.config import Config
-from treadle.architecture.families.megatron import EMBEDDING, MegatronPlace, megatron_place
+from treadle.architecture.families.megatron import (
+    EMBEDDING,
+    MegatronPlace,
+    megatron_place,
+    shape_values,
+)
 from treadle.architecture.parameters import ParameterSpec, stacked_size
 from treadle.architecture.shape import Shape
 from treadle.errors import InputError
@@ -20,15 +25,6 @@ if TYPE_CHECKING:
     from treadle.model.weights import Weights
 
 _LATEST, _COMMON = "latest_checkpointed_iteration.txt", "common.pt"
-_NEEDED = {"normalization": "RMSNorm", "swiglu": True, "position_embedding_type": "rope"}
-_MUST_BE_OFF = (
-    *("num_experts", "multi_latent_attention", "mtp_num_layers", "hybrid_override_pattern"),
-    *("rotary_interleaved", "rotary_seq_len_interpolation_factor", "no_rope_freq", "window_size"),
-    *("apply_layernorm_1p", "layernorm_zero_centered_gamma", "qk_l2_norm", "softmax_scale"),
-    *("apply_residual_connection_post_layernorm", "attention_output_gate", "use_mup", "spec"),
-    *("squared_relu", "quick_geglu", "activation_func_clamp_value", "glu_linear_offset"),
-    "experimental_attention_variant",
-)
 # Of a config.json: the departures from Llama that Megatron stores as Hugging Face does.
 _OPTIONS = {"qkv_bias", "output_bias", "mlp_bias", "qk_norm", "rope_fraction"}
 
@@ -55,7 +51,9 @@ def open_checkpoint(place: Place, folder: Path) -> tuple[Description, "MegatronF
         raise InputError(f"{folder} has no {EMBEDDING}, so it is not megatron-core's GPT model.")
     rows = tensors[EMBEDDING].size[0]  # With Megatron's padding, which its softmax includes.
     if arguments := _arguments(folder / _COMMON):
-        model = _describe(Config(arguments, str(folder / _COMMON)), rows)
+        args = Config(arguments, str(folder / _COMMON))
+        shape = checked_shape(shape_values(args, rows), args.origin)
+        model = Description(shape=shape, context=args.count("max_position_embeddings"))
     elif (place.folder / hugging_face.CONFIG).exists():
         model = hugging_face.describe(place)
         if others := sorted(model.shape.options().keys() - _OPTIONS):
@@ -84,39 +82,6 @@ def _arguments(path: Path) -> dict[str, Any]:
         with archive.open(name) as file:
             arguments = read_pickle(file, path).get("args")
         return dict(arguments.state) if arguments else {}
-
-
-def _describe(args: Config, rows: int) -> Description:
-    wrong = [key for key, value in _NEEDED.items() if args.get(key) != value]
-    wrong += ["softmax_type"] * (args.get("softmax_type", "vanilla") != "vanilla")
-    for key in (*wrong, *filter(args.get, _MUST_BE_OFF)):
-        raise InputError(
-            f"{args.origin}: {key} is {args.get(key)}. Of Megatron's models treadle reads the "
-            "dense ones with RMSNorm, SwiGLU and plain or Llama 3's RoPE."
-        )
-    width, heads = args.count("hidden_size"), args.count("num_attention_heads")
-    has_bias = args.get("add_bias_linear", True)
-    factor = args.get("rope_scaling_factor", 8.0)
-    values = {
-        "width": width,
-        "layers": args.count("num_layers"),
-        "heads": heads,
-        "kv_heads": args.count("num_query_groups") if args.get("group_query_attention") else heads,
-        "head_dim": args.count("kv_channels", width // heads),
-        "ffn": args.count("ffn_hidden_size"),
-        "vocab_size": rows,
-        "tie_embeddings": not args.get("untie_embeddings_and_output_weights"),
-        "qkv_bias": has_bias or args.get("add_qkv_bias", False),
-        "output_bias": has_bias,
-        "mlp_bias": has_bias,
-        "qk_norm": args.get("qk_layernorm", False),
-        "norm_eps": args.get("norm_epsilon", args.get("layernorm_epsilon", 1e-5)),
-        "rope_theta": args.get("rotary_base", 10_000),
-        "rope_fraction": args.get("rotary_percent", 1.0),
-        "rope_scaling": {"factor": factor} if args.get("use_rope_scaling") else None,
-    }
-    shape = checked_shape(values, args.origin)
-    return Description(shape=shape, context=args.count("max_position_embeddings"))
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,9 @@ class MegatronWeights:
         place = megatron_place(spec, self._tensors)
         fused, groups = self._fused[place], self._shape.kv_heads if place.is_grouped else 1
         by_group = _joined(self._tensors[place.key], place.layer).unflatten(0, (groups, -1))
-        parts = by_group.split([each.size[0] // groups for each in fused], dim=1)
+        parts: tuple[Tensor, ...] = by_group.split(
+            [each.size[0] // groups for each in fused], dim=1
+        )
         return parts[fused.index(spec)].flatten(0, 1)[region].clone()
 
 
