@@ -3,6 +3,8 @@ import json
 import os
 import signal
 import subprocess
+import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -24,6 +26,11 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if os.uname().sysname == "Linux
 # Under nohup, or in a shell's background, the runs that tests signal would inherit deafness.
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# Otherwise gloo's thread preempts the one whose lock it wants, and spins for its whole turn.
+if sys.platform == "linux" and "PYTEST_XDIST_WORKER" in os.environ:
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 gc.set_threshold(20_000)  # At the usual 700, collecting is a fifth of every large import.
 

@@ -1,6 +1,7 @@
 """Every layout reads the same rows and gives the same result as one process."""
 
 import json
+import math
 import random
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 import treadle
 from support.runs import assert_identical, metrics, tensors, train_on_ranks
 from support.tiny import WORDS, tiny_recipe
+from treadle.planning.preflight import preflight
 
 LAYOUTS = {
     "replicas": (2, {"parallel.replicate": 2}),
@@ -21,7 +23,8 @@ LAYOUTS = {
     "shards x tensor": (4, {"parallel.shard": 2, "parallel.tensor": 2}),
 }
 # Seven rows divide among no number of ranks, nor into micro-batches of two.
-COMMON = {"train.steps": 20, "train.batch_size": 7, "train.micro_batch_size": 2, "eval.every": 10}
+COMMON = {"train.steps": 10, "train.batch_size": 7, "train.micro_batch_size": 2, "eval.every": 5}
+COMMON["data.validation_fraction"] = 0.02
 QUESTIONS = {
     "data.sources.text.path": "questions.jsonl",
     "data.seq_len": 160,
@@ -69,6 +72,8 @@ def runs(tmp_path_factory):
     def gossip(name):
         return recipe(GOSSIP[name], {"train.batch_size": 8, "train.steps": 8})
 
+    held_out = preflight(recipe()).corpus.validation["text"]
+    assert math.gcd(len(held_out), 2 * 3) == 1 < len(held_out) // 4  # Unequal shares, of several.
     for name, job in JOBS.items():
         treadle.train(recipe(job, {"train.micro_batch_size": 7}), root / name)
     for name in GOSSIP:
@@ -88,10 +93,10 @@ def runs(tmp_path_factory):
     launches[2].append((moving, root / "moved workers", 7))  # The decay has begun.
     for job in ("adamw", "muon"):
         launches[4].append(
-            (recipe(JOBS[job], LAYOUTS["shards x tensor"][1]), root / f"{job} moved", 7)
+            (recipe(JOBS[job], LAYOUTS["shards x tensor"][1]), root / f"{job} moved", 3)
         )
-        launches[2].append((recipe(JOBS[job], SHARDED), root / f"{job} moved", 10))
-        launches[3].append((recipe(JOBS[job], SHARDED), root / f"{job} moved", 13))
+        launches[2].append((recipe(JOBS[job], SHARDED), root / f"{job} moved", 5))
+        launches[3].append((recipe(JOBS[job], SHARDED), root / f"{job} moved", 7))
     launches[3].append((recipe(lora, SHARDED), root / "lora, shards", None))
     offloaded = recipe(JOBS["muon"], SHARDED, {"parallel.cpu_offload": True})
     launches[2].append((offloaded, root / "muon, offloaded", None))
@@ -107,7 +112,7 @@ def runs(tmp_path_factory):
     return root
 
 
-def assert_same_losses(run, other, tolerance=1e-4):
+def assert_same_losses(run, other, tolerance=2e-5):
     assert metrics(run, "tokens") == metrics(other, "tokens")
     for key in ("loss", "val_loss", "val_bits_per_byte", "grad_norm"):
         assert metrics(run, key), key
@@ -120,7 +125,7 @@ def test_a_layout_matches_one_process(runs, job, layout):
     validation loss is that of one rank; validation rows that do not divide among the ranks are
     counted twice; float8 crashes on sizes that are no multiple of 16.
     """
-    assert_same_losses(runs / job, runs / f"{job}, {layout}", 1e-4 if job in EXACT else 0.02)
+    assert_same_losses(runs / job, runs / f"{job}, {layout}", 2e-5 if job in EXACT else 0.02)
 
 
 @pytest.mark.parametrize(("job", "layout"), [case for case in CASES if case[0] != "levels"])

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -27,8 +28,18 @@ def run(*command, cwd=ROOT):
     return done.stdout.decode()
 
 
+def lend_nvidias_libraries(env):
+    """Links to the rehearsal's 4 GB, if it has them. pip replaces any that torch does not want."""
+    if (ROOT / ".venv-cuda/.ready").exists():
+        (packages,) = env.glob("lib/*/site-packages")
+        for pattern in ("nvidia*", "triton*"):
+            for folder in ROOT.glob(f".venv-cuda/{packages.relative_to(env)}/{pattern}"):
+                shutil.copytree(folder, packages / folder.name, copy_function=os.symlink)
+
+
 def install(folder, *requirements):
     run(sys.executable, "-m", "venv", folder / "env")
+    lend_nvidias_libraries(folder / "env")
     run(folder / "env/bin/pip", "install", "--no-compile", *requirements, cwd=folder)
     return folder / "env/bin"
 
