@@ -197,5 +197,7 @@ def test_both_exports_are_the_model_that_was_validated(root, tmp_path, run):
 
     kind = "auto" if "levels" in run else "f32"
     file = treadle.export(folder, tmp_path / "gguf/model.gguf", format="gguf", type=kind).path
-    model = AutoModelForCausalLM.from_pretrained(file.parent, gguf_file=file.name)
+    # transformers does not take these two from a GGUF file.
+    unread = {"moe_intermediate_size": 64, "norm_topk_prob": True} if "experts" in run else {}
+    model = AutoModelForCausalLM.from_pretrained(file.parent, gguf_file=file.name, **unread)
     assert held_out_loss(model, recipe) == pytest.approx(val_loss, abs=1e-4)
