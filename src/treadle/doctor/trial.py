@@ -149,7 +149,7 @@ def _run_out_of_memory(worker: Worker, work: StepBatch) -> None:
         gradient.new_empty(1 << 50)
 
     try:
-        with next(worker.model.blocks[0].parameters()).register_hook(ask_too_much):  # type: ignore[no-untyped-call]
+        with next(worker.model.blocks[0].parameters()).register_hook(ask_too_much):
             worker.accumulate(work)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):

@@ -180,10 +180,11 @@ class Cache:
         """
         rows, new = tokens.shape
         offsets, self.reaches = tokens.new_tensor([starts, reaches])
-        self._positions: Tensor = offsets[:, None] + torch.arange(new, device=tokens.device)
+        positions: Tensor = offsets[:, None] + torch.arange(new, device=tokens.device)
+        self._positions = positions
         self._rows = torch.arange(first, first + rows, device=tokens.device)[:, None]
         self._slots, self._length = slice(first, first + rows), _whole_blocks(max(starts) + new)
-        return self._positions
+        return positions
 
     def mask(self, dtype: torch.dtype, window: int | None) -> Tensor:
         """Of the tokens that were admitted last."""
