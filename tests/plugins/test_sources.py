@@ -2,10 +2,14 @@
 
 import json
 
+import pytest
+
 import treadle
 from support.plugins import write_plugin
 from support.runs import assert_identical
 from support.tiny import tiny_recipe
+from treadle.data.plugin_sources import with_records_written
+from treadle.planning.resolve import resolve
 
 SUMS = """
 import itertools
@@ -37,3 +41,11 @@ def test_it_trains_as_the_file_of_its_records_does(tmp_path):
         plain = recipe.with_overrides({"data.sources.text": str(file)})
         treadle.train(plain, tmp_path / f"plain-{run}")
         assert_identical(tmp_path / f"offered-{run}", tmp_path / f"plain-{run}")
+
+
+@pytest.mark.parametrize("key", ["validation", "validation_sets.sums", "test", "withhold.sums"])
+def test_held_out_data_may_come_from_one_too(tmp_path, key):
+    treadle.load_plugin(write_plugin(tmp_path / "sums.py", SUMS))
+    recipe = resolve(tiny_recipe(tmp_path, {f"data.{key}": {"kind": "sums", "limit": 20}}))
+    assert list(recipe.plugins) == ["source/sums"]
+    assert "records.jsonl" in with_records_written(recipe.data).model_dump_json()

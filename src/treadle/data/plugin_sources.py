@@ -44,6 +44,7 @@ def with_records_written(data: Data) -> Data:
             "sources": {name: as_file(spec) for name, spec in data.sources.items()},
             "withhold": {name: as_file(spec) for name, spec in data.withhold.items()},
             "validation": as_file(data.validation),
+            "validation_sets": {name: as_file(spec) for name, spec in data.validation_sets.items()},
             "test": as_file(data.test),
         }
     )

@@ -52,9 +52,7 @@ def _choices(recipe: "Recipe") -> Iterator[Use]:
     data = recipe.data
     for key, sources in (("data.sources", data.sources), ("data.withhold", data.withhold)):
         yield from (Use("source", f"{key}.{name}", spec) for name, spec in sources.items())
-    for key, spec in (("data.validation", data.validation), ("data.test", data.test)):
-        if spec:
-            yield Use("source", key, spec)
+    yield from (Use("source", key, spec) for key, spec in data.scored.items())
 
 
 def plugin_uses(recipe: "Recipe") -> list[Use]:
