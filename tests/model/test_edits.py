@@ -10,6 +10,7 @@ import treadle
 from support.runs import metrics
 from support.tiny import tiny_recipe
 from treadle.kernels.comparison import as_far_as_they_agree, as_far_as_they_agree_on_gpu
+from treadle.kernels.cpu import fused_block
 from treadle.kernels.selection import Kernels
 from treadle.model import decoder, operations
 from treadle.model.layers import Linear
@@ -89,6 +90,28 @@ def test_only_known_modules_without_hooks_are_fused(change):
         mlp.register_forward_pre_hook(lambda *_: called.append(True))
     model.hidden(torch.zeros(1, 8, dtype=torch.long))
     assert called == [True]
+
+
+@pytest.mark.parametrize("others", [{}, {"gossip.workers": 2}, {"train.recompute_every": 1}])
+def test_a_run_follows_a_hooks_change_to_a_block(tmp_path, monkeypatch, others):
+    class Edit(treadle.Hook):
+        def on_start(self, run):
+            self.blocks = run.model.blocks
+
+        def on_step(self, report):
+            fused.append(len(calls))
+            calls.clear()
+            if report.step == 1:
+                self.blocks[0].mlp.gating = lambda gate, up: gate.relu() * up
+            if report.step == 2:
+                self.blocks[1].mlp = torch.nn.Sequential(self.blocks[1].mlp)
+
+    calls, fused, add_branch = [], [], fused_block._add_branch
+    monkeypatch.setattr(fused_block, "_add_branch", lambda *x: calls.append(1) or add_branch(*x))
+    monkeypatch.setattr("treadle.training.choices.fastest_kernels", lambda *_: FUSED)
+    sizes = {"model.width": 128, "train.steps": 3, "data.validation_fraction": 0}
+    treadle.train(tiny_recipe(tmp_path, sizes | others), tmp_path / "run", hooks=[Edit()])
+    assert fused[0] >= 2 * fused[1] > fused[2] == 0
 
 
 def test_a_run_trains_the_edited_model(tmp_path, monkeypatch):

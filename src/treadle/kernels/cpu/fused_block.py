@@ -4,6 +4,7 @@ It does what a compiler would, without the compiler's time and memory. The norms
 gated product are redone, not kept.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -27,12 +28,28 @@ _FUSABLE = [Block, Attention, *[Linear] * 4, FeedForward, *[Linear] * 3, RMSNorm
 
 def is_fusable(block: nn.Module) -> bool:
     """Only exactly these modules are: a subclass may do what the C++ knows nothing of."""
-    return [type(each) for each in block.modules() if type(each) is not nn.Identity] == _FUSABLE
+    types = [type(each) for each in block.modules() if type(each) is not nn.Identity]
+    return types == _FUSABLE and not any(map(_has_hooks, block.modules()))
+
+
+def makeup(block: Block) -> list[object]:
+    """What a user's hook may change in a block, and the C++ would not follow."""
+    found: list[object] = [block.norms, block.residual_multiplier]
+    for each in block.modules():
+        if each is not block:  # Sharding and recomputation wrap the block itself.
+            found += [v for key, v in vars(each).items() if key[0] != "_" and key != "training"]
+            found += [type(each), _has_hooks(each)]
+    return found
 
 
 def _has_hooks(module: nn.Module) -> bool:
     forward = module._forward_hooks or module._forward_pre_hooks
     return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
+def _is_unchanged(block: Block, as_fused: list[object]) -> bool:
+    now = makeup(block)
+    return len(now) == len(as_fused) and all(map(operator.is_, now, as_fused))
 
 
 class _Gate:
@@ -50,13 +67,19 @@ _Mixer = JoinedAttention | _Gate
 
 
 def fused_forward(
-    products: Products, block: Block, x: Tensor, rotation: Rotation, mask: Mask, cache: Cache | None
+    products: Products,
+    block: Block,
+    as_fused: list[object],
+    x: Tensor,
+    rotation: Rotation,
+    mask: Mask,
+    cache: Cache | None,
 ) -> Tensor | tuple[Tensor, Auxiliary]:
-    """The same as `Block.forward`, which takes over where a layer's hook must see it called."""
+    """The same as `Block.forward`, which takes over while the block's `makeup` is another."""
+    if cache is not None or not _is_unchanged(block, as_fused):
+        return Block.forward(block, x, rotation, mask, cache)
     attention, mlp = block.self_attn, block.mlp
     assert isinstance(mlp, FeedForward)
-    if cache is not None or any(_has_hooks(each) for each in block.modules() if each is not block):
-        return Block.forward(block, x, rotation, mask, cache)
 
     def add_branch(x: Tensor, norm: RMSNorm, mixer: _Mixer, *layers: Linear) -> Tensor:
         biases = tuple(layer.bias for layer in layers if layer.bias is not None)

@@ -9,7 +9,7 @@ from torch import Tensor
 from treadle.kernels.cpu import rows
 from treadle.kernels.cpu.block_products import OwnProducts, Products
 from treadle.kernels.cpu.blocked_attention import blocked_attend, first_keys_mask
-from treadle.kernels.cpu.fused_block import fused_forward, fused_norm, is_fusable
+from treadle.kernels.cpu.fused_block import fused_forward, fused_norm, is_fusable, makeup
 from treadle.kernels.cpu.linears import Library, library_linear, own_grouped_linear
 from treadle.kernels.cpu.matmul import add_product, own_matmul
 from treadle.kernels.cpu.onednn import onednn_matmul
@@ -84,7 +84,7 @@ class FusedOperations(CpuOperations):
     def fuse(self, blocks: list[Block]) -> None:
         products = self._products()
         for block in filter(is_fusable, blocks):
-            block.forward = partial(fused_forward, products, block)  # type: ignore[method-assign]
+            block.forward = partial(fused_forward, products, block, makeup(block))  # type: ignore[method-assign]
 
     def embed(self, tokens: Tensor, table: Tensor) -> Tensor:
         if self._is_tied and (table.dim(), table.dtype) == (2, torch.float32):
