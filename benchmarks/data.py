@@ -25,8 +25,10 @@ from pathlib import Path
 from treadle.data.batches import lay_out
 from treadle.data.corpus import open_corpus
 from treadle.data.order.stream import Stream
-from treadle.data.preparing.prepare import prepare
+from treadle.data.preparing.prepare import plan_parts, prepare_parts
+from treadle.data.preparing.shard_writer import Encoder
 from treadle.recipe.schema import Recipe
+from treadle.tables.formats import ReadOptions
 from treadle.text.bpe import learn_bpe
 from treadle.text.tokenizer import load_tokenizer
 
@@ -79,7 +81,8 @@ def peak_megabytes():
 
 def prepare_afresh(corpus, tokenizer, out):
     shutil.rmtree(out, ignore_errors=True)
-    prepare([corpus], tokenizer, out)
+    parts = plan_parts([corpus], out, ReadOptions(), None)
+    prepare_parts(parts, Encoder.of(tokenizer, bos=False, eos=True, eos_id=None), out, (0, 1))
 
 
 def measure_prepare(folder, options):

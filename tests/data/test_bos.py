@@ -3,9 +3,8 @@
 import pytest
 import transformers
 
-from support.corpora import BYTES, ids_of, write_jsonl
+from support.corpora import BYTES, ids_of, prepare, write_jsonl
 from treadle.data.corpus import open_corpus
-from treadle.data.preparing.prepare import prepare
 from treadle.errors import RecipeError
 from treadle.recipe.schema import Recipe
 

@@ -6,7 +6,7 @@ import os
 import numpy as np
 import pytest
 
-from support.corpora import BYTES, corpus_of, numbered, write_jsonl
+from support.corpora import BYTES, corpus_of, numbered, prepare, write_jsonl
 from support.evals import write_random_model
 from support.searches import write_search
 from treadle.campaign.trials.runner import open_runner
@@ -14,7 +14,6 @@ from treadle.data import corpus, memos
 from treadle.data.inputs import expand_paths, file_stamps
 from treadle.data.preparing import input_groups as parts
 from treadle.data.preparing import prepare as preparing
-from treadle.data.preparing.prepare import prepare
 from treadle.data.tokens import manifest
 from treadle.errors import InputError
 from treadle.files import json_sha256

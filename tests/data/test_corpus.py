@@ -14,12 +14,12 @@ from support.corpora import (
     documents_of,
     ids_of,
     numbered,
+    prepare,
     prose,
     text_of,
     write_jsonl,
 )
 from treadle.data.corpus import open_held_out, validation_rows
-from treadle.data.preparing.prepare import prepare
 from treadle.data.tokens.megatron import write_index
 from treadle.errors import InputError
 from treadle.recipe.data import Data, SourceSpec

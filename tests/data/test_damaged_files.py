@@ -13,10 +13,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from support.corpora import BYTES, corpus_of, numbered, write_jsonl
+from support.corpora import BYTES, corpus_of, numbered, prepare, write_jsonl
 from support.questions import LLAMA_STYLE, PAIRS, chat, chat_tokenizer, write_csv
 from treadle.data.examples.inspection import inspect_examples
-from treadle.data.preparing.prepare import prepare
 from treadle.errors import InputError
 from treadle.evals.tasks import open_task
 from treadle.files import to_json

@@ -6,10 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.corpora import BYTES, corpus_of, numbered, prepared_ids, prose, write_jsonl
+from support.corpora import BYTES, corpus_of, numbered, prepare, prepared_ids, prose, write_jsonl
 from treadle.data.preparing import input_groups as parts
 from treadle.data.preparing import prepare as preparing
-from treadle.data.preparing.prepare import prepare
 from treadle.errors import InputError
 from treadle.text.tokenizer import load_tokenizer
 

@@ -13,10 +13,9 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from support.corpora import BYTES, corpus_of, documents_of, numbered, write_jsonl
+from support.corpora import BYTES, corpus_of, documents_of, numbered, prepare, write_jsonl
 from support.questions import PAIRS, chat, write_csv
 from treadle.data.examples.reading import read_examples
-from treadle.data.preparing.prepare import prepare
 from treadle.errors import InputError
 from treadle.recipe.data import SourceSpec
 from treadle.tables.records import read_table

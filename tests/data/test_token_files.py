@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 import tokenizers
 
-from support.corpora import BYTES, corpus_of, ids_of, numbered, write_jsonl
+from support.corpora import BYTES, corpus_of, ids_of, numbered, prepare, write_jsonl
 from support.megatron import indexed_dataset
 from treadle.data.corpus import prepared_tokenizer
-from treadle.data.preparing.prepare import prepare
 from treadle.data.preparing.shard_writer import Encoder
 from treadle.data.tokens.megatron import Index, write_index
 from treadle.errors import InputError

@@ -5,13 +5,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import treadle
-from support.corpora import BYTES
+from support.corpora import BYTES, prepare
 from support.models import edit_json, small_bpe, write_tiny_model
 from support.questions import chat_tokenizer, write_jsonl
 from support.runs import assert_identical, tensors, train_on_ranks
 from support.tiny import write_corpus
 from support.tokenizer_folders import CHATML, declared, pieces, write_tokenizer
-from treadle.data.preparing.prepare import prepare
 from treadle.errors import InputError
 from treadle.formats.find import find_model
 from treadle.planning.preflight import preflight

@@ -9,9 +9,12 @@ import numpy as np
 
 from support.paths import ROOT
 from treadle.data.corpus import open_corpus
+from treadle.data.preparing.prepare import choose_bos, plan_parts, prepare_parts
+from treadle.data.preparing.shard_writer import Encoder
 from treadle.data.rows import IGNORED
 from treadle.data.tokens.token_source import Text, TokenSource
 from treadle.recipe.schema import Recipe
+from treadle.tables.formats import ReadOptions
 from treadle.text.tokenizer import load_tokenizer
 
 BYTES = load_tokenizer("bytes")
@@ -88,3 +91,10 @@ class Counting:
 def counting(tokens, seq_len, first=0):
     text = Text([Counting(first)], np.array([[0, 0, tokens]]), "", None)
     return TokenSource(text, seq_len, masking=False, window=4)
+
+
+def prepare(inputs, tokenizer, out, *, bos=None, eos_id=None, shard=(0, 1)):
+    """As the command does, but with a tokenizer that is at hand."""
+    parts = plan_parts(inputs, out, ReadOptions(), None)
+    encoder = Encoder.of(tokenizer, bos=choose_bos(bos, tokenizer, out), eos=True, eos_id=eos_id)
+    return prepare_parts(parts, encoder, out, shard)

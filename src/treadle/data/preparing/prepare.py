@@ -33,30 +33,6 @@ from treadle.tables.remarks import collected, remark
 from treadle.text.tokenizer import Tokenizer, load_tokenizer
 
 
-def prepare(
-    inputs: Inputs,
-    tokenizer: Tokenizer,
-    out: Path,
-    *,
-    field: str | None = None,
-    encoding: str | None = None,
-    sheet: str | None = None,
-    limit: int | None = None,
-    bos: bool | None = None,
-    eos: bool = True,
-    eos_id: int | None = None,
-    shard: tuple[int, int] = (0, 1),
-) -> Manifest | None:
-    """Tokenize files, folders and globs into `out`, or go on where an earlier call stopped.
-
-    With `shard=(i, n)` this call does the i-th of n shares of the work, counted from 0. The
-    last one to end writes the manifest, and the others return None.
-    """
-    parts = plan_parts(inputs, out, ReadOptions(field, encoding, sheet), limit)
-    encoder = Encoder.of(tokenizer, bos=choose_bos(bos, tokenizer, out), eos=eos, eos_id=eos_id)
-    return prepare_parts(parts, encoder, out, shard)
-
-
 def choose_bos(bos: bool | None, tokenizer: Tokenizer, out: Path) -> bool:
     """By default as in the folder if it is finished, and else as the tokenizer begins a text."""
     if bos is not None:
