@@ -283,7 +283,7 @@ class Decoder(nn.Module):
     ) -> Tensor:
         """The same under any masks. Layers of one kind share their mask and their rotation."""
         reach = None if cache is None else cache.reaches
-        rotations = {rope: rotary.at(positions, reach) for rope, rotary in self._rotaries.items()}
+        rotations = {rope: own.at(tokens, positions, reach) for rope, own in self._rotaries.items()}
         masks = {window: mask_of(window) for window in {window for _, window in self._layers}}
         layouts = [(rotations[rope] if rope else None, masks[w]) for rope, w in self._layers]
         states: Tensor = self.model(tokens, layouts, cache, auxiliary)

@@ -56,19 +56,27 @@ class Rotary:
         self._scaling = rope.scaling
         self._short, self._long = frequencies(rope), frequencies(rope, is_long=True)
 
-    def at(self, positions: Tensor, lengths: Tensor | None = None) -> Rotation:
+    def at(self, tokens: Tensor, positions: Tensor, lengths: Tensor | None = None) -> Rotation:
         """`lengths` are what the sequences will come to, where more tokens follow."""
         scaling = self._scaling
         self._short = used = self._short.to(positions.device)
-        if scaling and scaling.name == "longrope":  # Each sequence by its own length.
+        if scaling and scaling.name == "longrope":  # Each document by its own length.
             self._long = self._long.to(positions.device)
-            lengths = positions.amax(dim=1) + 1 if lengths is None else lengths
-            is_long = lengths[:, None, None, None] > scaling.original_context
+            lengths = _document_lengths(tokens, positions) if lengths is None else lengths[:, None]
+            is_long = lengths[:, :, None, None] > scaling.original_context
             used = torch.where(is_long, self._long, self._short)
         angles = positions[:, :, None, None].float() * used
         if scaling and scaling.magnitude != 1:
             return angles.cos() * scaling.magnitude, angles.sin() * scaling.magnitude
         return angles.cos(), angles.sin()
+
+
+def _document_lengths(tokens: Tensor, positions: Tensor) -> Tensor:
+    """For each token. Padding is token 0, and may follow a document under that one's number."""
+    ends = (positions + 1) * (tokens != 0)
+    documents = (positions == 0).cumsum(dim=1).expand_as(ends)
+    lengths = ends.new_zeros(len(ends), ends.shape[1] + 1)
+    return lengths.scatter_reduce(1, documents, ends, "amax").gather(1, documents)
 
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:

@@ -214,12 +214,14 @@ class Tokenizer:
         return Tokenizer(**values)  # Not a subclass, whose shortcuts would miss the new tokens.
 
     def within(self, rows: int) -> Self:
-        """The tokenizer less the tokens that side files add beyond `rows`, if it can do without."""
+        """The tokenizer less the added tokens beyond `rows`, if it can do without them.
+
+        The small Gemma 3 models have no row for their tokenizer's special token for images.
+        """
         surplus = self.added_from(rows)
         needed = f"{self.named_tokens.get('eos_token')} {self.chat_template}"
-        if not surplus or any(
-            text in needed or text not in self.from_side_files for text in surplus
-        ):
+        optional = {*self.from_side_files, *self.special_tokens}
+        if not surplus or any(text in needed or text not in optional for text in surplus):
             return self
         warn_once(
             f"The model has no row for {', '.join(surplus[:5])}, so that stays ordinary text."

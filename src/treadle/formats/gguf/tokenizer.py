@@ -62,6 +62,9 @@ def add_tokenizer(
         is_byte = not byte_level and _BYTE_TOKEN.fullmatch(token)
         tokens[id_], types[id_] = token, TokenType.BYTE if is_byte else TokenType.NORMAL
     for added in rules["added_tokens"]:
+        # Gemma lists its runs of spaces here too. llama.cpp would print an added token's marks.
+        if set(added["content"]) == {_SPACE} and added["content"] in model["vocab"]:
+            continue
         tokens[added["id"]] = added["content"]
         types[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
     if byte_level:

@@ -16,6 +16,8 @@ from treadle.model.weights import Region, Weights
 from treadle.text.chat import chat_format, prompt_ids
 from treadle.text.tokenizer import Tokenizer
 
+LOADING: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": "eager"}
+"""transformers' default attention lacks Gemma 2's cap, and a narrower type rounds constants."""
 _TOKENS = 256
 _TOLERANCE = 1e-4
 """Of the largest logit, or of 1 if that is smaller: fp32's rounding grows with the values."""
@@ -51,12 +53,12 @@ def verify_folder(
 
     def load() -> Any:
         reloaded, loading = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, output_loading_info=True
+            folder, output_loading_info=True, **LOADING
         )
         for kind in ("missing", "unexpected"):
             if names := sorted(loading[f"{kind}_keys"]):
                 outcome.record(f"transformers finds tensors {kind}: {names[:3]}.", fine=False)
-        return reloaded.float()
+        return reloaded
 
     weights = _Rounded(model.weights(), dtype)
     compare_logits(outcome, model, weights, ids, load, model.shape.vocab_size)

@@ -20,7 +20,7 @@ from treadle.formats.find import StoredModel, find_model
 from treadle.formats.frozen_base import find_frozen_base, frozen_weights
 from treadle.formats.hugging_face.config import family_at
 from treadle.formats.hugging_face.reader import HuggingFaceFiles
-from treadle.formats.hugging_face.verify import compare_logits
+from treadle.formats.hugging_face.verify import LOADING, compare_logits
 from treadle.formats.hugging_face.writer import narrowed
 from treadle.formats.peft import config
 from treadle.formats.verification import Verification
@@ -110,7 +110,7 @@ class Adapter:
 
         def load() -> Any:
             theirs = transformers.AutoModelForCausalLM.from_pretrained(
-                self.base_name or "", revision=self.base.revision or "main", dtype=torch.float32
+                self.base_name or "", revision=self.base.revision or "main", **LOADING
             )
             if model.shape.vocab_size > self.base.shape.vocab_size:
                 theirs.resize_token_embeddings(model.shape.vocab_size, mean_resizing=False)
