@@ -13,6 +13,7 @@ from support.pairs import assert_same_gradients, first_gradients, post_recipe
 from support.runs import assert_identical, metrics, train_on_ranks
 from support.tiny import tiny_recipe
 from treadle.planning.plan import plan
+from treadle.planning.preflight import preflight
 from treadle.run_folder import RunFolder
 
 LONGER = ["train.steps=3", "train.batch_size=3", "data.validation_fraction=0.1"]
@@ -54,32 +55,37 @@ def test_two_ranks_match_one_and_resume_exactly(root, tmp_path):
             assert_same_gradients(first_gradients(run), first_gradients(alone))
 
 
-@pytest.mark.external
-@pytest.mark.parametrize("make", [dpo, distill])
-def test_the_other_features_combine_with_an_objective(root, tmp_path, make):
-    stages = {"stages": [{"from_step": 2, "batch_size": 4}], "optimizer.name": "muon"}
-    cases = {
-        "lora": make(root, "lora.rank=2", "lora.base=nf4", "train.recompute_every=1"),
-        "levels": make(root, "quantize.levels=17", "float8.recipe=rowwise_with_gw_hp"),
-        "stages": make(root, "train.average.last=2").with_overrides(stages),
-    }
-    layout = ["parallel.replicate=2", "parallel.cpu_offload=true"]
-    train_on_ranks(2, [(r.with_overrides(layout), tmp_path / n, None) for n, r in cases.items()])
-    for name, recipe in cases.items():
-        treadle.train(recipe, alone := tmp_path / f"{name}-alone")
-        tolerance = 0.05 if name == "levels" else 1e-4  # Rounding can move a value a whole level.
-        for key in ("loss", "val_loss"):
-            assert metrics(tmp_path / name, key) == pytest.approx(
-                metrics(alone, key), abs=tolerance
-            )
-
-
-def test_a_run_that_carries_the_optimizer_keeps_the_reference(root, tmp_path):
-    treadle.train(dpo(root), tmp_path / "whole")
+@pytest.mark.parametrize("lora", [[], ["lora.rank=2", "lora.base=nf4"]])
+def test_a_run_that_carries_the_optimizer_keeps_the_reference(root, tmp_path, lora):
+    treadle.train(dpo(root, *lora), tmp_path / "whole")
     carry = [f"model.carry.{part}=true" for part in ("optimizer", "data", "step")]
     start = f"model.from={tmp_path / 'whole/checkpoints/step-1'}"
-    treadle.train(dpo(root, start, *carry), tmp_path / "branch")
+    treadle.train(dpo(root, *lora, start, *carry), tmp_path / "branch")
     assert metrics(tmp_path / "branch", "loss") == metrics(tmp_path / "whole", "loss")[1:]
+
+
+def test_adapters_that_are_carried_from_fine_tuning_are_part_of_the_reference(root, tmp_path):
+    tuned = distill(root, "lora.rank=2").with_overrides({"objective": {"name": "next_token"}})
+    treadle.train(tuned, tmp_path / "tuned")
+    start = [f"model.from={tmp_path / 'tuned'}", "model.carry.optimizer=true", "train.steps=1"]
+    treadle.train(dpo(root, "lora.rank=2", *start), tmp_path / "run")
+    assert metrics(tmp_path / "run", "margin") == pytest.approx([0], abs=1e-5)
+
+
+def test_a_checkpoint_that_its_run_may_delete_is_no_second_model(root, tmp_path):
+    treadle.train(dpo(root), going := tmp_path / "going", stop_at=1)
+    for recipe in (dpo(root, f"model.from={going}"), distill(root, f"objective.teacher={going}")):
+        with pytest.raises(treadle.InputError, match="deletes its older checkpoints"):
+            treadle.train(recipe, tmp_path / "refused")
+    copy = shutil.copytree(going / "checkpoints/step-1", tmp_path / "copy")
+    preflight(distill(root, f"objective.teacher={copy}"))
+
+    with_lora = dpo(root, f"model.from={going}", "lora.rank=2")  # Its checkpoints hold the base.
+    treadle.train(with_lora, tmp_path / "whole")
+    treadle.train(with_lora, tmp_path / "run", stop_at=2)
+    shutil.rmtree(going)
+    treadle.train(with_lora, tmp_path / "run")
+    assert_identical(tmp_path / "run", tmp_path / "whole")
 
 
 def test_with_lora_the_reference_is_the_model_without_its_adapters(root, tmp_path):

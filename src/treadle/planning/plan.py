@@ -208,9 +208,11 @@ def _remedies(setting: MemoryEstimate, devices: int, memory: float) -> Iterator[
         if _fits(setting.recipe, split, devices, memory):
             yield f"set {' '.join(split)}"
             break
-    for last_resort in ("lora.rank=16", "parallel.cpu_offload=true"):
-        if _fits(setting.recipe, [*mild, last_resort], devices, memory):
-            yield f"set {' '.join([*mild, last_resort])}"
+    for last_resorts in (("lora.rank=16", "lora.base=nf4"), ("parallel.cpu_offload=true",)):
+        for last_resort in last_resorts:
+            if _fits(setting.recipe, [*mild, last_resort], devices, memory):
+                yield f"set {' '.join([*mild, last_resort])}"
+                break
     for count in (devices << doublings for doublings in range(1, 11)):
         if _fits(
             setting.recipe, [*more, "parallel.shard=auto", "parallel.replicate=auto"], count, memory

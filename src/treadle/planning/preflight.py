@@ -150,7 +150,7 @@ def preflight(
     check_tasks(recipe, tokenizer)
     if base:
         base.fetch()
-    second = find_second_model(recipe, tokenizer)
+    second = find_second_model(recipe, tokenizer, base, base_fingerprint)
 
     corpus = open_corpus(recipe, tokenizer)
     tokenizer = corpus.for_prompts(tokenizer, from_scratch=base is None)

@@ -7,8 +7,10 @@ from treadle.architecture.shape import Shape
 from treadle.checkpoint.reader import open_checkpoint
 from treadle.console import warn
 from treadle.errors import InputError, RecipeError
+from treadle.files import json_sha256
 from treadle.formats.find import StoredModel, find_model
 from treadle.recipe.schema import Recipe
+from treadle.run_folder import RunFolder
 from treadle.text.tokenizer import Tokenizer
 
 
@@ -37,10 +39,12 @@ def with_carried_reference(recipe: Recipe, base: StoredModel) -> Recipe:
     if not (recipe.model.carry.optimizer and base.checkpoint and objective.has_reference):
         return recipe
     earlier = open_checkpoint(base.checkpoint).recipe
-    if objective.reference or not earlier.objective.has_reference:
+    if objective.reference:
         return recipe
     name, revision = earlier.objective.reference, earlier.objective.revision
-    if name is None:
+    if not earlier.objective.has_reference:
+        name, revision = recipe.model.from_, None  # With any adapters that it has trained.
+    elif name is None and not recipe.lora:
         name, revision = earlier.model.from_, earlier.model.revision
     return recipe.with_overrides({"objective.reference": name, "objective.revision": revision})
 
@@ -49,9 +53,7 @@ def second_shape(recipe: Recipe) -> Shape | None:
     """That of the model which a resolved recipe holds beside the one that it trains."""
     if named := find_named(recipe):
         return named.shape
-    # An optimizer's state comes with its adapters, which are then part of the reference.
-    is_base_at_hand = recipe.lora is not None and not recipe.model.carry.optimizer
-    if recipe.objective.has_reference and not is_base_at_hand:
+    if recipe.objective.has_reference and not recipe.lora:
         return recipe.model.shape()
     return None
 
@@ -71,16 +73,37 @@ def flops_with_second_model(recipe: Recipe) -> Callable[[int], int]:
     )
 
 
-def find_second_model(recipe: Recipe, tokenizer: Tokenizer) -> SecondModel | None:
+def find_second_model(
+    recipe: Recipe, tokenizer: Tokenizer, base: StoredModel | None, base_fingerprint: str | None
+) -> SecondModel | None:
     """Check and fetch it. Unlike a base model it is needed to the end: no checkpoint holds it."""
+    title = "the teacher" if recipe.objective.teacher else "the reference model"
     if stored := find_named(recipe):
         _check_vocabulary(recipe, stored, tokenizer)
-    elif recipe.objective.has_reference:
-        stored = _base_as_reference(recipe)
-    else:
+    elif not recipe.objective.has_reference:
         return None
-    title = "the teacher" if recipe.objective.teacher else "the reference model"
+    elif recipe.lora and base:  # The frozen weights, wherever the run's checkpoints find them.
+        frozen = ["frozen", base_fingerprint or recipe.model.revision]
+        return SecondModel(title, base, json_sha256(frozen))
+    else:
+        stored = _base_as_reference(recipe)
+    _check_that_it_lasts(title, stored)
     return SecondModel(title, stored, stored.fingerprint())
+
+
+def _check_that_it_lasts(title: str, stored: StoredModel) -> None:
+    if not (stored.is_checkpoint and stored.checkpoint):
+        return
+    path = stored.checkpoint.resolve()
+    run = RunFolder(path.parent.parent)
+    if path.parent != run.checkpoints or not run.recipe.exists():
+        return
+    if (result := run.read_result()) is None or result.status not in ("finished", "diverged"):
+        raise InputError(
+            f"{path} is {title}, which this run needs to its end. But {run.path} has not "
+            "finished, and deletes its older checkpoints as it goes on. Copy the checkpoint out "
+            "of that run, and name the copy."
+        )
 
 
 def _base_as_reference(recipe: Recipe) -> StoredModel:
