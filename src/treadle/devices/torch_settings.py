@@ -1,5 +1,6 @@
 """PyTorch's process-wide settings, which treadle shares with the program that calls it."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
@@ -33,6 +34,20 @@ def override(owner: object, name: str, value: object) -> None:
     if (restore := _restore.get()) is not None:
         restore.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)
+
+
+def keep_random_state(device: torch.device) -> None:
+    """Put a GPU's random state back, like the CPU's, when the enclosing `default_settings` ends."""
+    if device.type != "cpu" and (restore := _restore.get()) is not None:
+        restore.enter_context(torch.random.fork_rng([device], device_type=device.type))
+
+
+def seed_draws(device: torch.device, *key: int | str) -> None:
+    """Make PyTorch's next random numbers depend on `key` alone, so that no state need be saved."""
+    seed = int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:8], "little")
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from treadle.parallel.slices import ParameterSlice
 _UPDATES = "updates"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Update:
     """This rank's slice of one parameter, in one step. The slice may be empty."""
 
@@ -96,4 +96,9 @@ class PluginRule:
             pairs = [(part.master, update.weight), (part.state[_UPDATES], update.step)]
             pairs += [(part.state[role], update.state[name]) for name, role in self._roles.items()]
             for kept, new in pairs:
+                if new.shape != kept.shape:
+                    raise InputError(
+                        f"The optimizer changed the shape of {part.name} or of its state, from "
+                        f"{list(kept.shape)} to {list(new.shape)}."
+                    )
                 torch.where(is_bad, kept, new, out=kept)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 
 from treadle.architecture.parameters import ParameterSpec
+from treadle.errors import InputError
 from treadle.model.weights import WEIGHTS, Region
 
 LATENT = "latent"
@@ -55,7 +56,10 @@ class ParameterSlice:
     @property
     def grad(self) -> Tensor:
         if self.parameter.grad is None:
-            raise RuntimeError(f"{self.name} has no gradient")
+            raise InputError(
+                f"{self.name} has no gradient. A plug-in must use every parameter in every step, "
+                "if only times 0, or drop it from its block's `table`."
+            )
         return self._local(self.parameter.grad)
 
     @property

@@ -120,6 +120,7 @@ def _recompute_and_compile(
 ) -> None:
     """Wrap `forward` and not the module, which keeps parameter names and leaves hooks outside."""
     every = 1 if choices.recompute else train.recompute_every
+    draws = model.shape.block is not None  # Only a plug-in's block may take random numbers.
     for layer, block in enumerate(model.blocks):
         forward = block.forward
         # The way to the experts breaks the graph, and under recomputation would undo all of it.
@@ -127,7 +128,7 @@ def _recompute_and_compile(
         if choices.compile and is_broken:
             forward = compiled(forward)
         if every and layer % every == 0:
-            forward = partial(checkpoint, forward, use_reentrant=False, preserve_rng_state=False)
+            forward = partial(checkpoint, forward, use_reentrant=False, preserve_rng_state=draws)
         if choices.compile and not is_broken:
             forward = compiled(forward)
         block.forward = forward  # type: ignore[method-assign]

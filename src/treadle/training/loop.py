@@ -25,6 +25,7 @@ def run_steps(
         started = perf_counter()
         read = feed.take(step)
         data_seconds = perf_counter() - started
+        worker.seed("passes", step, worker.readers.mine[0])
         work = worker.objective.plan_step(read)
         controls = timeline.at(step)
 
@@ -41,6 +42,7 @@ def run_steps(
         report = StepReport(
             step, state.tokens, controls.lr, loss, grad_norm, seconds, data_seconds, is_last
         )
+        worker.seed("hooks", step)
         for hook in hooks:
             hook.on_step(report)
         if report.is_last:

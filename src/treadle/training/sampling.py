@@ -113,7 +113,7 @@ class Sampler:
         """The current weights in a plain decoder, which shares those that need no rounding."""
         recipe, world = self.prepared.recipe, self.world
         with torch.device("meta"):
-            model = Decoder(self.prepared.shape, self.dtype)
+            model = Decoder(self.prepared.shape, self.dtype).eval()
             if recipe.lora:
                 add_lora(model, recipe.lora, world.device)
         tensors = {}

@@ -52,7 +52,7 @@ def build_second_model(
         kernels = _kernels_for(shape, choices, recipe.data.seq_len)
     is_wrapped = mesh is not None and (layout.shares_gradients or offloads)
     with torch.device("meta"):
-        model = Decoder(shape, choices.dtype)
+        model = Decoder(shape, choices.dtype).eval()
         kernels.install(model, world.device.type)
         if mesh:
             mesh.split(model)

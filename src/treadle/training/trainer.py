@@ -12,6 +12,7 @@ from treadle.checkpoint.reader import StoredCheckpoint, open_checkpoint
 from treadle.console import note, short_count, warn
 from treadle.data.order.stages import Reading
 from treadle.data.order.stream import Stream
+from treadle.devices.torch_settings import keep_random_state, seed_draws
 from treadle.errors import TreadleError
 from treadle.formats.frozen_base import trained_weights
 from treadle.formats.hugging_face.writer import write_model
@@ -59,6 +60,8 @@ class Trainer:
         self._prepared, self._folder, self._world = prepared, folder, world
         self._choices, self._state, self._stream, self._results = choices, state, stream, results
         recipe = prepared.recipe
+        keep_random_state(world.device)
+        seed_draws(world.device, recipe.seed, "build")
         self._worker = build_worker(recipe, choices, world)
         self._back_off = BackOff(prepared, folder, world)
         self._worker.actions.insert(0, self._back_off)
@@ -151,6 +154,7 @@ class Trainer:
             )
             opened.callback(saver.close)
             result = None
+            worker.seed("start")
             try:
                 with world.busy():
                     for hook in hooks:

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from treadle.devices.torch_settings import seed_draws
 from treadle.kernels.cpu.heap import return_freed_memory
 from treadle.model.decoder import Decoder
 from treadle.model.steps import StepAction, StepSettings
@@ -39,7 +40,12 @@ class Worker:
         """The passes and the update."""
         losses = self.accumulate(work)
         self.before_update(controls)
+        self.seed("update", controls.step)
         return self.update(controls, losses)
+
+    def seed(self, *key: int | str) -> None:
+        """For plug-ins' random numbers. Copies of the weights stay equal only under one key."""
+        seed_draws(self.world.device, self.objective.context.recipe.seed, *key)
 
     def before_update(self, controls: StepSettings) -> None:
         for action in self.actions:

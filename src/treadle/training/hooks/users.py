@@ -5,7 +5,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 from pydantic import JsonValue, TypeAdapter, ValidationError
+from torch import Tensor
 
 from treadle.checkpoint.manifest import RunState
 from treadle.errors import InputError
@@ -75,6 +77,9 @@ class UserHooks(Hook):
     def on_step(self, report: StepReport) -> None:
         for hook in self._hooks.values():
             hook.on_step(report)
+        for name, value in report.metrics.items():
+            if isinstance(value, Tensor | np.ndarray | np.generic):
+                report.metrics[name] = value.tolist()
         if self._can_stop and self._world.any(bool(report.stop_reason)):
             self._state.ended_by = str(next(filter(None, self._world.gather(report.stop_reason))))
             report.is_last = True

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from treadle.data.rows import Row
+from treadle.errors import InputError
 from treadle.model.decoder import Auxiliary, Decoder
 from treadle.model.steps import StepAction
 from treadle.parallel.world import World
@@ -78,7 +79,7 @@ class Objective(StepAction):
         if self.context.second_model is not None:
             yield self.context.second_model
         else:
-            with without_adapters(model):
+            with without_adapters(model), _evaluating(model):
                 yield model
 
     def plan_step(self, read: StepRows) -> StepBatch:
@@ -120,7 +121,10 @@ class Objective(StepAction):
         targets = replace(batch.targets, scales=work.scales, is_whole_loss=is_whole_loss)
         model = self.context.model
         batch = self._prepared(model, replace(batch, targets=targets))
-        return forward(model, batch, self.loss, work.means).reshape(len(work.scales))
+        sums = forward(model, batch, self.loss, work.means)
+        if sums.numel() != len(work.scales):
+            raise InputError(f"The loss has {sums.numel()} values. Return `output.sum` of them.")
+        return sums.reshape(len(work.scales))
 
     def held_out_pass(self, model: Decoder, batch: MicroBatch, means: Means) -> tuple[Tensor, int]:
         counts = []
@@ -130,11 +134,23 @@ class Objective(StepAction):
             counts.append(count)
             return total.reshape(1)
 
-        return forward(model, self._prepared(model, batch), measure, means), counts[0]
+        with _evaluating(model):
+            return forward(model, self._prepared(model, batch), measure, means), counts[0]
 
     @torch.no_grad()
     def _prepared(self, model: Decoder, batch: MicroBatch) -> MicroBatch:
         return self.prepare(model, batch.to(self.context.world.device))
+
+
+@contextmanager
+def _evaluating(model: Decoder) -> Iterator[None]:
+    """Switches off what a plug-in's block does only in training, such as dropout."""
+    was_training = model.training
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train(was_training)
 
 
 def forward(
