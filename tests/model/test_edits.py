@@ -92,7 +92,7 @@ def test_only_known_modules_without_hooks_are_fused(change):
     assert called == [True]
 
 
-@pytest.mark.parametrize("others", [{}, {"gossip.workers": 2}, {"train.recompute_every": 1}])
+@pytest.mark.parametrize("others", [{"gossip.workers": 2}, {"parallel.cpu_offload": True}])
 def test_a_run_follows_a_hooks_change_to_a_block(tmp_path, monkeypatch, others):
     class Edit(treadle.Hook):
         def on_start(self, run):
