@@ -13,6 +13,7 @@ from support import questions
 from support.evals import hellaswag_rows, write_rows
 from support.tiny import tiny_recipe, write_corpus
 from treadle.formats.hugging_face.writer import write_model
+from treadle.kernels.cuda.graphs import capture
 from treadle.model.init import RandomWeights
 from treadle.recipe.model import Model
 from treadle.run_folder import RunFolder
@@ -147,6 +148,16 @@ def test_a_graph_leaves_the_host_few_launches(tmp_path, capsys, job):
     treadle.train(recipe, tmp_path / "run", hooks=[Count()])
     assert "goes without" not in capsys.readouterr().err
     assert Count.so_far[3] - Count.so_far[2] < 15
+
+
+@cards(90)
+def test_an_old_graph_takes_no_workspace_of_a_new_one_along():
+    x = torch.zeros(64, 64, device="cuda")
+    graphs = [capture([lambda: x @ x])]
+    with_one = torch.cuda.memory_allocated()
+    graphs.append(capture([lambda: x @ x]))
+    del graphs[0]
+    assert torch.cuda.memory_allocated() == with_one
 
 
 @cards(90)
