@@ -199,10 +199,16 @@ def test_a_reward_that_is_no_number_stops_the_run(root, tmp_path, fickle):
         treadle.train(grpo(root, rewards={"fickle": {"is_broken": True}}), tmp_path / "run")
 
 
-def test_a_step_without_any_advantage_has_no_gradient(root, tmp_path):
+def test_a_step_without_any_advantage_has_no_gradient(root, tmp_path, capsys):
     treadle.train(grpo(root, rows=5, rewards={"pattern": {"regex": "^", "weight": 0.1}}), tmp_path)
     assert metrics(tmp_path, "grad_norm") == [0]
     assert metrics(tmp_path, "tied_groups") == [1]
+    assert capsys.readouterr().err.count("taught nothing since step 1: each prompt's") == 1
+
+
+def test_text_is_not_taken_for_token_ids():
+    with pytest.raises(treadle.InputError, match="prompt_ids"):
+        Request("12", 4)
 
 
 def test_the_answers_are_those_of_the_trained_model(root, tmp_path):
@@ -248,6 +254,7 @@ def test_finetune_raises_the_reward_and_reports_on_it(cli, root, tmp_path):
         tmp_path,
         "--json",
     )
+    assert "taught nothing since step 1:" not in done.err
     assert done.json["initial_val_metrics"]["val_reward"] < 0.5
     assert done.json["val_metrics"]["val_reward"] == -done.json["val_loss"] == 1
     page = (tmp_path / "report.html").read_text()

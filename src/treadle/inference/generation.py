@@ -51,6 +51,8 @@ class Request:
                 f"The tokens to generate must be 1 or more, up to a limit of {MOST_NEW_TOKENS:,}, "
                 f"not {self.max_tokens}."
             )
+        if isinstance(self.prompt, str):  # "12" would pass for the ids 1 and 2.
+            raise InputError("A prompt is a list of token ids here. `prompt_ids(text)` gives them.")
         if not len(self.prompt):
             raise InputError("The prompt is empty. Give the model some text to continue.")
 

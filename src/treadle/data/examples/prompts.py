@@ -44,7 +44,7 @@ class PromptReader(RowReader):
 
     def unused(self) -> list[str]:
         columns = (c for c, value in self._other_columns().items() if not is_blank(value))
-        return [f"the column {c[:60]!r}, unless a plug-in's reward reads it" for c in columns]
+        return [f"the column {c[:60]!r} (except by a plug-in's reward)" for c in columns]
 
     def _answer(self) -> Chat:
         return [{"role": "assistant", "content": _STAND_IN}]

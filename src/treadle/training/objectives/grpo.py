@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treadle.console import warn
 from treadle.data.rows import Row
 from treadle.evals.rewards import Attempt, WeightedRewards
 from treadle.model.decoder import Decoder
@@ -23,10 +24,14 @@ from treadle.training.objectives.output import Output
 from treadle.training.sampling import Answer, Groups
 
 _SMALLEST_DEVIATION = 1e-4
+_IDLE_STEPS = 5
 
 
 class GRPO(Objective):
     """Each row that it reads is a prompt, and becomes `group_size` rows with an answer each."""
+
+    _idle_steps: frozenset[int] = frozenset()
+    """Steps in a row with no advantage. It is a set, since a step may be planned twice."""
 
     def plan_step(self, read: StepRows) -> StepBatch:
         rows = self.by_place(read)
@@ -43,6 +48,7 @@ class GRPO(Objective):
         ]
         work = super().plan_step(read.with_rows([trained]))
         answers = [answer for group in groups.values() for answer in group]
+        self._warn_if_idle(read.step, answers)
         scale = self.context.readers.count / self._normaliser(answers)
         return replace(work, passes=work.passes or [read.packing.idle_pass()], scales=(scale,))
 
@@ -111,6 +117,21 @@ class GRPO(Objective):
 
     def _counted(self, answers: list[Answer]) -> list[Answer]:
         return [each for each in answers if each.has_ended or not self.settings.mask_truncated]
+
+    def _warn_if_idle(self, step: int, answers: list[Answer]) -> None:
+        patience = min(_IDLE_STEPS, self.context.recipe.train.steps or _IDLE_STEPS)
+        if len(self._idle_steps) == patience:  # It has been said.
+            return
+        is_idle = not any(answer.notes["advantage"] for answer in self._counted(answers))
+        self._idle_steps = self._idle_steps | {step} if is_idle else frozenset()
+        if len(self._idle_steps) == patience:
+            cause = "each prompt's answers all got the same reward"
+            if any(answer.notes["advantage"] for answer in answers):
+                cause = "objective.mask_truncated left out the answers whose rewards stood out"
+            warn(
+                f"the rewards have taught nothing since step {min(self._idle_steps)}: {cause}. "
+                "Read the run's rollouts/, and check objective.rewards and objective.max_tokens."
+            )
 
     def _row(self, prompt: list[int], answer: Answer) -> Row:
         row = answer.after(prompt)
