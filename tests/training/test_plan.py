@@ -98,6 +98,18 @@ def test_plan_says_what_to_change_and_is_right():
     assert "devices" in plan(llama(), devices=1).notes[0]
 
 
+@pytest.mark.parametrize(("gib", "advice"), [(24, "lora.rank=16"), (12, "lora.base=nf4")])
+def test_plan_suggests_four_bits_only_where_lora_alone_is_too_large(tmp_path, gib, advice):
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}
+    sizes |= {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"} | sizes))
+    values = ABSENT | {"model": {"from": str(tmp_path)}, "train": {"steps": 10, "batch_size": 8}}
+    recipe = Recipe.from_dict(values, ["data.seq_len=2048", "tokenizer=bytes"])
+    note = plan(recipe, device_memory_gib=gib).notes[-1]
+    assert advice in note
+    assert note.count("lora.") == 1
+
+
 def test_auto_takes_a_smaller_micro_batch_on_a_smaller_device():
     recipe = Recipe.from_dict(ABSENT | {"model": SMALL, "train": {"batch_size": 128}})
     small, large = (plan(recipe, device_memory_gib=size) for size in (8, 80))
