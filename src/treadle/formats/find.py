@@ -184,7 +184,9 @@ def _adapted(name: str, place: Place) -> StoredModel:
     config = peft.read_config(place)
     named = config.base_model_name_or_path or ""
     try:
-        beside = (root / named for root in (Path(), place.folder, place.folder.parent) if named)
+        if not named:
+            raise InputError("It names none. Write the base's folder or hub id there.")
+        beside = (root / named for root in (Path(), place.folder, place.folder.parent))
         folder = next((path.absolute() for path in beside if os.path.isdir(path)), None)  # noqa: PTH112
         if folder is None and not is_hub_id(named):
             raise InputError(f"There is no model at '{named}'.")
