@@ -1,13 +1,16 @@
 """Asking llama.cpp's programs about a GGUF file and a text."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
+import tempfile
 import threading
 from dataclasses import dataclass
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
+from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,13 +18,20 @@ from numpy.typing import NDArray
 from treadle.errors import TreadleError
 
 PROGRAMS = ("llama-tokenize", "llama-perplexity", "llama-completion")
+LOGIT_RANGE = 16
+"""llama.cpp saves a logit that is further below its row's best as this far below."""
 _MOST_SECONDS = 1800
-_ATTEMPTS = 8
-"""llama.cpp logs from a thread, and with a small model it can exit before its last lines."""
 
 
 def is_installed() -> bool:
     return all(map(shutil.which, PROGRAMS))
+
+
+@dataclass(frozen=True)
+class Predictions:
+    perplexity: float
+    log_probabilities: NDArray[np.float32]
+    """For the scored tokens of the first chunk."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +46,12 @@ class LlamaCpp:
 
     def tokens(self, *, parse_special: bool = False) -> list[int]:
         options = ["--ids"] if parse_special else ["--ids", "--no-parse-special"]
-        return list(json.loads(self._run("llama-tokenize", r"^(\[[\d, ]*\])$", *options)[1]))
+        command = self._command("llama-tokenize", *options)
+        done = subprocess.run(command, stdin=DEVNULL, capture_output=True, check=False)
+        found = re.search(rb"(?m)^\[[\d, ]*\]$", done.stdout)
+        if done.returncode or found is None:
+            raise _failure("llama-tokenize", done.stderr + b"\n" + done.stdout)
+        return list(json.loads(found[0]))
 
     def question_tokens(self, context: int) -> list[int]:
         """The prompt that llama.cpp makes of the text as a user's turn, by the file's template."""
@@ -55,25 +70,55 @@ class LlamaCpp:
             finally:
                 patience.cancel()
                 process.kill()
-        output = log.decode(errors="replace")
-        found = re.search(r"(?s)number of tokens in prompt = \d+\n(.*)sampler seed", output)
+        found = re.search(rb"(?s)number of tokens in prompt = \d+\n(.*)sampler seed", log)
         if found is None:
-            raise _failure("llama-completion", output)
-        listed = found[1]
-        return [int(id_) for id_ in re.findall(r"(\d+) -> '", listed)]
+            raise _failure("llama-completion", log)
+        return [int(id_) for id_ in re.findall(rb"(\d+) -> '", found[1])]
 
-    def perplexity(self, chunks: int) -> float:
-        return float(self._run("llama-perplexity", r"PPL = (\S+)", *self._scoring(chunks))[1])
+    def predictions(self, chunks: int) -> Predictions:
+        """From the logits that it saves. Its log comes from a thread, and may lack the last lines.
 
-    def log_probabilities(self, vocab_size: int) -> NDArray[np.float32]:
-        """For the scored tokens of the first chunk. None is more than 16 below its row's best."""
-        saved = self.text.with_name("logits")
-        self._run("llama-perplexity", "", *self._scoring(1), "--save-all-logits", str(saved))
-        # A mark, three sizes and the tokens come first. Each row is then linear in 16 bits.
-        codes = ("codes", "u2", vocab_size + vocab_size % 2)
-        row = np.dtype([("scale", "f4", (1,)), ("lowest", "f4", (1,)), codes])
-        rows = np.fromfile(saved, row, offset=8 + 4 * (3 + self.chunk_length))
-        return np.asarray(rows["lowest"] + rows["scale"] * rows["codes"][:, :vocab_size])
+        They come through a pipe, since as a file they would take gigabytes.
+        """
+        ours, theirs = os.pipe()
+        saving = ("--save-all-logits", f"/dev/fd/{theirs}")
+        command = self._command("llama-perplexity", *self._scoring(chunks), *saving)
+        with tempfile.TemporaryFile() as log, os.fdopen(ours, "rb") as saved:
+            with os.fdopen(theirs, "wb"):
+                process = subprocess.Popen(
+                    command, stdin=DEVNULL, stdout=log, stderr=log, pass_fds=[theirs]
+                )
+            with process, saved:
+                found = self._read_predictions(saved, chunks)
+            if process.returncode or found is None:
+                log.seek(0)
+                raise _failure("llama-perplexity", log.read())
+        return found
+
+    def _read_predictions(self, saved: IO[bytes], chunks: int) -> Predictions | None:
+        """A mark, three sizes and the tokens come first. Each row is then linear in 16 bits."""
+        length, losses, first = self.chunk_length, [], None
+        head = saved.read(size := 8 + 4 * (3 + chunks * length))
+        if len(head) < size:
+            return None
+        numbers = np.frombuffer(head, "i4", offset=8)
+        its_length, vocab_size, its_chunks = numbers[:3].tolist()
+        if (its_length, its_chunks) != (length, chunks):
+            return None
+        row = np.dtype(
+            [("scale", "f4"), ("lowest", "f4"), ("codes", "u2", -(-vocab_size // 2) * 2)]
+        )
+        for targets in numbers[3:].reshape(chunks, length)[:, length // 2 + 1 :]:
+            data = saved.read(size := len(targets) * row.itemsize)
+            if len(data) < size:
+                return None
+            rows = np.frombuffer(data, row)
+            scale, lowest, codes = rows["scale"], rows["lowest"], rows["codes"]
+            losses.append(-(lowest + scale * codes[np.arange(len(targets)), targets]))
+            if first is None:
+                first = lowest[:, None] + scale[:, None] * codes[:, :vocab_size]
+        assert first is not None
+        return Predictions(float(np.exp(np.mean(losses, dtype=np.float64))), first)
 
     def _scoring(self, chunks: int) -> list[str]:
         length = str(self.chunk_length)
@@ -85,19 +130,7 @@ class LlamaCpp:
     def _command(self, program: str, *options: str) -> list[str]:
         return [program, "-m", str(self.model), "-f", str(self.text), "--no-escape", *options]
 
-    def _run(self, program: str, answer: str, *options: str) -> re.Match[str]:
-        """Where the pattern `answer` matches the program's output."""
-        command = self._command(program, *options)
-        for _ in range(_ATTEMPTS):
-            done = subprocess.run(command, stdin=DEVNULL, capture_output=True, check=False)
-            output = (done.stderr + b"\n" + done.stdout).decode(errors="replace")
-            if done.returncode:
-                break
-            if found := re.search(answer, output, re.MULTILINE):
-                return found
-        raise _failure(program, output)
 
-
-def _failure(program: str, output: str) -> TreadleError:
-    last_lines = "\n".join(output.strip().splitlines()[-5:])
+def _failure(program: str, output: bytes) -> TreadleError:
+    last_lines = "\n".join(output.decode(errors="replace").strip().splitlines()[-5:])
     return TreadleError(f"The file is written, but {program} failed on it:\n{last_lines}")

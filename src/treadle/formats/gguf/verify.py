@@ -108,7 +108,8 @@ def _compare_predictions(
     """`ours` has the file's weights, so that what a lossy type costs is not taken for a fault."""
     figures = outcome.figures
     expected = figures["perplexity_exported"] = _perplexity(ours, chunks)
-    found = figures["perplexity_llama_cpp"] = theirs.perplexity(len(chunks))
+    predictions = theirs.predictions(len(chunks))
+    found = figures["perplexity_llama_cpp"] = predictions.perplexity
     outcome.record(
         f"Perplexity over {len(chunks)} chunks of {chunks.shape[1]} tokens: {found:.4f} in "
         f"llama.cpp, {expected:.4f} in treadle with the file's weights "
@@ -117,7 +118,7 @@ def _compare_predictions(
         fine=abs(found / expected - 1) <= _PERPLEXITY_TOLERANCE,
     )
     # Errors of both signs cancel in a perplexity, but not here.
-    predicted = torch.from_numpy(theirs.log_probabilities(ours.shape.vocab_size))
+    predicted = torch.from_numpy(predictions.log_probabilities)
     target = _scored_logits(ours, chunks[0]).log_softmax(-1)
     target = target.maximum(predicted.amin(-1, keepdim=True)).log_softmax(-1)
     divergence = figures["kl_divergence"] = float(
@@ -134,6 +135,10 @@ def _scored_logits(model: Decoder, chunk: Tensor) -> Tensor:
 
 
 def _perplexity(model: Decoder, chunks: Tensor) -> float:
-    first_target = chunks.shape[1] // 2 + 1
-    losses = [F.cross_entropy(_scored_logits(model, c), c[first_target:]) for c in chunks]
+    """With each loss limited as in the logits that llama.cpp saves."""
+    losses = []
+    for chunk in chunks:
+        scores = _scored_logits(model, chunk).log_softmax(-1)
+        right = scores.gather(-1, chunk[len(chunk) // 2 + 1 :, None])[:, 0]
+        losses.append(-right.maximum(scores.amax(-1) - llama_cpp.LOGIT_RANGE).mean())
     return math.exp(torch.stack(losses).mean())
