@@ -18,6 +18,8 @@ import pytest
 from support.models import need_llama_cpp
 from support.writer_server import completion, usual_text, writer_server
 from treadle.formats.export import export
+from treadle.study.server import ServerError, ServerWriter
+from treadle.study.writer import Ask
 
 KEY = "sk-invented-0123456789abcdef"
 SOON = {"retry-after-ms": 1}
@@ -103,6 +105,21 @@ def test_a_server_with_several_models_needs_one_named(write, server):
     assert "small, large. Name one with --writer-model" in write().err
     assert write("--writer-model=large").json["writer"] == "large"
     assert {body["model"] for body in server.requests} == {"large"}
+
+
+def test_another_model_at_the_address_does_not_write_under_the_old_name(write, server):
+    assert write("--method=paraphrase", tokens=100).json["writer"] == "mock"
+    server.models, server.requests = ["other"], []
+    outcome = write("--method=questions", tokens=100)
+    assert (outcome.code, "now has other" in outcome.err, server.requests) == (2, True, [])
+
+
+def test_a_reply_that_trickles_is_timed_out(server, monkeypatch):
+    monkeypatch.setattr("treadle.study.server.RETRIES", 0)
+    server.answer = lambda _: (200, {}, (*[b"\n"] * 100, json.dumps(completion("a")[2]).encode()))
+    writer = ServerWriter(server.url, "mock", None, in_flight=1, timeout=0.2)
+    with pytest.raises(ServerError, match="timed out"):
+        writer.write(iter([Ask("0" * 32, "Write.", "a.md", 8, 1.0)]), lambda *_: None)
 
 
 def test_a_refused_document_is_named_and_the_others_are_kept(write, server):

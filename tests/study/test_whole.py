@@ -10,8 +10,11 @@ from support.invented import SUBJECTS, write_subjects
 from support.tiny import write_corpus
 from support.writer_server import completion
 from treadle.data.corpus import open_corpus
+from treadle.formats.find import find_model
+from treadle.study.folder import StudyFolder
 from treadle.study.recall import wilson
 from treadle.study.report import describe
+from treadle.study.training import study_recipe
 
 
 def test_methods_are_compared_at_equal_tokens_on_a_quiz_that_the_writer_never_sees(
@@ -64,6 +67,22 @@ def test_methods_are_compared_at_equal_tokens_on_a_quiz_that_the_writer_never_se
     server.requests = []
     again = cli(*command)
     assert (again.json, server.requests, "started" in again.err) == (result, [], False)
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ([], (90_000, 256, 3)),
+        (["train.tokens=50M"], (50_000_000, 1024, 32)),
+        (["data.seq_len=1024"], (90_000, 1024, 1)),
+        (["data.sources.documents.weight=8"], (160_000, 256, 6)),
+        (["train.steps=7", "train.batch_size=2"], (None, 256, 2)),
+    ],
+)
+def test_the_default_sizes_follow_the_users_changes(learner, tmp_path, changes, expected):
+    model, folder = find_model(str(learner)), StudyFolder(tmp_path)
+    recipe = study_recipe(model, folder, "active", 80_000, None, changes)
+    assert (recipe.train.tokens, recipe.data.seq_len, recipe.train.batch_size) == expected
 
 
 def test_without_a_quiz_the_questions_are_labelled_and_kept_from_training(

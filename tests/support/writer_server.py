@@ -4,6 +4,7 @@ import json
 import random
 import re
 import threading
+import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -41,6 +42,9 @@ class Handler(BaseHTTPRequestHandler):
             self.send(*answer)
 
     def send(self, status, headers, content):
+        """A tuple of bytes is sent slowly, piece by piece."""
+        pieces = content if isinstance(content, tuple) else ()
+        content = b"".join(pieces) or content
         data = content if isinstance(content, bytes) else json.dumps(content).encode()
         with suppress(OSError):
             self.send_response(status)
@@ -48,7 +52,9 @@ class Handler(BaseHTTPRequestHandler):
             for name, value in (usual | headers).items():
                 self.send_header(name, str(value))
             self.end_headers()
-            self.wfile.write(data)
+            for piece in pieces or [data]:
+                self.wfile.write(piece)
+                time.sleep(0.05 if pieces else 0)
 
     def log_message(self, *_):
         pass

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from treadle.console import warn
@@ -52,15 +52,21 @@ def server_address(writer: str) -> str | None:
 
 
 class ServerWriter:
-    def __init__(self, address: str, model: str | None, in_flight: int, timeout: float) -> None:
+    def __init__(
+        self, address: str, model: str | None, earlier: str | None, in_flight: int, timeout: float
+    ) -> None:
+        """`earlier` is the study's last model at this address, which finished texts are under."""
         require("openai", extra="server", purpose="A server as the writer")
         self._address, self._in_flight, self._timeout = address, in_flight, timeout
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not re.fullmatch(r"[ -~]*", self._key):
             raise InputError(f"${KEY_VARIABLE} has characters that no key has. Set it again.")
-        self.identity = model or asyncio.run(self._only_model())
+        self.identity = model or earlier or self._only_model()
+        self._is_assumed = bool(earlier and not model)
 
     def write(self, asks: Iterator[Ask], keep: Keep) -> None:
+        if self._is_assumed:
+            self._check_model()
         asyncio.run(self._write(asks, keep))
 
     def close(self) -> None:
@@ -71,7 +77,19 @@ class ServerWriter:
             import httpx2
             import openai
 
-            direct = httpx2.AsyncClient(
+            seconds = self._timeout
+
+            class Punctual(httpx2.AsyncClient):
+                """The usual timeout starts anew at each byte, and gateways send blank lines."""
+
+                async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+                    options["stream"] = False
+                    try:
+                        return await asyncio.wait_for(super().send(request, **options), seconds)
+                    except TimeoutError as error:
+                        raise httpx2.ReadTimeout("timed out", request=request) from error
+
+            direct = Punctual(
                 trust_env=False,  # No proxy and no .netrc.
                 follow_redirects=False,
                 verify=httpx2.create_ssl_context(),
@@ -85,18 +103,33 @@ class ServerWriter:
                 max_retries=RETRIES,
             )
 
-    async def _only_model(self) -> str:
+    async def _models(self) -> list[str] | None:
         async with self._client() as client:
             try:
-                names = [model.id for model in (await client.models.list()).data]
+                return [self._quoted(model.id) for model in (await client.models.list()).data]
             except Exception as error:
                 if getattr(error, "status_code", None) not in (404, 405, 501):
                     raise self._explained(error, "its models") from None
-                return "default"  # A server without a list has one model, or will say otherwise.
+                return None
+
+    def _only_model(self) -> str:
+        if (names := asyncio.run(self._models())) is None:
+            return "default"  # A server without a list has one model, or will say otherwise.
         if len(names) != 1:
-            listed = self._quoted(some_of(names, 10)) or "no model"
+            listed = some_of(names, 10) or "no model"
             raise InputError(f"{self._address} has {listed}. Name one with --writer-model.")
-        return self._quoted(names[0])
+        return names[0]
+
+    def _check_model(self) -> None:
+        """llama-server answers to any name, so another model's texts would pass for this one's."""
+        names = asyncio.run(self._models())
+        if names and self.identity not in names:
+            raise InputError(
+                f"This study was written by {self.identity}, and {self._address} now has "
+                f"{some_of(names, 10)}. Give --writer-model: the old name to continue, or a new "
+                "one to write everything anew."
+            )
+        self._is_assumed = False
 
     async def _write(self, asks: Iterator[Ask], keep: Keep) -> None:
         has_written, failures_in_a_row = False, 0

@@ -139,9 +139,8 @@ class Study:
         settings = self.settings
         if (address := settings.address) is None:
             return LocalWriter(settings.writer or settings.model)
-        model = settings.writer_model or self._servers.get(address)
         limits = settings.concurrency or IN_FLIGHT, settings.timeout or TIMEOUT_SECONDS
-        return ServerWriter(address, model, *limits)
+        return ServerWriter(address, settings.writer_model, self._servers.get(address), *limits)
 
     def begin(self, writer: Writer | None) -> None:
         address = self.settings.address

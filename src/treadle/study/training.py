@@ -1,6 +1,6 @@
 """One run for each method, all of the same length, as a campaign."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +32,6 @@ def study_recipe(
     """It reads `tokens` of the material. All but the material's path is the same for any method."""
     paths = {"material": folder.material(method), "documents": folder.documents, "general": general}
     sources = {n: {"path": str(p), "weight": _WEIGHTS[n]} for n, p in paths.items() if p}
-    total = tokens * sum(_WEIGHTS[name] for name in sources) // _WEIGHTS["material"]
-    seq_len = min(model.context, 256 if total < _SHORT_STUDY else 1024)
     stated = flatten(parse_overrides(overrides))
     for key in stated:
         if is_under(key, ["model.from", "model.revision", "data.sources.material.path"]):
@@ -43,23 +41,35 @@ def study_recipe(
         "model": {"from": model.name},
         "data": {
             "sources": sources,
-            "seq_len": seq_len,
             "document_masking": True,
             "validation_fraction": 0,
             "withhold": {"general": str(folder.general)} if general else {},
-        },
-        "train": {
-            "tokens": max(total, seq_len),
-            "batch_size": max(1, min(32, total // (seq_len * _FEWEST_STEPS))),
         },
         "optimizer": {"lr": float(f"{rate:.2g}"), "weight_decay": 0.01},
         "schedule": {"name": "linear"},
         "checkpoint": {"keep": 1},
     }
-    recipe = Recipe.from_dict(apply_overrides(values, stated), origin="study")
+    draft = Recipe.from_dict(apply_overrides(values, stated), origin="study")
+    sized = apply_overrides(values, _sizes(draft, tokens, model.context, stated))
+    recipe = Recipe.from_dict(apply_overrides(sized, stated), origin="study")
     if recipe.data.validation_fraction != 0 and not recipe.data.given_validation:
         raise RecipeError("No document is held out from a study. Name a data.validation file.")
     return without_reports(recipe)
+
+
+def _sizes(draft: Recipe, tokens: int, context: int, stated: Container[str]) -> dict[str, int]:
+    """The default length, rows and batch, which follow whatever the user has set of the others."""
+    weights = draft.data.weights or {}
+    if not weights.get("material"):
+        raise RecipeError("A study trains on its material. Give that source a weight above 0.")
+    total = draft.train.tokens or int(tokens * sum(weights.values()) / weights["material"])
+    usual = min(context, 256 if total < _SHORT_STUDY else 1024)
+    seq_len = draft.data.seq_len if "data.seq_len" in stated else usual
+    return {
+        "data.seq_len": seq_len,
+        "train.tokens": max(total, seq_len),
+        "train.batch_size": max(1, min(32, total // (seq_len * _FEWEST_STEPS))),
+    }
 
 
 def train_all(
