@@ -1,6 +1,7 @@
 """Documents as people save them."""
 
 import json
+import re
 
 import pytest
 from hypothesis import given
@@ -65,6 +66,13 @@ def test_every_format_gives_the_subject_and_the_text_alone(tmp_path, name):
     text, _, table = document.text.partition("\n\n|")
     assert text.removeprefix("# ").removeprefix(TITLE).strip() == FACT
     assert table.startswith(" Depth | 214") == (name == "a.docx")
+
+
+def test_a_page_keeps_every_main_part_and_its_title_beside_a_logo(tmp_path):
+    parts = "<h1><img src='logo.png'></h1><main>Deep.</main><main>Cold.</main>"
+    (tmp_path / "a.html").write_text(f"<title>{TITLE}</title>{parts}")
+    (document,) = read(tmp_path / "a.html")
+    assert (document.subject, re.findall(r"\w+", document.text)) == (TITLE, ["Deep", "Cold"])
 
 
 def test_rows_without_a_title_are_named_by_their_first_words(tmp_path):

@@ -20,7 +20,7 @@ MOST_BYTES = 256 << 20
 _HTML = (".html", ".htm", ".xhtml")
 _PAGE_ASSETS = (".css", ".js", ".svg", ".map", ".download")
 _TO_CONVERT = (".doc", ".odt", ".rtf", ".pages", ".epub", ".ppt", ".pptx", ".mht", ".mhtml")
-_FRONT_MATTER = re.compile(r"---\n((?:[\w-]+:.*\n)(?:(?:[\w-]+:|[ \t#-]).*\n|\n)*?)---\n")
+_FRONT_MATTER = re.compile(r"---\n((?:[\w-]+:.*\n)(?:(?>[\w-]+:|[ \t#-]).*\n|\n)*?)---\n")
 _INVISIBLE = re.compile("\x1b\\[[0-9;]*m|[\0-\x08\x0e-\x1f\xad\u200b\ufeff\ud800-\udfff]")
 _LIGATURES = re.compile("[\ufb00-\ufb06]")
 
@@ -97,7 +97,7 @@ def _html(markup: str) -> tuple[str, str]:
     furniture = "title, script, style, noscript, template, svg, nav, [hidden]"
     for element in page.select(f"{furniture}, body > footer"):
         element.extract()
-    content = page.main or page
+    content = mains[0] if len(mains := page("main")) == 1 else page
     converter = MarkdownConverter(
         heading_style="atx",
         strip=["a", "img", "b", "strong", "i", "em"],
@@ -110,7 +110,8 @@ def _html(markup: str) -> tuple[str, str]:
         wrap_width=None,
     )
     # A page's title often has the site's name too.
-    return content.h1.get_text() if content.h1 else title, converter.convert_soup(content)
+    headings = (one.get_text().strip() for one in content("h1"))  # A logo's is empty.
+    return next(filter(None, headings), title), converter.convert_soup(content)
 
 
 def _word(path: Path) -> str:
