@@ -16,6 +16,11 @@ class SquaredRelu(treadle.Block):
     @classmethod
     def table(cls, shape, layer, usual):
         """It has no gate, and a vector more. treadle makes the layers to match."""
+        if shape.experts or shape.norm_placement != "before":
+            raise treadle.InputError(
+                "squared_relu is for dense blocks with a norm before each layer. "
+                "Leave out model.experts and model.norm_placement."
+            )
         kept = [spec for spec in usual if spec.module != "mlp.gate_proj"]
         return [*kept, treadle.ParameterSpec("mlp_gain", (shape.width,), "norms", start="ones")]
 

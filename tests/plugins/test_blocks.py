@@ -108,6 +108,16 @@ def test_what_it_does_not_combine_with_is_refused(tmp_path, other):
         tiny_recipe(tmp_path, [*CHANGED, other])
 
 
+@pytest.mark.parametrize(
+    "other", ["model.experts={count: 4, active: 2}", "model.norm_placement=after"]
+)
+def test_the_example_refuses_shapes_whose_layers_it_does_not_know(tmp_path, other):
+    treadle.load_plugin(BLOCK)
+    with pytest.raises(treadle.InputError, match="is for dense blocks"):
+        treadle.train(tiny_recipe(tmp_path, [*CHANGED, other]), tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
 def test_a_parameter_outside_the_table_is_refused(tmp_path):
     source = """
     import torch
