@@ -7,9 +7,13 @@ import torch
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
 
 import treadle
+from support.corpora import prepare
 from support.families import CASES, ORIGINAL, write_family
 from support.models import llama_cpp, need_llama_cpp, write_tiny_model
+from support.tiny import write_corpus
 from treadle.data.rows import Row
+from treadle.planning.preflight import preflight
+from treadle.text.tokenizer import load_tokenizer
 from treadle.training.feed import Packing
 
 
@@ -65,6 +69,24 @@ def test_a_special_token_without_a_row_is_left_out(gemma_like, tmp_path):
     exported = treadle.export(gemma_like, tmp_path / "out").path
     theirs = transformers.AutoTokenizer.from_pretrained(exported)
     assert loaded.tokenizer.vocab_size == len(theirs) == loaded.model.shape.vocab_size
+
+
+@pytest.mark.parametrize("use", ["lora", "distill", "new student", "prepared", "named"])
+def test_training_gives_the_image_token_a_row_only_if_asked(gemma_like, tmp_path, use):
+    text, model = write_corpus(tmp_path / "a.jsonl", documents=40), {"from": str(gemma_like)}
+    teacher = {"objective": {"name": "distill", "teacher": str(gemma_like)}}
+    more = {
+        "lora": {"lora": {"rank": 2}},
+        "distill": teacher,
+        "new student": teacher | {"model": {"width": 32, "layers": 1, "heads": 2}},
+        "named": {"special_tokens": ["<image_soft_token>"]},
+    }
+    if use == "prepared":
+        prepare([text], load_tokenizer(gemma_like), text := tmp_path / "tokens")
+    values = {"model": model, "data": {"seq_len": 16, "sources": {"a": str(text)}}}
+    run = preflight(treadle.Recipe.from_dict(values | more.get(use, {})))
+    sizes = run.tokenizer.vocab_size, run.shape.vocab_size
+    assert sizes == ((263, 320) if use == "named" else (262, 262))
 
 
 @pytest.mark.external

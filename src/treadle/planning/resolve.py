@@ -57,7 +57,8 @@ def resolve(recipe: Recipe, stored: StoredModel | None = None) -> Recipe:
     recipe = recipe.with_overrides(changes)
     rows = model.vocab_size or default_vocab_size(recipe, stored)
     if other and not (stored or model.vocab_size):  # A new student has its teacher's rows.
-        rows = max(other.shape.vocab_size, recipe_tokenizer(recipe).vocab_size)
+        rows = other.shape.vocab_size
+        rows = max(rows, recipe_tokenizer(recipe, rows).vocab_size)
     return with_shape(recipe, _shape_from(recipe, stored, rows) if stored else model.shape(rows))
 
 

@@ -17,10 +17,14 @@ _ROW_MULTIPLE = 64
 _MOST_NAMED = 8
 
 
-def recipe_tokenizer(recipe: Recipe) -> Tokenizer:
-    """The tokenizer of a recipe that names one, as training uses it."""
+def recipe_tokenizer(recipe: Recipe, rows: int | None = None) -> Tokenizer:
+    """The tokenizer of a recipe that names one, as training uses it.
+
+    `rows` stands in for `model.vocab_size` until that is resolved.
+    """
     named = load_tokenizer(recipe.tokenizer or "bytes", recipe.tokenizer_revision)
-    return with_recipe_tokens(named, recipe)
+    tokenizer, rows = with_recipe_tokens(named, recipe), recipe.model.vocab_size or rows
+    return tokenizer.less_placeholders(rows) if rows else tokenizer
 
 
 def with_recipe_tokens(tokenizer: Tokenizer, recipe: Recipe) -> Tokenizer:
@@ -95,7 +99,7 @@ def rows_to_train(
 def default_vocab_size(recipe: Recipe, base: StoredModel | None) -> int:
     """The base model's rows, or as many as the tokenizer needs."""
     rows = base.shape.vocab_size if base else 0
-    tokenizer = as_identified(recipe_tokenizer(recipe), recipe)
+    tokenizer = as_identified(recipe_tokenizer(recipe, rows), recipe)
     if tokenizer.vocab_size <= rows:
         return rows
     # A larger vocabulary of ordinary tokens is more often the wrong one than an extended one.

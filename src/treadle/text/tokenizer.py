@@ -28,6 +28,7 @@ from treadle.text.tokenizer_settings import (
 )
 
 _LOOKS_LIKE_CONTROL = re.compile(r"<[|\uff5c].*[|\uff5c]>")
+_PLACEHOLDERS = ("image_token", "audio_token", "video_token")
 
 
 @dataclass(frozen=True, eq=False)
@@ -227,6 +228,12 @@ class Tokenizer:
             f"The model has no row for {', '.join(surplus[:5])}, so that stays ordinary text."
         )
         return self.without(surplus)
+
+    def less_placeholders(self, rows: int) -> Self:
+        """`within`, if all tokens beyond `rows` stand for images or sound, which text never has."""
+        placeholders = {self.named_tokens.get(key) for key in _PLACEHOLDERS}
+        is_spare = set(self.added_from(rows)) <= placeholders & self.special_tokens.keys()
+        return self.within(rows) if is_spare else self
 
     def without(self, texts: Collection[str]) -> Self:
         """A tokenizer that lacks these added tokens, which must be its last."""

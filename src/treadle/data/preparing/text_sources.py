@@ -131,7 +131,7 @@ def open_tokens(
 def _can_read(tokenizer: Tokenizer, folder: Path, made_by: str) -> bool:
     if made_by == tokenizer.fingerprint:
         return True
-    earlier = load_tokenizer(folder / TOKENIZER)
+    earlier = load_tokenizer(folder / TOKENIZER).less_placeholders(tokenizer.vocab_size)
     if not tokenizer.extends(earlier):
         return False
     added = tokenizer.added_from(earlier.vocab_size)
