@@ -55,6 +55,21 @@ def test_a_length_in_epochs_uses_the_data_where_it_is_at_hand(tmp_path):
     assert plan(recipe.with_overrides(["data.sources.text.path=absent"])).steps is None
 
 
+@pytest.mark.parametrize("length", ["train.steps=2", "train.epochs=1"])
+def test_questions_are_planned_alike_whether_or_not_their_kind_is_stated(tmp_path, length):
+    file = tmp_path / "questions.jsonl"
+    file.write_text("".join(f'{{"question": "{n}?", "answer": "{n}"}}\n' for n in range(40)))
+
+    def memory(path, **source):
+        values = {"model": {"width": 32, "layers": 1, "heads": 2}}
+        values["data"] = {"seq_len": 128, "sources": {"a": {"path": str(path), **source}}}
+        return plan(Recipe.from_dict(values, [length])).memory_gib
+
+    assert memory(file) == memory(file, kind="examples")
+    assert memory(file)["masks"] > 0
+    assert "masks" not in memory(tmp_path / "missing.jsonl")
+
+
 def test_a_cpu_is_not_timed_as_a_gpu(tmp_path):
     recipe = tiny_recipe(tmp_path, ["train.device=cpu"])
     assert plan(recipe).hours is None

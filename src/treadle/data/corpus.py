@@ -204,6 +204,19 @@ def open_held_out(
     return _held_out_rows(text, data)
 
 
+def expects_examples(recipe: Recipe) -> bool:
+    """A corpus's `has_examples`, as far as the recipe and the first records of local files tell."""
+    data = recipe.data
+    for spec in map(recipe.objective.reading, (*data.sources.values(), *data.scored.values())):
+        if spec.kind in ("examples", "pairs", "prompts") or spec.names_columns:
+            return True
+        if spec.kind == "auto" and not spec.hub:
+            with suppress(InputError), collected():  # A plan needs no data.
+                if kind_of(spec, data.cache_dir) == "examples":
+                    return True
+    return False
+
+
 def prepared_tokenizer(recipe: Recipe) -> str | None:
     """The folder of the tokenizer that prepared the first source that `prepare` wrote."""
     for spec in recipe.data.sources.values():

@@ -7,7 +7,7 @@ _MOST_PARAMETERS = 200e6  # Beyond this the kernels take longer than launching t
 _SHARE_OF_MEMORY = 1 / 3  # A graph keeps its activations, while validation and probes need others.
 
 
-def suits_graph(estimate: MemoryEstimate, device_bytes: float, has_examples: bool) -> bool:
+def suits_graph(estimate: MemoryEstimate, device_bytes: float) -> bool:
     """Whether a step is small, has fixed shapes, and needs nothing of Python or of other ranks."""
     recipe, layout, shape = estimate.recipe, estimate.layout, estimate.recipe.model.shape()
     return (
@@ -15,7 +15,7 @@ def suits_graph(estimate: MemoryEstimate, device_bytes: float, has_examples: boo
         and recipe.train.kernels == "auto"
         and layout.readers * layout.per_reader == 1
         and recipe.objective.name == "next_token"
-        and not has_examples
+        and not estimate.has_examples
         and not (plugin_uses(recipe) or recipe.float8 or recipe.parallel.cpu_offload)
         and not (recipe.gossip and recipe.gossip.scheme == "atc")
         and not shape.experts  # A graph would go past their balancing, in the objective.

@@ -38,6 +38,7 @@ class MemoryEstimate:
     layout: DeviceLayout
     device_type: str
     precision: str
+    has_examples: bool
     stage: Reading | None = None
     """Default: the steps before any stage."""
     is_compiled: bool = False
@@ -58,11 +59,6 @@ class MemoryEstimate:
     @property
     def recompute_every(self) -> int:
         return 1 if self.recompute else self.recipe.train.recompute_every
-
-    @property
-    def has_examples(self) -> bool:
-        specs, objective = self.recipe.data.sources.values(), self.recipe.objective
-        return any(objective.reading(spec).kind in ("examples", "pairs") for spec in specs)
 
     @property
     def is_sharded(self) -> bool:

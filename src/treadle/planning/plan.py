@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from treadle.data.corpus import open_corpus
+from treadle.data.corpus import Corpus, expects_examples, open_corpus
 from treadle.data.order.stages import Stages, readings_of
 from treadle.errors import InputError
 from treadle.optim.timeline import Timeline
@@ -83,7 +83,9 @@ def plan(
     recipe = resolve_offline(recipe, notes.append)
     check_transforms(recipe)
     shape = recipe.model.shape()
-    steps = count_steps(recipe) or _steps_from_data(recipe, notes)
+    corpus = None if count_steps(recipe) else _corpus_at_hand(recipe, notes)
+    steps = count_steps(recipe, corpus)
+    has_examples = corpus.has_examples if corpus else expects_examples(recipe)
     if steps:
         refuse_unreached(recipe, steps)
     stages = Stages(recipe, steps) if steps else None
@@ -91,7 +93,7 @@ def plan(
     tokens = rows * stages.tokens(stages.steps) if stages else None
 
     memory = device_memory_gib * GIB
-    settings = _setting(recipe, devices, memory).in_each(readings_of(recipe, steps))
+    settings = _setting(recipe, devices, memory, has_examples).in_each(readings_of(recipe, steps))
     setting = max(settings, key=lambda each: _bytes(each, memory))
     micro_batch_size = setting.micro_batch_size(memory)
     held = setting.memory(micro_batch_size)
@@ -152,15 +154,13 @@ def _stage_plan(setting: MemoryEstimate, stages: Stages | None, memory: float) -
     )
 
 
-def _steps_from_data(recipe: Recipe, notes: list[str]) -> int | None:
+def _corpus_at_hand(recipe: Recipe, notes: list[str]) -> Corpus | None:
     try:
         recipe = resolve(recipe)
-        tokenizer = recipe_tokenizer(recipe)
-        corpus = open_corpus(recipe, tokenizer)
+        return open_corpus(recipe, recipe_tokenizer(recipe))
     except InputError as error:
         notes.append(f"A length in epochs depends on the data, which is not at hand: {error}")
         return None
-    return count_steps(recipe, corpus)
 
 
 def _rates(recipe: Recipe, steps: int | None, asked: Sequence[int]) -> dict[str, float]:
@@ -173,14 +173,14 @@ def _rates(recipe: Recipe, steps: int | None, asked: Sequence[int]) -> dict[str,
     return {str(step): timeline.at(step).lr for step in shown}
 
 
-def _setting(recipe: Recipe, devices: int, memory: float) -> MemoryEstimate:
+def _setting(recipe: Recipe, devices: int, memory: float, has_examples: bool) -> MemoryEstimate:
     per_node = min(devices, _DEVICES_PER_NODE)
     layout = choose_layout(recipe, devices, per_node, memory, second_bytes(recipe))
     device = recipe.train.device.replace("auto", "cuda")
     precision = recipe.train.precision.replace("auto", "bf16")
-    setting = MemoryEstimate(recipe, layout, device, precision)
+    setting = MemoryEstimate(recipe, layout, device, precision, has_examples)
     flops = 0.0  # How much work examples are depends on their lengths, so they count as eager.
-    if not setting.has_examples and (steps := count_steps(recipe)):
+    if not has_examples and (steps := count_steps(recipe)):
         flops = Stages(recipe, steps).flops(steps, recipe.model.shape().flops_per_token) / devices
     return replace(setting, is_compiled=wants_compiling(recipe, device, flops)).fitted(memory)
 
@@ -199,31 +199,30 @@ def _remedies(setting: MemoryEstimate, devices: int, memory: float) -> Iterator[
     mild: list[str] = []
     for overrides in filter(None, ladder):
         mild += overrides
-        if _fits(setting.recipe, mild, devices, memory):
+        if _fits(setting, mild, devices, memory):
             yield f"set {' '.join(mild)}"
             return
     more = [key for key in mild if key not in sharded]
     for ranks in (count for count in range(2, devices + 1) if devices % count == 0):
         split = [*more, f"parallel.context={ranks}"]
-        if _fits(setting.recipe, split, devices, memory):
+        if _fits(setting, split, devices, memory):
             yield f"set {' '.join(split)}"
             break
     for last_resorts in (("lora.rank=16", "lora.base=nf4"), ("parallel.cpu_offload=true",)):
         for last_resort in last_resorts:
-            if _fits(setting.recipe, [*mild, last_resort], devices, memory):
+            if _fits(setting, [*mild, last_resort], devices, memory):
                 yield f"set {' '.join([*mild, last_resort])}"
                 break
     for count in (devices << doublings for doublings in range(1, 11)):
-        if _fits(
-            setting.recipe, [*more, "parallel.shard=auto", "parallel.replicate=auto"], count, memory
-        ):
+        if _fits(setting, [*more, "parallel.shard=auto", "parallel.replicate=auto"], count, memory):
             yield " with ".join(filter(None, (f"use {count} devices", " ".join(more))))
             return
 
 
-def _fits(recipe: Recipe, overrides: list[str], devices: int, memory: float) -> bool:
+def _fits(given: MemoryEstimate, overrides: list[str], devices: int, memory: float) -> bool:
+    recipe = given.recipe
     try:
-        setting = _setting(recipe.with_overrides(overrides), devices, memory)
+        setting = _setting(recipe.with_overrides(overrides), devices, memory, given.has_examples)
     except InputError:
         return False
     stages = setting.in_each(readings_of(recipe))

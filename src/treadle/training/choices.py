@@ -112,7 +112,13 @@ def choose(prepared: ResolvedRun, world: World, recorded: dict[str, Any] | None)
     A CPU's kernels are tried at the sizes before any stage, so no stage changes earlier steps.
     """
     plan, memory = _choose_at_start(prepared, world, recorded), _memory_bytes(world)
-    estimate = MemoryEstimate(prepared.recipe, plan.layout, world.device.type, plan.precision)
+    estimate = MemoryEstimate(
+        prepared.recipe,
+        plan.layout,
+        world.device.type,
+        plan.precision,
+        prepared.corpus.has_examples,
+    )
     estimate = replace(estimate, is_compiled=plan.compile, recompute=plan.recompute)
     sizes = dict(plan.stage_micro_batches)
     for stage in estimate.in_each(prepared.timeline.stages.readings):
@@ -144,7 +150,7 @@ def _choose_at_start(
     precision = "bf16" if dtype == torch.bfloat16 else "fp32"
     if recipe.float8:
         check_float8(recipe.float8, device, dtype)
-    estimate = MemoryEstimate(recipe, layout, device.type, precision)
+    estimate = MemoryEstimate(recipe, layout, device.type, precision, prepared.corpus.has_examples)
     choose_paths = _choose_for_gpu if device.type == "cuda" else _choose_for_host
     return choose_paths(prepared, world, estimate, dtype)
 
@@ -201,7 +207,7 @@ def _fitted(
         estimate.is_compiled,
         kernels,
         recompute=estimate.recompute,
-        graphed=suits_graph(estimate, memory, prepared.corpus.has_examples),
+        graphed=suits_graph(estimate, memory),
     )
 
 

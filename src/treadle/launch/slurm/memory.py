@@ -2,6 +2,7 @@
 
 import math
 
+from treadle.data.corpus import expects_examples
 from treadle.data.order.stages import readings_of
 from treadle.launch.slurm.options import SlurmOptions
 from treadle.parallel.layout import choose_layout
@@ -29,7 +30,7 @@ def training_gib(recipe: Recipe, options: SlurmOptions) -> int:
             held += ranks * offloaded * layout.share_of(recipe.model.shape())
     else:
         process = _CPU_PROCESS
-        setting = MemoryEstimate(recipe, layout, "cpu", "fp32")
+        setting = MemoryEstimate(recipe, layout, "cpu", "fp32", expects_examples(recipe))
         stages = setting.in_each(readings_of(recipe))
         held = ranks * max(sum(s.memory(s.micro_batch_size(math.inf)).values()) for s in stages)
     # Samples and inline benchmarks read the whole model on one rank.
