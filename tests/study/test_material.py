@@ -35,11 +35,13 @@ def test_each_method_gets_its_tokens_and_each_text_its_origin(write, server, mat
         assert sum(row["strategy"] in prompt for prompt in prompts(server)) == 1
 
 
-def test_more_tokens_reuse_the_finished_texts(write, server, material):
-    write("--method=paraphrase")
-    before, seeds = material("paraphrase"), [body["seed"] for body in server.requests]
-    write("--method=paraphrase", tokens=3000)
-    assert all(row in material("paraphrase") for row in before)
+@pytest.mark.parametrize("method", ["paraphrase", "active"])
+def test_more_tokens_reuse_the_finished_texts(write, server, material, method):
+    write(f"--method={method}", tokens=2000)
+    before, seeds = material(method), [body["seed"] for body in server.requests]
+    write(f"--method={method}", tokens=6000)
+    after = material(method)
+    assert [row for row in before if row not in after] == []
     assert not {body["seed"] for body in server.requests[len(seeds) :]} & set(seeds)
 
 

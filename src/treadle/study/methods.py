@@ -9,6 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Literal
 
 from treadle.evals.answers import judge_final_answer
@@ -99,8 +100,11 @@ class Syllabus:
                 lists = [read_strategies(reply) for reply in replies]
                 useless = (reply for reply, its in zip(replies, lists, strict=True) if not its)
                 course.counts.update(flaw_of(reply) or "empty" for reply in useless)
-                # Each plan's first strategy, then each one's second: a small budget gets all kinds.
-                strategies += [s[n] for n in range(max(map(len, lists))) for s in lists if s[n:]]
+                # The kinds take turns, so that a small budget gets all. The order must not depend
+                # on `more`, or another budget would ask anew for what is written.
+                for at in range(0, more, len(kinds)):
+                    turns = zip_longest(*lists[at : at + len(kinds)])
+                    strategies += [way for turn in turns for way in turn if way]
                 plans += more
             ways = {n: strategies[n] if kinds else "" for n in range(asked, asked + count)}
             prompt = "apply" if kinds else method
