@@ -99,7 +99,10 @@ def test_without_a_quiz_the_questions_are_labelled_and_kept_from_training(
 
     (choices := tmp_path / "choices.csv").write_text("question,A,B,answer\nDepth?,214,9,A\n")
     result = cli(*command, "--method=questions", "--quiz", choices, "--json").json
-    assert result["before"]["recall"] in (0, 1)
+    assert (result["quiz"]["questions"], result["quiz"]["model_written"]) == (1, False)
+    assert result["before"]["recall_interval"] == list(wilson(result["before"]["recall"], 1))
+    named = cli(*command, "--method=questions", "--quiz", out / "model-written-quiz.jsonl")
+    assert "The questions are model-written" in named.out
     assert len(list(out.glob("campaign/runs/*"))) == 1
 
 

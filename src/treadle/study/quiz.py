@@ -1,6 +1,6 @@
 """The questions that recall is scored on, with and without their passages."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,11 +27,20 @@ def read_quiz(path: Path) -> list[Example]:
         kept = {k: v for k, v in record.values.items() if column_key(k) not in _GIVEAWAYS}
         return replace(record, values=kept)
 
-    tables = source_tables(SourceSpec(path=str(path)), None, is_header)
-    records = [closed_book(record) for _, its in tables for record in its]
+    records = [closed_book(record) for record in _records(path)]
     if not (examples := list[Example](read_own_file(records) if records else [])):
         raise InputError(f"{path} has no questions. It needs the columns 'question' and 'answer'.")
     return examples
+
+
+def is_model_written(path: Path) -> bool:
+    """A study's own questions keep their label when they are another study's `--quiz`."""
+    return any(record.values.get("written_by") == "model" for record in _records(path))
+
+
+def _records(path: Path) -> Iterator[Record]:
+    for _, records in source_tables(SourceSpec(path=str(path)), None, is_header):
+        yield from records
 
 
 def write_quiz(material: Material, path: Path) -> list[Example]:

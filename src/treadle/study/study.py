@@ -26,7 +26,7 @@ from treadle.study.material import Material
 from treadle.study.methods import QUIZ, Syllabus
 from treadle.study.passages import Passages
 from treadle.study.prompts import load_prompts
-from treadle.study.quiz import read_quiz, with_passages, write_quiz
+from treadle.study.quiz import is_model_written, read_quiz, with_passages, write_quiz
 from treadle.study.recall import examine
 from treadle.study.report import write_report
 from treadle.study.server import ServerWriter, server_address
@@ -129,7 +129,7 @@ class Study:
             result["quiz"] = {
                 "path": settings.quiz or folder.quiz,
                 "questions": len(quiz),
-                "model_written": not self._quiz,
+                "model_written": not settings.quiz or is_model_written(settings.quiz),
             }
             result["general_text"] = write_held_out(self._general, folder.general)
             self._train_and_score(result, quiz, jobs, slurm)
