@@ -2,12 +2,15 @@ import numpy as np
 import pytest
 
 from support.imports import OLMO, imported
+from support.pairs import post_recipe
+from support.questions import QWEN_STYLE, write_jsonl, write_model
 from support.runs import metrics
 from support.tiny import tiny_recipe
 from treadle import train
 from treadle.data.repetition import is_repetitive
 from treadle.errors import InputError
 from treadle.recipe.data import InstanceFilter
+from treadle.run_folder import RunFolder
 
 
 def near_misses(count):
@@ -55,6 +58,18 @@ def test_a_step_whose_rows_are_all_filtered_does_no_harm(tmp_path):
     assert train(tiny_recipe(tmp_path, settings), tmp_path / "run").status == "finished"
     assert metrics(tmp_path / "run", "filtered_rows") == [1, 1, 1]
     assert metrics(tmp_path / "run", "grad_norm") == [0, 0, 0]
+
+
+def test_a_student_does_not_answer_a_filtered_row(tmp_path):
+    model = write_model(tmp_path / "model", QWEN_STYLE)
+    write_jsonl(tmp_path / "rows.jsonl", [{"question": n, "answer": "a" * 9} for n in "12345"])
+    objective = {"name": "distill", "teacher": str(model), "own_answers": 1, "max_tokens": 4}
+    recipe = post_recipe(model, tmp_path / "rows.jsonl", objective)
+    train(recipe.with_overrides({"data.instance_filter.max_count": 8}), tmp_path / "run")
+    assert metrics(tmp_path / "run", "filtered_rows") == [1]
+    assert metrics(tmp_path / "run", "grad_norm") == [0]
+    rollouts = RunFolder(tmp_path / "run").rollouts(1)
+    assert not (rollouts.exists() and rollouts.read_text())
 
 
 @pytest.mark.parametrize(

@@ -131,7 +131,7 @@ class StepRows:
     passes: list[MicroBatch]
     tokens: int
     filtered: Sequence[bool] = ()
-    """With `data.instance_filter`: for each row, whether it has lost its targets."""
+    """With `data.instance_filter`: for each row as read, whether it has lost its targets."""
 
     @classmethod
     def of(cls, step: int, rows: Sequence[Sequence[Row]], packing: Packing) -> Self:
@@ -139,7 +139,7 @@ class StepRows:
         return cls(step, rows, packing, packing.passes(rows), tokens)
 
     def with_rows(self, rows: Sequence[Sequence[Row]]) -> Self:
-        return self.of(self.step, rows, self.packing)
+        return replace(self.of(self.step, rows, self.packing), filtered=self.filtered)
 
 
 @dataclass(frozen=True)

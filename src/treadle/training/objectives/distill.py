@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from itertools import compress
 
 from torch import Tensor
 
@@ -18,10 +19,12 @@ class Distillation(Objective):
         if not (share := self.settings.own_answers):
             return super().plan_step(read)
         rows, seed = self.by_place(read), self.context.recipe.seed
+        filtered = set(compress(rows, read.filtered))  # An answer would give them a loss again.
         prompts = {
             place: prompt_of(row)
             for place, row in rows.items()
-            if random.Random(f"{seed} {read.step} {place}").random() < share
+            if place not in filtered
+            and random.Random(f"{seed} {read.step} {place}").random() < share
         }
         answers = self.sampler.of_step(read.step, prompts, count=1)
         rows |= {place: answers[place][0].after(ids) for place, ids in prompts.items()}
