@@ -17,8 +17,9 @@ import pytest
 
 from support.models import need_llama_cpp
 from support.writer_server import completion, usual_text, writer_server
+from treadle.errors import InputError
 from treadle.formats.export import export
-from treadle.study.server import ServerError, ServerWriter
+from treadle.study.server import ServerError, ServerWriter, server_address
 from treadle.study.writer import Ask
 
 KEY = "sk-invented-0123456789abcdef"
@@ -213,3 +214,9 @@ def is_healthy(address):
     with suppress(OSError), build_opener(ProxyHandler({})).open(f"{address}/health", timeout=5):
         return True
     return False
+
+
+def test_an_address_without_its_scheme_is_not_taken_for_a_model():
+    assert server_address("runs/12:30/model") is None
+    with pytest.raises(InputError, match="http://localhost:8080/v1"):
+        server_address("localhost:8080/v1")

@@ -35,7 +35,7 @@ class ServerError(TreadleError):
 
 def server_address(writer: str) -> str | None:
     """The base URL that `writer` spells, or None if it names a model."""
-    if "://" not in writer:
+    if "://" not in writer and not re.fullmatch(r"[\w.-]+:\d+(/|/(.*/)?v1\b.*)?", writer):
         return None
     try:
         parts = urlsplit(writer)
