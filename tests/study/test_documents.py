@@ -2,6 +2,8 @@
 
 import json
 import re
+from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -9,7 +11,7 @@ from hypothesis import strategies as st
 
 from treadle.errors import InputError
 from treadle.study.documents import read_documents
-from treadle.study.passages import cut
+from treadle.study.passages import Passages, cut
 
 TITLE, FACT = "Lac Vorrin", "Édda mapped the lake’s floor in 1873, at a café near the fjord."
 
@@ -73,6 +75,47 @@ def test_a_page_keeps_every_main_part_and_its_title_beside_a_logo(tmp_path):
     (tmp_path / "a.html").write_text(f"<title>{TITLE}</title>{parts}")
     (document,) = read(tmp_path / "a.html")
     assert (document.subject, re.findall(r"\w+", document.text)) == (TITLE, ["Deep", "Cold"])
+
+
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [
+        ("README.md", "[![CI](a.svg)](b) ![logo](c.png)\n\n# Lac Vorrin"),
+        ("README.md", "<!-- Generated.\nDo not edit -->\n# **[Lac Vorrin](url)** {#top}"),
+        ("README.md", '<p><img src="a.png"></p>\n<h1 align="center">\n  Lac Vorrin\n</h1>'),
+        ("index.rst", ".. _lake:\n\n==========\nLac Vorrin\n=========="),
+        ("print.txt", "Page 1 of 3\n\nLac Vorrin"),
+        ("Lac_Vorrin.md", "```sh\n# install\n```"),
+        ("Lac_Vorrin.md", "| Depth | 214 |\n|---|---|"),
+    ],
+)
+def test_the_subject_is_not_what_stands_around_the_title(tmp_path, name, start):
+    (tmp_path / name).write_text(text := f"{start}\n\n{FACT}")
+    assert [(one.subject, one.text) for one in read(tmp_path / name)] == [(TITLE, text)]
+
+
+def test_files_of_one_title_are_told_apart_but_not_copies_or_rows(tmp_path):
+    files = {
+        "acme.md": "# Overview\nIt pays 3.",
+        "bolt/index.md": "# Overview\nIt pays 4.",
+        "lake.md": "# Lake\nDeep.",
+        "lake copy.md": "# Lake\nDeep.",
+        "rows.csv": "title,text\nMill,It grinds.\nMill,It is old.\n",
+    }
+    (tmp_path / "bolt").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    documents = read_documents((tmp_path / name, name) for name in files)
+    with closing(Passages(documents, SimpleNamespace(encode=str.split))) as passages:
+        subjects = [one.subject for one in passages]
+    assert subjects == ["Overview (acme)", "Overview (bolt index)", "Lake", "Mill", "Mill"]
+
+
+def test_words_that_a_pdf_breaks_are_joined(tmp_path):
+    lines = ["The archi-", "tect Jean-", "Luc is well-", "known, well-known in 1871-", "1902."]
+    save_pdf(tmp_path / "a.pdf", lines)
+    (document,) = read(tmp_path / "a.pdf")
+    assert document.text == "The architect Jean-Luc is well-known, well-known in 1871-\n1902."
 
 
 def test_rows_without_a_title_are_named_by_their_first_words(tmp_path):

@@ -23,6 +23,18 @@ _TO_CONVERT = (".doc", ".odt", ".rtf", ".pages", ".epub", ".ppt", ".pptx", ".mht
 _FRONT_MATTER = re.compile(r"---\n((?:[\w-]+:.*\n)(?:(?>[\w-]+:|[ \t#-]).*\n|\n)*?)---\n")
 _INVISIBLE = re.compile("\x1b\\[[0-9;]*m|[\0-\x08\x0e-\x1f\xad\u200b\ufeff\ud800-\udfff]")
 _LIGATURES = re.compile("[\ufb00-\ufb06]")
+_BROKEN_WORD = re.compile(r"\b([^\W\d_]+)([-\u2010\xad]) *\n([^\W\d_]+)")
+_DECORATION = re.compile(
+    r"<!--.*?-->|!\[[^\]\n]*\](?:\([^)\n]*\)|\[[^\]\n]*\])|\{#[\w-]+\}|\*\*|&nbsp;"
+    r"|</?(?:a|b|i|p|br|em|div|img|span|center|strong|picture|source)(?:\s[^<>]*)?/?>",
+    re.S,
+)
+_LINK = re.compile(r"\[([^\]\n]*)\](?:\([^)\n]*\)|\[[^\]\n]*\])")
+# Rules, page numbers, and reStructuredText's labels and directives.
+_ABOVE_A_TITLE = re.compile(
+    r"(?:(?:[^\w\n`]*|[ -]*(?:page )?\d{1,3}(?: of \d+)?[ -]*|\.\. .*(?:\n +\S.*)*)\n)*", re.I
+)
+_HEAD = 8000
 
 
 @dataclass(frozen=True)
@@ -30,6 +42,8 @@ class Document:
     name: str
     subject: str
     text: str
+    file_words: str
+    """What tells it from another file of the same subject. A table's row has none."""
 
 
 def read_documents(files: Iterable[tuple[Path, str]]) -> Iterator[Document]:
@@ -40,8 +54,8 @@ def read_documents(files: Iterable[tuple[Path, str]]) -> Iterator[Document]:
         for row, title, text in _read(path):
             if re.search(r"\w", text):
                 has_text = True
-                place, stem = (f"{name}:{row}", "") if row else (name, path.stem)
-                yield _document(place, title, text, stem)
+                place, file = (f"{name}:{row}", None) if row else (name, Path(name))
+                yield _document(place, title, text, file)
         if not has_text:
             skipped.append(name)
     if skipped:
@@ -153,18 +167,47 @@ def _pdf(path: Path) -> str:
         raise InputError(f"{path} holds no text. If it is a scan, run OCR on it first.")
     if blank:
         warn(f"{path} has no text on page {some_of(blank)}. Scanned pages need OCR first.")
-    return "\n\n".join(pages)
+    return _unhyphenated("\n\n".join(pages))
 
 
-def _document(name: str, title: str, text: str, stem: str) -> Document:
+def _unhyphenated(text: str) -> str:
+    """Words that a line's end broke. One that is hyphenated elsewhere too keeps its hyphen."""
+    compounds = set(re.findall(r"\b(?=(\w+-\w+))", text.lower()))
+
+    def joined(found: re.Match[str]) -> str:
+        start, hyphen, end = found.groups()
+        is_one = start[-1].islower() and end.islower() and f"{start}-{end}".lower() not in compounds
+        return start + ("" if is_one else hyphen) + end
+
+    return _BROKEN_WORD.sub(joined, text)
+
+
+def _document(name: str, title: str, text: str, file: Path | None) -> Document:
     text = _tidy(text)
     if front := _FRONT_MATTER.match(text):
         stated = re.search(r"^title:(.*)", front[1], re.M)
         title = title or (stated[1].strip(" \"'") if stated else "")
         text = text[front.end() :].strip()
-    words = re.sub(r"[_-]+", " ", _tidy(stem)) if re.search(r"[^\W\d_]{4}", stem) else ""
-    subject = _tidy(title) or _first_line(text) or words or _opening(text)
-    return Document(name, " ".join(subject.split())[:200], text)
+    head, stem = _undecorated(text), _words(file.stem) if file else ""
+    words = stem if re.search(r"[^\W\d]{3} ?[^\W\d]", stem) else ""
+    subject = _undecorated(_tidy(title)) or _first_line(head) or words or _opening(head or text)
+    file_words = _words(str(file.parent / file.stem)) if file else ""
+    return Document(name, " ".join(subject.split())[:200], text, file_words)
+
+
+def _words(name: str) -> str:
+    return re.sub(r"[_/-]+", " ", _tidy(name)).strip()
+
+
+def _undecorated(text: str) -> str:
+    """The start of `text`, without the badges, comments and markup around a title."""
+    head = _LINK.sub(r"\1", _DECORATION.sub("", text[:_HEAD]))
+    head = re.sub(r"<h[1-6]\b[^<>]*>([^<]*)</h[1-6]>", _as_heading, head)
+    return _ABOVE_A_TITLE.sub("", head, count=1).strip()
+
+
+def _as_heading(found: re.Match[str]) -> str:
+    return f"\n# {' '.join(found[1].split())}\n"
 
 
 def _tidy(text: str) -> str:
@@ -183,6 +226,8 @@ def _first_line(text: str) -> str:
     line, _, rest = text.partition("\n")
     if heading := re.match(r"#{1,6} +(.+)", line):
         return heading[1].rstrip("# ")
+    if line.startswith(("```", "~~~", "|")):  # Code, or a table.
+        return ""
     stands_alone = re.match(r"\n|===|---", rest) or (len(line) <= 50 and not rest[:1].islower())
     is_title = rest and len(line) <= 100 and re.search(r"\w", line) and line[-1] not in ".,;:。"
     return line.strip("*_ ") if is_title and stands_alone else ""

@@ -69,15 +69,23 @@ class Passages:
 
     def __init__(self, documents: Iterable[Document], tokenizer: Tokenizer) -> None:
         self._store = sqlite3.connect("")  # A file that is deleted with the process.
-        self._store.execute("CREATE TABLE passages (document, subject, text, tokens, hash UNIQUE)")
+        columns = "document, subject, file, text, tokens, hash UNIQUE"
+        self._store.execute(f"CREATE TABLE passages ({columns})")
         self.documents = 0
         for one in documents:
             self.documents += 1
+            source = one.name, one.subject, one.file_words
             rows = (
-                (one.name, one.subject, t, len(tokenizer.encode(t)), json_sha256([one.subject, t]))
-                for t in cut(one.text)
+                (*source, text, len(tokenizer.encode(text)), json_sha256([one.subject, text]))
+                for text in cut(one.text)
             )
-            self._store.executemany("INSERT OR IGNORE INTO passages VALUES (?, ?, ?, ?, ?)", rows)
+            self._store.executemany("INSERT OR IGNORE INTO passages VALUES (?,?,?,?,?,?)", rows)
+        # Under one title, such as "Overview" or a site's name, the files' facts would be confused.
+        self._store.execute(
+            "UPDATE passages SET subject = subject || ' (' || file || ')' "
+            "WHERE file NOT IN ('', subject) AND subject IN (SELECT subject FROM passages "
+            "WHERE file != '' GROUP BY subject HAVING count(DISTINCT file) > 1)"
+        )
         totals = self._store.execute("SELECT count(*), total(tokens) FROM passages").fetchone()
         self.count, self.tokens = map(int, totals)
 
