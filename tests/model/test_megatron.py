@@ -80,6 +80,14 @@ def test_without_arguments_a_config_gives_the_shape(written, copy):
     assert_megatrons_logits(copy.parent, written / "llama.pt")
 
 
+def test_a_latest_iteration_that_was_not_copied_is_named(tmp_path):
+    (tmp_path / ITERATION).mkdir()
+    (tmp_path / ITERATION / "__0_0.distcp").touch()
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("9")
+    with pytest.raises(InputError, match=f"names iter_0000009, which is not there.*{ITERATION}"):
+        find_model(tmp_path)
+
+
 class MakesFolder:
     def __init__(self, path):
         self.path = path

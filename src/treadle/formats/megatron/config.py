@@ -34,6 +34,11 @@ def find_checkpoint(folder: Path) -> Path | None:
     if (latest := folder / _LATEST).is_file():
         name = latest.read_text("utf-8-sig", errors="replace").strip()
         folder /= "release" if name == "release" else f"iter_{name:0>7}"
+        if not folder.exists() and (other := max(latest.parent.glob("*/*.distcp"), default=None)):
+            raise InputError(
+                f"{latest} names {folder.name}, which is not there. Name an iteration's folder, "
+                f"such as {other.parent}."
+            )
     is_megatron = any((folder / name).is_file() for name in (_COMMON, "metadata.json"))
     if not is_megatron or not any(folder.glob("*.distcp")):
         return None
