@@ -26,6 +26,15 @@ CHATS = {
         "chosen": [BEFORE[2], GOOD],
         "rejected": [BEFORE[2], BAD],
     },
+    "whole chats with keys of their own": {
+        "prompt": [BEFORE[0] | {"id": 1}, *BEFORE[1:]],
+        "chosen": [BEFORE[0] | {"id": 2}, BEFORE[1] | {"score": 1}, BEFORE[2], GOOD],
+        "rejected": [BEFORE[0] | {"id": 3}, BEFORE[1], BEFORE[2] | {"lang": "en"}, BAD],
+    },
+    "whole chats of which one has a mark": {
+        "chosen": [BEFORE[0], BEFORE[1] | {"weight": 0}, BEFORE[2], GOOD],
+        "rejected": [*BEFORE, BAD],
+    },
     "ShareGPT": {
         "conversations": [
             {"from": name, "value": turn["content"]}
@@ -59,6 +68,15 @@ def test_only_the_two_last_answers_are_compared(cli, tmp_path, form):
     [example] = read(file).examples
     [again] = read(write_jsonl(tmp_path / "held_out.jsonl", [example.as_row()])).examples
     assert again.as_row() == example.as_row()
+
+
+def test_both_answers_follow_one_prompt_with_the_keys_of_either_chat(tmp_path):
+    [pair] = read(
+        write_jsonl(tmp_path / "pairs.jsonl", [CHATS["whole chats with keys of their own"]])
+    ).examples
+    *prompt, _ = pair.messages
+    assert prompt == pair.rejected.messages[:-1]
+    assert [turn.get("lang") for turn in prompt] == [None, None, "en"]
 
 
 def test_texts_without_a_prompt_are_split_as_trl_splits_them(tmp_path):
@@ -98,6 +116,14 @@ def test_a_table_with_a_question_and_a_system_message_is_a_chat(tmp_path):
     [
         ({"prompt": "Sky?", "chosen": "Blue", "rejected": "Blue"}, "are the same"),
         ({"chosen": [*BEFORE, GOOD], "rejected": [*BEFORE, GOOD]}, "are the same"),
+        ({"prompt": "Sky?", "chosen": [GOOD | {"score": 1}], "rejected": [GOOD]}, "are the same"),
+        (
+            {
+                "chosen": [BEFORE[0] | {"name": "Ann"}, GOOD],
+                "rejected": [BEFORE[0] | {"name": "Bo"}, BAD],
+            },
+            "different prompts",
+        ),
         ({"prompt": "Sky?", "chosen": "Blue", "rejected": " "}, "is empty"),
         ({"chosen": chat("Sky?", "Blue"), "rejected": chat("Sea?", "Red")}, "different prompts"),
         (

@@ -12,10 +12,12 @@ from treadle.data.examples.values import exact_text, is_blank
 from treadle.recipe.data import SourceSpec
 from treadle.tables.cells import find_column
 from treadle.tables.records import Record
-from treadle.text.messages import is_learned
+from treadle.text.messages import REASONING_KEYS, Message, is_learned
 
 # Under these names, two texts are a prompt and its completion, which get no template.
 _PROMPT, _COMPLETION = "prompt", "completion"
+# One chat may leave these out, but two values make two messages.
+_SPEAKER_KEYS = ("name", "channel")
 
 
 class PairReader(RowReader):
@@ -46,9 +48,9 @@ class PairReader(RowReader):
         ]
         chosen, rejected = (side.read() for side in self._sides)
         for ours, theirs in zip(chosen.messages, rejected.messages, strict=False):
-            if ours != theirs:
+            if not _says_the_same(ours, theirs):
                 break
-            if is_learned(ours):  # What both chats have is part of the prompt.
+            if ours["role"] == "assistant":  # What both chats have is part of the prompt.
                 ours["weight"] = theirs["weight"] = 0
         if not all(any(map(is_learned, side.messages)) for side in (chosen, rejected)):
             raise UnusableRow("the chosen and the rejected answer are the same")
@@ -63,13 +65,15 @@ class PairReader(RowReader):
         if bool(first) != bool(second):
             raise UnusableRow("one of the two answers is messages, and the other is not")
         if first and second and not (self._is_answer(first[0]) and self._is_answer(second[0])):
-            pairs = zip(self._turns(first), self._turns(second), strict=False)
-            length = next((n for n, (a, b) in enumerate(pairs) if a != b), None)
+            pairs = list(zip(self._turns(first), self._turns(second), strict=False))
+            length = next((n for n, pair in enumerate(pairs) if not _says_the_same(*pair)), None)
             if length is None:
                 raise UnusableRow("the chosen and the rejected answer are the same")
             if not (self._is_answer(first[length]) and self._is_answer(second[length])):
                 raise UnusableRow("the chosen and the rejected chat have different prompts")
-            return self._after_prompt(first[:length]), first[length:], second[length:]
+            # Both answers follow one prompt, which has the keys of either chat.
+            shared = [first[n] | _only_in(b, a) for n, (a, b) in enumerate(pairs[:length])]
+            return self._after_prompt(shared), first[length:], second[length:]
         if self._layout.question or self._layout.chat:
             return None
         if first or second:
@@ -88,9 +92,27 @@ class PairReader(RowReader):
     def _after_prompt(self, shared: list[Any]) -> list[Any]:
         """A column of messages comes first, unless it only repeats what both chats have."""
         given = turns.as_messages(self._peek(self._layout.question))
-        if given and any(turn not in self._turns(shared) for turn in self._turns(given)):
-            return given + shared
-        return shared
+        if not given:
+            return shared
+        known = self._turns(shared)
+        repeats = all(any(_says_the_same(a, b) for b in known) for a in self._turns(given))
+        return shared if repeats else given + shared
+
+
+def _says_the_same(one: Message, other: Message) -> bool:
+    """Ids, scores, marks and the like often differ between two copies of a message."""
+    speakers = (key for key in _SPEAKER_KEYS if key in one and key in other)
+    return _said(one) == _said(other) and all(one[key] == other[key] for key in speakers)
+
+
+def _said(message: Message) -> tuple[Any, ...]:
+    reasoning = next((message[key] for key in REASONING_KEYS if key in message), None)
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    return message["role"], message["content"], reasoning, calls
+
+
+def _only_in(message: Message, other: Message) -> dict[str, Any]:
+    return {key: value for key, value in message.items() if key not in other}
 
 
 def _as_chat(value: Any) -> list[Any] | None:
