@@ -35,6 +35,15 @@ CHATS = {
         "chosen": [BEFORE[0], BEFORE[1] | {"weight": 0}, BEFORE[2], GOOD],
         "rejected": [*BEFORE, BAD],
     },
+    "a rejected answer that is marked as wrong": {
+        "prompt": BEFORE,
+        "chosen": [GOOD | {"label": True}],
+        "rejected": [BAD | {"label": False}],
+    },
+    "a rejected chat with no answer to learn": {
+        "chosen": [*BEFORE, GOOD],
+        "rejected": [turn | {"weight": 0} for turn in (*BEFORE, BAD)],
+    },
     "ShareGPT": {
         "conversations": [
             {"from": name, "value": turn["content"]}

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from treadle.data.examples import turns
-from treadle.data.examples.example import Example, UnusableRow
+from treadle.data.examples.example import Chat, Example, UnusableRow
 from treadle.data.examples.layouts import Columns
 from treadle.data.examples.row_reader import RowReader
 from treadle.data.examples.values import exact_text, is_blank
@@ -43,8 +43,8 @@ class PairReader(RowReader):
             values[question], *answers = shared
             of_side = replace(of_side, chat=None, question=question)
         self._sides = [
-            RowReader(replace(self._record, values=values | {_COMPLETION: a}), of_side, self._spec)
-            for a in answers
+            reader(replace(self._record, values=values | {_COMPLETION: a}), of_side, self._spec)
+            for reader, a in zip((RowReader, _RejectedReader), answers, strict=True)
         ]
         chosen, rejected = (side.read() for side in self._sides)
         for ours, theirs in zip(chosen.messages, rejected.messages, strict=False):
@@ -97,6 +97,17 @@ class PairReader(RowReader):
         known = self._turns(shared)
         repeats = all(any(_says_the_same(a, b) for b in known) for a in self._turns(given))
         return shared if repeats else given + shared
+
+
+class _RejectedReader(RowReader):
+    def _answer(self) -> Chat:
+        """A mark against learning any of it only repeats that it is the rejected one."""
+        messages = super()._answer()
+        answers = turns.answers_in(messages)
+        if all(answer.get("weight") == 0 for answer in answers):
+            for answer in answers:
+                del answer["weight"]
+        return messages
 
 
 def _says_the_same(one: Message, other: Message) -> bool:
