@@ -12,9 +12,11 @@ from support.models import small_bpe, write_tiny_model
 from support.pairs import assert_same_gradients, first_gradients, post_recipe
 from support.runs import assert_identical, metrics, train_on_ranks
 from support.tiny import tiny_recipe
+from treadle.checkpoint.reader import open_checkpoint
 from treadle.planning.plan import plan
 from treadle.planning.preflight import preflight
 from treadle.run_folder import RunFolder
+from treadle.training import attempt
 
 LONGER = ["train.steps=3", "train.batch_size=3", "data.validation_fraction=0.1"]
 LONGER += ["train.micro_batch_size=1", "checkpoint.every=1", "checkpoint.keep=3"]
@@ -118,6 +120,36 @@ def test_the_second_model_may_move_but_neither_change_nor_go(root, tmp_path, mak
         treadle.train(at("changed"), tmp_path / "run")
     treadle.train(at("moved"), tmp_path / "run")
     assert_identical(tmp_path / "run", tmp_path / "whole")
+
+
+def test_a_run_says_where_its_extended_teacher_has_gone(root, tmp_path):
+    first, student = tmp_path / "first", tmp_path / "student"
+    treadle.train(distill(root, "train.steps=1"), first)
+    recipe = distill(root, f"objective.teacher={first}")
+    treadle.train(recipe, student, stop_at=1)
+    treadle.train(distill(root, "train.steps=2", "checkpoint.keep=1"), first)
+    with pytest.raises(treadle.InputError, match="earlier/steps-1/model") as refusal:
+        preflight(recipe, student)
+    advice = str(refusal.value).split()[-1]
+    moved = preflight(recipe.with_overrides([advice]), student).second_model
+    began = open_checkpoint(RunFolder(student).checkpoint(1)).manifest.fingerprints
+    assert moved.fingerprint == began[moved.title]
+    shutil.rmtree(first / "earlier")
+    with pytest.raises(treadle.InputError, match=r"no longer holds the teacher.*Name a copy"):
+        preflight(recipe, student)
+
+
+@pytest.mark.parametrize("key", ["objective.teacher", "model.from"])
+def test_weights_that_are_replaced_as_a_run_starts_are_refused(root, tmp_path, monkeypatch, key):
+    model = write_tiny_model(tmp_path / "model")
+
+    def replace_weights(*_):
+        shutil.rmtree(model)
+        write_tiny_model(model, levels=3)
+
+    monkeypatch.setattr(attempt, "check_room", replace_weights)
+    with pytest.raises(treadle.InputError, match="were replaced while"):
+        treadle.train(distill(root, f"{key}={model}"), tmp_path / "run")
 
 
 def test_new_tokens_start_alike_in_the_model_and_its_reference(root, tmp_path):

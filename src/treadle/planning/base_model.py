@@ -40,6 +40,15 @@ def _starting_from(recipe: Recipe, name: str) -> Recipe:
     return recipe.with_overrides({"model.from": name})
 
 
+def require_unchanged(stored: StoredModel, fingerprint: str | None) -> None:
+    """Preparing the data may take hours, in which a run that is extended replaces its weights."""
+    if fingerprint is not None and stored.fingerprint() != fingerprint:
+        raise InputError(
+            f"The weights in {stored.name} were replaced while this run was starting, so it has "
+            "taken no step. Name a copy that stays as it is."
+        )
+
+
 def is_another_base(checkpoint: StoredCheckpoint, recipe: Recipe, fingerprint: str | None) -> bool:
     """Whether a checkpoint without a base's fingerprint is of another local model than `recipe`."""
     began, name = checkpoint.recipe.model.from_, recipe.model.from_

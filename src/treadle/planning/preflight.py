@@ -23,7 +23,7 @@ from treadle.optim.timeline import Timeline
 from treadle.planning.base_model import find_base, is_gone
 from treadle.planning.resolve import count_steps, resolve, with_warmup
 from treadle.planning.sampling import check_sampling
-from treadle.planning.second_model import SecondModel, find_second_model
+from treadle.planning.second_model import SecondModel, find_second_model, refuse_outgrown
 from treadle.planning.task_scores import check_tasks
 from treadle.planning.vocabulary import as_identified, recipe_tokenizer, rows_to_train
 from treadle.recipe.migration import stored_identity
@@ -132,6 +132,7 @@ def preflight(
         raise RecipeError("model.init has no effect beside model.from. Leave one of them out.")
     if continued := saved or _checkpoint_at(continue_from):
         recipe = with_versions(recipe, continued.recipe.plugins)
+        refuse_outgrown(recipe, continued)
     recipe, base, base_fingerprint = find_base(recipe, saved)
     recipe = resolve(recipe, base)
     shape = recipe.model.shape()

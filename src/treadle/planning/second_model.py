@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from treadle.architecture.shape import Shape
-from treadle.checkpoint.reader import open_checkpoint
+from treadle.checkpoint.manifest import BASE
+from treadle.checkpoint.reader import StoredCheckpoint, open_checkpoint
 from treadle.console import warn
 from treadle.errors import InputError, RecipeError
 from treadle.files import json_sha256
 from treadle.formats.find import StoredModel, find_model
+from treadle.planning.base_model import is_gone
 from treadle.recipe.schema import Recipe
 from treadle.run_folder import RunFolder
 from treadle.text.tokenizer import Tokenizer
@@ -77,7 +80,7 @@ def find_second_model(
     recipe: Recipe, tokenizer: Tokenizer, base: StoredModel | None, base_fingerprint: str | None
 ) -> SecondModel | None:
     """Check and fetch it. Unlike a base model it is needed to the end: no checkpoint holds it."""
-    title = "the teacher" if recipe.objective.teacher else "the reference model"
+    title = _title(recipe)
     if stored := find_named(recipe):
         _check_vocabulary(recipe, stored, tokenizer)
     elif not recipe.objective.has_reference:
@@ -89,6 +92,46 @@ def find_second_model(
         stored = _base_as_reference(recipe)
     _check_that_it_lasts(title, stored)
     return SecondModel(title, stored, stored.fingerprint())
+
+
+def refuse_outgrown(recipe: Recipe, saved: StoredCheckpoint) -> None:
+    """Say what became of a begun run's second model, if the run that made it has gone on."""
+    began, title = saved.recipe, _title(recipe)
+    key, name = _key(recipe), recipe.objective.other_model
+    wanted = saved.manifest.fingerprints.get(title)
+    if name != began.objective.other_model or wanted is None:
+        return
+    if name is None:
+        key, name = "model.from", recipe.model.from_
+        if name is None or name != began.model.from_:
+            return
+        if recipe.lora:  # Its checkpoints hold a base that has gone, or find it themselves.
+            wanted = None if is_gone(name) else saved.manifest.fingerprints.get(BASE)
+    path = Path(name)
+    runs = map(RunFolder, (path, path.parent, path.parent.parent))
+    run = next((run for run in runs if run.has_saved_recipe()), None)
+    if wanted is None or run is None or not path.is_absolute() or _holds(path, wanted):
+        return
+    shorter = [RunFolder(folder) for folder in sorted(run.path.glob("earlier/steps-*"))]
+    places = [
+        place
+        for folder in (*shorter, run)
+        for place in (folder.model, *map(folder.checkpoint, folder.checkpoint_steps()))
+    ]
+    problem = f"{key}: {name} no longer holds {title} that this run began with."
+    if found := next((place for place in places if _holds(place, wanted)), None):
+        raise InputError(f"{problem} It is now in {found}. To go on, add {key}={found}")
+    raise InputError(
+        f"{problem} {run.path} has since been extended or trained again, or those weights were "
+        f"deleted. Name a copy of them with {key}=FOLDER, or start anew with another --out."
+    )
+
+
+def _holds(place: Path, fingerprint: str) -> bool:
+    try:
+        return find_model(place).fingerprint() == fingerprint
+    except InputError:
+        return False
 
 
 def _check_that_it_lasts(title: str, stored: StoredModel) -> None:
@@ -148,6 +191,10 @@ def _check_vocabulary(recipe: Recipe, stored: StoredModel, tokenizer: Tokenizer)
         raise RecipeError(f"parallel.context must divide the heads of {stored.name}.")
     if stored.shape.experts and stored.shape.experts.count % recipe.parallel.expert:
         raise RecipeError(f"parallel.expert must divide the experts of {stored.name}.")
+
+
+def _title(recipe: Recipe) -> str:
+    return "the teacher" if recipe.objective.teacher else "the reference model"
 
 
 def _key(recipe: Recipe) -> str:

@@ -14,6 +14,7 @@ from treadle.model.init import RandomWeights
 from treadle.model.weights import AVERAGE, WEIGHTS, Weights
 from treadle.parallel.slices import LATENT, ParameterSlice
 from treadle.parallel.world import World
+from treadle.planning.base_model import require_unchanged
 from treadle.planning.position import open_stream
 from treadle.planning.preflight import ResolvedRun
 from treadle.planning.vocabulary import new_ids, warn_about_unwritten
@@ -85,6 +86,8 @@ def set_first_tensors(worker: Worker, prepared: ResolvedRun) -> None:
         )
         if AVERAGE in part.state:
             part.state[AVERAGE].copy_(part.master)
+    if base:
+        require_unchanged(base, prepared.base_fingerprint)
     if base and earlier and earlier.recipe.quantize and recipe.quantize:
         if not base.is_checkpoint:
             earlier.verify(world.rank, world.size)

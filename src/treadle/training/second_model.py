@@ -16,6 +16,7 @@ from treadle.parallel import sharding
 from treadle.parallel.mesh import Mesh
 from treadle.parallel.slices import ParameterSlice
 from treadle.parallel.world import World
+from treadle.planning.base_model import require_unchanged
 from treadle.planning.preflight import ResolvedRun
 from treadle.planning.second_model import second_shape
 from treadle.planning.vocabulary import new_ids
@@ -39,6 +40,7 @@ class FrozenModel:
                 weights = GrownWeights(weights, stored.shape, rows, new, recipe.seed)
         for part in self.parts:
             part.weight.copy_(weights.read(part.name, part.region))
+        require_unchanged(stored, prepared.second_model.fingerprint)
 
 
 def build_second_model(
