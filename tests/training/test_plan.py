@@ -9,7 +9,9 @@ from support import peak_memory
 from support.tiny import tiny_recipe
 from treadle import Recipe, RecipeError
 from treadle.parallel.layout import DeviceLayout, choose_layout
+from treadle.planning.memory import MemoryEstimate
 from treadle.planning.plan import plan
+from treadle.planning.resolve import resolve_offline
 
 ABSENT = {"tokenizer": "./absent", "data": {"sources": {"web": "absent"}}}
 SMALL = {"width": 320, "layers": 8, "ffn": 896, "vocab_size": 32000}
@@ -166,3 +168,21 @@ def test_planned_memory_is_within_a_quarter_of_the_measured_peak(tmp_path, shape
     planned = plan(recipe).memory_per_device_gib
     print(f"{shape}: planned {planned:.3f} GiB, measured {measured:.3f}")
     assert planned == pytest.approx(measured, rel=0.25)
+
+
+def test_devices_without_a_row_save_no_time():
+    full, half = (plan(llama(f"train.batch_size={rows}"), 8) for rows in (8, 4))
+    assert half.hours == full.hours
+    assert plan(llama("train.batch_size=9"), 8).hours == pytest.approx(2 * full.hours)
+    assert any("leaves 4 of the 8 devices without a row" in note for note in half.notes)
+    assert not any("without a row" in note for note in full.notes)
+
+
+def test_the_largest_micro_batch_that_fits_is_found_in_few_trials(monkeypatch):
+    recipe = resolve_offline(llama("data.seq_len=64", "model.layers=2"))
+    estimate = MemoryEstimate(recipe, DeviceLayout(), "cuda", "bf16", has_examples=False)
+    room = {size: sum(estimate.memory(size).values()) / 0.8 + 1 for size in (1, 2, 256, 2048)}
+    tried, fits = [], MemoryEstimate.fits
+    monkeypatch.setattr(MemoryEstimate, "fits", lambda *given: tried.append(1) or fits(*given))
+    assert [estimate.micro_batch_size(memory) for memory in room.values()] == list(room)
+    assert len(tried) < 50

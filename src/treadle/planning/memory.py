@@ -1,6 +1,7 @@
 """An estimate of one device's peak memory in training. Nothing here imports torch."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -97,7 +98,7 @@ class MemoryEstimate:
 
     def memory(self, micro_batch_size: int) -> dict[str, int]:
         """Bytes, by what they hold."""
-        held = self._for_parameters() | self._for_activations(micro_batch_size)
+        held = self._for_parameters | self._for_activations(micro_batch_size)
         return held | self._for_second_model(micro_batch_size)
 
     def micro_batch_size(self, device_bytes: float) -> int:
@@ -110,13 +111,16 @@ class MemoryEstimate:
             return workers * min(rows, max(1, stated // workers))
         useful = _TOKENS_AT_ONCE[self.device_type] * self.layout.context
         each = max(1, min(rows, useful // self.reading.seq_len // workers))
-        while each > 1 and not self.fits(each * workers, device_bytes):
-            each -= 1
+        if each > 1 and not self.fits(each * workers, device_bytes):
+            each = 1 + bisect_left(
+                range(2, each), True, key=lambda size: not self.fits(size * workers, device_bytes)
+            )
         return workers * math.ceil(rows / math.ceil(rows / each))  # Passes of even size.
 
     def fits(self, micro_batch_size: int, device_bytes: float) -> bool:
         return sum(self.memory(micro_batch_size).values()) <= _USABLE * device_bytes
 
+    @cached_property
     def _for_parameters(self) -> dict[str, int]:
         recipe, layout, shape = self.recipe, self.layout, self.recipe.model.shape()
         weights, gradients, optimizer = stored_values(recipe)

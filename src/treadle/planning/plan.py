@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from treadle.data.corpus import Corpus, expects_examples, open_corpus
-from treadle.data.order.stages import Stages, readings_of
+from treadle.data.order.stages import Reading, Stages, readings_of
 from treadle.errors import InputError
 from treadle.optim.timeline import Timeline
 from treadle.parallel.layout import choose_layout
@@ -103,11 +103,24 @@ def plan(
     if not fits:
         remedies = ", or ".join(_remedies(setting, devices, memory)) or "use a smaller model"
         notes.append(f"This leaves too little of {device_memory_gib:g} GiB. To fit: {remedies}.")
+    readers = setting.layout.readers
+    if (fewest := min(each.reading.batch_size for each in settings)) < readers:
+        idle = (readers - fewest) * setting.layout.per_reader
+        notes.append(
+            f"A batch of {fewest} leaves {idle} of the {devices} devices without a row. "
+            "Raise the batch size, or split the rows with parallel.context."
+        )
     hours = None
     if stages and device_tflops:
         flops_per_hour = 3600 * devices * device_tflops * 1e12 * ASSUMED_UTILISATION
-        hours = stages.flops(stages.steps, flops_with_second_model(recipe)) / flops_per_hour
-        hours *= rows
+        per_token = flops_with_second_model(recipe)
+
+        def per_step(reading: Reading) -> int:
+            """A step takes as long as if every device had the rows of the busiest."""
+            batch = readers * math.ceil(reading.batch_size / readers)
+            return rows * batch * reading.seq_len * per_token(reading.seq_len)
+
+        hours = stages.total(stages.steps, per_step) / flops_per_hour
     checkpoint = checkpoint_bytes(recipe)
     return Plan(
         parameters=shape.parameters,
