@@ -124,12 +124,28 @@ def test_the_fused_block_takes_windows_and_scalings(tmp_path):
         ({"rope_scaling": {"name": "longrope"}}, "each need 4 numbers"),
         ({"rope_fraction": 0.4}, "even size"),
         ({"window": {"size": 4, "pattern": "LLS"}}, "no S among the first 2"),
-        ({"window": {"size": 4, "pattern": "local"}}, "pattern"),
+        ({"window": {"size": 4, "pattern": "local"}}, r"pattern.*\(got local\)$"),
+        ({"window": "off"}, "should be a section.*, or should be 'none'"),
+        ({"rope_scaling": {"name": "linear", "beta_slow": 2}}, "with name: linear$"),
+        ({"rope_scaling": {}, "rope_pattern": "N"}, "rope_scaling has no effect"),
+        ({"rope_scaling": {}, "window": {"size": 4, "rope_theta": 9}}, "rope_scaling has no"),
     ],
 )
 def test_options_that_make_no_sense_are_refused(tmp_path, changes, named):
     with pytest.raises(RecipeError, match=named):
         tiny_recipe(tmp_path, {f"model.{key}": value for key, value in changes.items()})
+
+
+def test_keys_beside_a_model_are_held_against_that_models_own(tmp_path):
+    experts, window = {"count": 4, "active": 2}, {"size": 4, "rope_theta": 9}
+    shape = {"experts": experts | {"pattern": "DE"}, "window": window}
+    start = {"model": {"from": str(write_tiny_model(tmp_path / "base", shape=shape))}}
+    recipe = tiny_recipe(tmp_path, start)
+    assert resolve(recipe.with_overrides({"model.experts": experts})) == resolve(recipe)
+    with pytest.raises(RecipeError, match=r"model\.experts\.active is 3, but .* has 2\."):
+        resolve(recipe.with_overrides({"model.experts": experts | {"active": 3}}))
+    with pytest.raises(RecipeError, match="rope_scaling has no effect"):
+        resolve(recipe.with_overrides({"model.rope_scaling.name": "linear"}))
 
 
 def test_a_window_costs_fewer_flops_only_beyond_its_size(tmp_path):

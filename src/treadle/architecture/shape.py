@@ -18,6 +18,7 @@ from treadle.sections.fields import Count, Positive, Section
 MOST_LAYERS = 4096
 FREE_OF_WEIGHTS = ("rope_theta", "rope_scaling", "norm_eps", "window")
 """The keys that may differ from those of a trained model."""
+IDLE_SCALING = "rope_scaling has no effect: every layer has no RoPE, or the window's own rope_theta"
 _OF_EVERY_FAMILY = {"tie_embeddings", "norm_eps", "rope_theta", "rope_scaling"}
 
 Activation = Literal["silu", "gelu_tanh", "clamped_swiglu"]
@@ -91,6 +92,12 @@ class Shape(Section):
     @property
     def rope_size(self) -> int:
         return int(self.head_dim * self.rope_fraction)
+
+    @property
+    def has_idle_scaling(self) -> bool:
+        """Whether `rope_scaling` is there and reaches no layer."""
+        ropes = (block.rope for block in self.blocks())
+        return self.rope_scaling is not None and not any(rope and rope.scaling for rope in ropes)
 
     @property
     def attention_scale(self) -> float:

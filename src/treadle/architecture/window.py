@@ -8,7 +8,7 @@ from treadle.sections.fields import Count, Positive, Section
 
 
 class Window(Section):
-    """Sliding-window attention. On `from`, keys that are left out stay as that model has them."""
+    """Sliding-window attention. On `from`, give `size`; the other keys default to that model's."""
 
     size: Count
     """How many tokens a query sees, itself among them."""

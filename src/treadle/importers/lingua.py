@@ -70,7 +70,7 @@ def _shape(job: Translation) -> None:
     else:
         job.note("model.vocab_size", "Not stated: the tokenizer's, rounded up to a multiple of 64.")
     if (job["model.sliding_window"] or math.inf) < job.settings["data.seq_len"]:
-        job.refuse("model.sliding_window", "in treadle, attention covers the whole row")
+        job.refuse("model.sliding_window", "it is not imported; treadle's key is model.window.size")
     masks = job.choose("model.attn_bias_type", {"causal": False, "doc_causal": True})
     job.put("data.document_masking", masks, "model.attn_bias_type")
 

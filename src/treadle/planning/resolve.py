@@ -7,7 +7,7 @@ from typing import Any
 
 from treadle.architecture.plugin_block import PluginBlock
 from treadle.architecture.rope import RopeScaling
-from treadle.architecture.shape import FREE_OF_WEIGHTS, Shape
+from treadle.architecture.shape import FREE_OF_WEIGHTS, IDLE_SCALING, Shape
 from treadle.architecture.window import Window
 from treadle.checkpoint.reader import open_checkpoint
 from treadle.console import note
@@ -127,13 +127,20 @@ def _with_carried_optimizer(recipe: Recipe, stored: StoredModel) -> Recipe:
 def _shape_from(recipe: Recipe, stored: StoredModel, rows: int) -> Shape:
     actual = {key: getattr(stored.shape, key) for key in Shape.model_fields}
     actual["vocab_size"] = max(actual["vocab_size"], rows)
-    for key, stated in recipe.model.stated().items():
-        if key not in (*FREE_OF_WEIGHTS, "block") and stated != actual[key]:
+    stated = recipe.model.stated()
+    fixed = [(k, v, actual[k]) for k, v in stated.items() if k not in (*FREE_OF_WEIGHTS, "block")]
+    if (asked := recipe.model.experts) and (has := stored.shape.experts):
+        # The keys that are left out are the model's, whatever their defaults.
+        fixed = [each for each in fixed if each[0] != "experts"]
+        fixed += [(f"experts.{k}", v, getattr(has, k)) for k, v in stated_values(asked).items()]
+        del stated["experts"]
+    for key, value, models in fixed:
+        if value != models:
             raise RecipeError(
-                f"model.{key} is {stated}, but {recipe.model.from_} has {actual[key]}. "
-                "Leave the key out to take the model's."
+                f"model.{key} is {value}, but {recipe.model.from_} has "
+                f"{'none' if models is None else models}. Leave the key out to take the model's."
             )
-    values = actual | recipe.model.stated()
+    values = actual | stated
     window, scaling = recipe.model.window, recipe.model.rope_scaling
     if isinstance(window, Window) and stored.shape.window:
         values["window"] = stored.shape.window.model_dump() | stated_values(window)
@@ -142,6 +149,8 @@ def _shape_from(recipe: Recipe, stored: StoredModel, rows: int) -> Shape:
         original = before.original_context if before and before.name != "linear" else stored.context
         values["rope_scaling"] = {"original_context": original} | stated_values(scaling)
     shape = validate(Shape, values, folder=None, origin=f"model, with {recipe.model.from_}")
+    if shape.rope_scaling != stored.shape.rope_scaling and shape.has_idle_scaling:
+        raise RecipeError(f"model.{IDLE_SCALING}. Leave it out.")
     return _with_block(recipe, shape, stored.shape.block) if recipe.model.block else shape
 
 

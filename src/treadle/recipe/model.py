@@ -10,6 +10,7 @@ from treadle.architecture.experts import Experts
 from treadle.architecture.plugin_block import PluginBlock
 from treadle.architecture.rope import RopeScaling
 from treadle.architecture.shape import (
+    IDLE_SCALING,
     MOST_LAYERS,
     Activation,
     NormPlacement,
@@ -147,7 +148,8 @@ class Model(Section):
                     "one active expert needs experts.renormalize: false, or its weight is always 1 "
                     "and the router learns nothing"
                 )
-            self.shape(vocab_size=1)
+            if self.shape(vocab_size=1).has_idle_scaling:
+                raise ValueError(IDLE_SCALING)
         return self
 
     @property

@@ -28,7 +28,10 @@ def validate(
         return section.model_validate(values, context={"folder": folder, "edition": edition})
     except ValidationError as error:
         problems: dict[str, list[str]] = {}
-        for detail in error.errors():
+        details = error.errors()
+        for detail in details:
+            if _is_other_choice(detail, details):
+                continue
             key, message = _describe(section, detail)
             problems.setdefault(key, []).append(message)
         lines = [
@@ -56,6 +59,16 @@ def dotted_keys(
         if inner := inner_section(field.annotation):
             named = get_origin(field.annotation) is dict
             yield from dotted_keys(inner, f"{key}.NAME." if named else f"{key}.", role)
+
+
+def _is_other_choice(detail: ErrorDetails, details: list[ErrorDetails]) -> bool:
+    """Whether it only says that a section, whose own fault is named, is no word like `none`."""
+    if detail["type"] != "literal_error" or not isinstance(detail["input"], Mapping):
+        return False
+    *key, member = detail["loc"]
+    return str(member).startswith("literal[") and any(
+        other is not detail and list(other["loc"][: len(key)]) == key for other in details
+    )
 
 
 def _describe(root: type[BaseModel], detail: ErrorDetails) -> tuple[str, str]:
