@@ -18,6 +18,7 @@ from torch import Tensor
 
 from treadle.console import warn
 from treadle.devices.choice import is_out_of_memory
+from treadle.devices.torch_settings import default_settings
 from treadle.errors import InputError, TreadleError
 from treadle.files import json_sha256
 from treadle.host_memory import host_memory_bytes
@@ -75,6 +76,7 @@ class Generator:
     vocab_size: int | None = None
     """Rows of the embedding from here on are padding, and are chosen only as stop tokens."""
     is_done: IsDone | None = None
+    """Asked after every token, the last too."""
     slots: int | None = None
     """The most sequences at once. By default the device and its memory decide."""
     batch_tokens: int | None = None
@@ -158,6 +160,7 @@ class _Batch:
     def unfinished(self) -> list[_Sequence]:
         return [each for each in self._live + self._unread if not each.completion.is_finished]
 
+    @default_settings()
     @torch.inference_mode()
     def step(self) -> list[Completion]:
         """One more token for each sequence."""
@@ -186,7 +189,7 @@ class _Batch:
         sequence.tokens.append(token)
         completion.tokens.append(token)
         is_full = len(sequence.tokens) == sequence.reach
-        completion.is_finished = is_full or bool(is_done and is_done(completion.tokens))
+        completion.is_finished = bool(is_done and is_done(completion.tokens)) or is_full
 
     def _drop_finished(self) -> None:
         """The last sequences move into the gaps, so that the slots in use are one slice."""
