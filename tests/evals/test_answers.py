@@ -8,27 +8,11 @@ from support.questions import write_csv
 from treadle import Recipe
 from treadle.evals.answers import judge_as_squad, judge_final_answer, judge_gsm8k
 from treadle.evals.evaluate import evaluate
-from treadle.inference.generation import Completion
-from treadle.inference.loading import LoadedModel, load
+from treadle.inference.loading import load
 from treadle.text.tokenizer import load_tokenizer
 
 WORKED = "30 + 5 = <<30+5=35>>35\n#### 35"
 TURNS = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
-
-
-@pytest.fixture
-def replying(monkeypatch):
-    """Makes every model write this text, a byte at a time and for as long as it is let."""
-
-    def install(text):
-        def completions(self, requests, *, is_done, **_):
-            ids = list(text.encode())[: requests[0].max_tokens]
-            end = next((n for n in range(1, len(ids)) if is_done(ids[:n])), len(ids))
-            return [Completion(number, ids[:end]) for number in range(len(requests))]
-
-        monkeypatch.setattr(LoadedModel, "completions", completions)
-
-    return install
 
 
 def chat_model(folder, opening=""):

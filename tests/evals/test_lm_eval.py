@@ -12,7 +12,7 @@ from support.paths import ROOT, reference
 from support.tiny import tiny_recipe
 from treadle import train
 from treadle.evals.evaluate import evaluate
-from treadle.inference.loading import LoadedModel, load
+from treadle.inference.loading import load
 from treadle.run_folder import RunFolder
 from treadle.text.chat import ensure_chat_template
 from treadle.text.tokenizer import load_tokenizer
@@ -95,8 +95,8 @@ def test_the_built_in_hellaswag_is_lm_evals(loaded, tmp_path, half):
 @pytest.mark.external
 @pytest.mark.usefixtures("_local_datasets")
 @pytest.mark.parametrize(("reply", "strict"), [(" 1+2=3\n#### 3", 1 / 6), (" 2, or 3.", 0)])
-def test_the_built_in_gsm8k_is_lm_evals(loaded, tmp_path, monkeypatch, reply, strict):
-    monkeypatch.setattr(LoadedModel, "generate", lambda _, p, **__: [[*reply.encode()]] * len(p))
+def test_the_built_in_gsm8k_is_lm_evals(loaded, tmp_path, replying, reply, strict):
+    replying(reply)
     path, out = write_rows(tmp_path / "a.jsonl", DATASETS["gsm8k"]), tmp_path / "out.jsonl"
     ours, theirs = evaluate(
         loaded, [f"gsm8k={path}", "lm_eval:gsm8k"], shots=0, per_example=out
@@ -109,9 +109,8 @@ def test_the_built_in_gsm8k_is_lm_evals(loaded, tmp_path, monkeypatch, reply, st
 
 @pytest.mark.external
 @pytest.mark.usefixtures("_local_datasets")
-def test_in_a_chat_its_tasks_judge_what_follows_the_reasoning(loaded, monkeypatch):
-    reply = [*b"<think>\nA dog, perhaps.\n</think>\n\ncat 2"]
-    monkeypatch.setattr(LoadedModel, "generate", lambda _, prompts, **__: [reply] * len(prompts))
+def test_in_a_chat_its_tasks_judge_what_follows_the_reasoning(loaded, replying):
+    replying("<think>\nA dog, perhaps.\n</think>\n\ncat 2")
     (scores,) = evaluate(loaded, "nq_open", chat=True).values()
     assert scores["exact_match_remove_whitespace"] == 1 / 6
 

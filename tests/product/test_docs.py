@@ -4,7 +4,6 @@ They run in a folder of tiny stand-ins for the files and models that the pages n
 """
 
 import io
-import math
 import re
 import shutil
 import subprocess
@@ -41,6 +40,7 @@ STAND_INS = {
     r"HuggingFaceTB/SmolLM2-135M(-Instruct)?|\bMODEL\b": "./model",
     r"--task hellaswag\b": "--task hellaswag=hellaswag.jsonl",
     r"(?<=train\.)(steps|tokens|epochs)=[\w.]+(?= )": "steps=8",
+    r"(?<=average\.every=)\d+": "1",
     r"--slurm\b(?!.*--dry-run)": "--slurm --dry-run",
     r"--nproc \d+": "--nproc 2",
     r"/scratch/|/mnt/data": "./",
@@ -213,8 +213,9 @@ def test_a_pages_long_commands_run(workplace, cli, page):
 
 
 def test_the_example_hook_does_what_the_page_says(workplace, cli):
-    run_page("contributing", cli, long=False)
-    run = Path("runs/watched")
-    losses = metrics(run, "loss")
-    assert metrics(run, "perplexity") == pytest.approx([math.exp(losses[n]) for n in (99, 199)])
-    assert (run / "saved.txt").read_text().split() == ["step-160", "step-200"]
+    (code,) = (each.text for each in pieces("plugins") if each.text.startswith("# patience.py"))
+    Path("patience.py").write_text(code)
+    stuck = ["optimizer.lr=1e-30", "eval.every=1", "hooks.patience.validations=2"]
+    result = cli("train", "recipe.yaml", *stuck, "--plugin=patience.py", "--out=run", "--json").json
+    assert (result["steps"], result["reason"]) == (3, "the validation loss has stopped falling")
+    assert metrics(Path("run"), "best_val_loss") == [result["val_loss"]] * 3

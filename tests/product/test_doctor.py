@@ -29,7 +29,7 @@ def test_a_right_path_agrees(precision):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_kernel_that_ignores_the_mask_is_caught(monkeypatch, precision):
-    monkeypatch.setattr("treadle.kernels.cpu.blocked_attention.first_keys", lambda _: None)
+    monkeypatch.setattr("treadle.kernels.cpu.blocked_attention.first_keys", lambda *_: None)
     assert try_path(FastPath("fused", "cpu", precision, FUSED)).status == "differs"
 
 
@@ -63,7 +63,8 @@ def test_the_command_names_a_wrong_path_and_one_that_crashes(tmp_path):
         assert right in source
         (package / name).write_text(source.replace(right, wrong))
     command = [sys.executable, "-m", "treadle", "doctor", "--json"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    env = os.environ | {"PYTHONPATH": str(tmp_path)}
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 1, done.stderr
     found = json.loads(done.stdout)
     statuses = {each["path"]: each["status"] for each in found["paths"]}

@@ -35,6 +35,7 @@ WRITERS = [
     "train tiny.yaml --out OUT --nproc 2",
     f"train tiny.yaml --out OUT {SLURM}",
     "finetune run sums.csv --out OUT",
+    "study run corpus.jsonl --method repeat --quiz sums.csv --out OUT",
     "eval run --task quiz=sums.csv --per-example OUT/answers.csv",
     "eval run --task quiz=sums.csv --per-example OUT/held_out.jsonl",
     "export run --format hf --out OUT",

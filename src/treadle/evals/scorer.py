@@ -134,7 +134,7 @@ class Scorer:
         if endless := sum(one.answer is None for one in replies):
             warn(
                 f"{self.batcher.activity}: {endless} replies ended within their reasoning, and "
-                "count as wrong. See --max-tokens."
+                "count as wrong. `eval --max-tokens` gives them more room."
             )
         return replies
 
