@@ -22,7 +22,10 @@ COLORS = (
 )
 MAX_POINTS = 600
 _SIZE_INCHES = (4.6, 2.9)
+_FIT_POINTS = 64
 Numbers = Sequence[float | None]
+Limits = tuple[float | None, float | None]
+Style = Literal["line", "dashed", "points", "hollow", "joined"]
 
 
 @dataclass(frozen=True)
@@ -32,18 +35,43 @@ class Series:
     label: str
     x: Numbers
     y: Numbers
-    style: Literal["line", "dashed", "points", "joined"] = "line"
+    style: Style = "line"
     """`joined` is points and a line. A long `line` shows the means of neighbouring points."""
     error: Numbers | None = None
     """Half the length of each error bar."""
     color: int | None = None
     """An index into COLORS. Default: the series' place in the plot."""
+    interval: tuple[Numbers, Numbers] | None = None
+    """The lower and upper ends at each x: a shaded band around a line, and bars on points."""
+
+
+def fitted(
+    label: str,
+    law: Callable[[float], float],
+    low: float,
+    high: float,
+    *,
+    interval: Callable[[float], tuple[float, float]] | None = None,
+    color: int | None = None,
+) -> Series:
+    """A function from `low` to `high` as a dashed line, sampled evenly for a logarithmic axis."""
+    x: list[float] = np.geomspace(float(low), float(high), _FIT_POINTS).tolist()
+    ends = [interval(one) for one in x] if interval else []
+    band = ([lower for lower, _ in ends], [upper for _, upper in ends]) if ends else None
+    return Series(label, x, [law(one) for one in x], "dashed", color=color, interval=band)
 
 
 def swatch(color: int, *, dashed: bool = False) -> Html:
     """A short line in the colour that plots give to this index."""
     look = f"color:{COLORS[color % len(COLORS)]}" + (";border-top-style:dotted" if dashed else "")
     return Html(f'<span class="swatch" style="{look}"></span>')
+
+
+def _legend_entry(series: Series, color: int) -> Html:
+    if series.style not in ("points", "hollow"):
+        return tag("span", swatch(color, dashed=series.style == "dashed"), series.label)
+    look = f"color:{COLORS[color % len(COLORS)]}"
+    return tag("span", Html(f'<span class="{series.style}" style="{look}"></span>'), series.label)
 
 
 def plot(
@@ -92,7 +120,7 @@ def line_plot(
     y_label: str = "",
     log_x: bool = False,
     log_y: bool = False,
-    y_limits: tuple[float | None, float | None] = (None, None),
+    y_limits: Limits = (None, None),
     marks: Sequence[float] = (),
 ) -> Html:
     """Curves or scattered points, or nothing when no series has a point. `marks` are on x."""
@@ -103,31 +131,16 @@ def line_plot(
     ]
 
     def draw(axes: "Axes") -> None:
-        for one, color, (x, y, error) in shown:
-            marked = one.style in ("points", "joined") or len(x) == 1
-            axes.errorbar(
-                x,
-                y,
-                yerr=None if one.error is None else error,
-                color=COLORS[color % len(COLORS)],
-                linestyle={"points": "none", "dashed": "--"}.get(one.style, "-"),
-                marker="o" if marked else "",
-                markersize=3.5,
-                linewidth=1.3,
-                elinewidth=0.8,
-            )
+        axes.set(xscale="log" if log_x else "linear", yscale="log" if log_y else "linear")
+        for one, color, points in shown:
+            _draw_series(axes, one, COLORS[color % len(COLORS)], points)
         for mark in marks:
             axes.axvline(mark, color="#5b6575", linestyle=":", linewidth=1)
         axes.set(xlabel=x_label, ylabel=y_label)
-        axes.set(xscale="log" if log_x else "linear", yscale="log" if log_y else "linear")
         axes.set_ylim(*y_limits)
         _label_ticks(axes, whole_x=all((points[0] % 1 == 0).all() for _, _, points in shown))
 
-    legend = {
-        one.label: tag("span", swatch(color, dashed=one.style == "dashed"), one.label)
-        for one, color, _ in shown
-        if one.label
-    }
+    legend = {one.label: _legend_entry(one, color) for one, color, _ in shown if one.label}
     return plot(title, draw, legend=list(legend.values()), fit_labels=False) if shown else Html()
 
 
@@ -150,16 +163,41 @@ def bar_plot(
     return plot(title, draw, legend=legend, tall=tall) if labels and groups else Html()
 
 
+def _draw_series(axes: "Axes", series: Series, color: str, points: NDArray[np.float64]) -> None:
+    x, y, lower, upper = points
+    marked = series.style not in ("line", "dashed") or len(x) == 1
+    axes.plot(
+        x,
+        y,
+        color=color,
+        linestyle={"points": "none", "hollow": "none", "dashed": "--"}.get(series.style, "-"),
+        marker="o" if marked else "",
+        markersize=5 if series.style == "hollow" else 3.5,
+        markerfacecolor="white" if series.style == "hollow" else color,
+        linewidth=1.3,
+    )
+    if series.interval and not marked:
+        axes.fill_between(x, lower, upper, color=color, alpha=0.15, linewidth=0)
+    elif series.interval or series.error is not None:
+        axes.vlines(x, lower, upper, color=color, linewidth=0.8, zorder=1.9)
+
+
 def _points(series: Series, log_x: bool, log_y: bool) -> NDArray[np.float64]:
-    """Rows of x, y and error."""
-    errors = [0.0] * len(series.x) if series.error is None else series.error
-    points: NDArray[np.float64] = np.array([series.x, series.y, errors], dtype=float)
-    usable = np.isfinite(points[:2]).all(axis=0)
-    usable &= (points[0] > 0 if log_x else True) & (points[1] > 0 if log_y else True)
-    points = np.nan_to_num(points[:, usable])
-    if series.style in ("line", "dashed") and points.shape[1] > MAX_POINTS:
-        return np.stack([part.mean(axis=1) for part in np.array_split(points, MAX_POINTS, 1)], 1)
-    return points
+    """Rows of x, y, and the lower and upper ends."""
+    x, y = np.array([series.x, series.y], dtype=float)
+    error = 0.0 if series.error is None else np.array(series.error, dtype=float)
+    usable = np.isfinite(x) & np.isfinite(y) & (x > 0 if log_x else True)
+    usable &= y > 0 if log_y else True
+    with np.errstate(invalid="ignore"):  # An infinite error of an infinite value.
+        ends = np.array(series.interval or (y - error, y + error), dtype=float)
+    points: NDArray[np.float64] = np.stack([x, y, *np.where(np.isfinite(ends), ends, y)])[:, usable]
+    count = points.shape[1]
+    if series.style not in ("line", "dashed") or count <= MAX_POINTS:
+        return points
+    # A logarithmic axis gives the first points most of its width, so fewer of them share a mean.
+    spaced = np.geomspace if log_x else np.linspace
+    starts = np.unique(spaced(1, count + 1, MAX_POINTS + 1)[:-1].astype(int)) - 1
+    return np.add.reduceat(points, starts, axis=1) / np.diff(starts, append=count)
 
 
 def _label_ticks(axes: "Axes", *, whole_x: bool) -> None:
@@ -174,11 +212,15 @@ def _label_ticks(axes: "Axes", *, whole_x: bool) -> None:
             decades = math.log10(high / low)
             if decades < 1:
                 axis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
-            elif decades < 3:
-                axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+            elif decades < 3.5:
+                axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if decades < 2 else (1, 3)))
+            else:
+                axis.set_major_locator(ticker.LogLocator(numticks=8))
             axis.set_minor_locator(ticker.NullLocator())
+        if high >= 1e15 or axis.get_label_text().endswith("FLOPs"):
+            axis.set_major_formatter(lambda value, _: f"{value:.5g}".replace("e+", "e"))
         # Three digits tell ticks apart only when the axis is not a narrow band far from zero.
-        if high >= 1e4 and high - low > 0.1 * high:
+        elif high >= 1e4 and high - low > 0.1 * high:
             axis.set_major_formatter(lambda value, _: short_count(value))
         else:
             axis.set_major_formatter("{x:,.7g}")
