@@ -32,7 +32,11 @@ QUESTIONS = {
 }
 JOBS = {
     "adamw": {"model.qkv_bias": True, "model.tie_embeddings": False, "train.z_loss": 1e-3},
-    "muon": {"optimizer.name": "muon", "model.qk_norm": True, "data.document_masking": True},
+    "muon": {
+        "optimizer": {"name": "muon", "lr": 3e-3, "groups": {"norms": {"lr_factor": 2}}},
+        "model.qk_norm": True,
+        "data.document_masking": True,
+    },
     "questions": QUESTIONS,
     "levels": {"quantize": {"levels": 17, "fused": True, "scales": 2}, "train.steps": 8},
     "float8": {"float8.recipe": "rowwise", "train.steps": 6},

@@ -24,7 +24,7 @@ TRAINING = {
     "LoRA": {"model.from": "./base", "lora.rank": 3},
     "levels": {"quantize.levels": 17},
     "float8": {"float8.recipe": "rowwise_with_gw_hp"},
-    "Muon": {"optimizer.name": "muon"},
+    "Muon": {"optimizer.name": "muon", "optimizer.groups.matrices.lr_factor": 0.8},
     "stages": {
         "stages": [{"from_step": 2, "weights": {"text": 3}, "seq_len": 96, "batch_size": 4}]
     },

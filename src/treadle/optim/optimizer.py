@@ -1,8 +1,9 @@
 """The update: clip, skip what is not finite, and apply each part's rule."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -25,6 +26,21 @@ class UpdateRule(Protocol):
         self, lr: float | Tensor, weight_decay: float, divisor: Tensor, is_bad: Tensor
     ) -> None:
         """Use the gradients over `divisor`. If `is_bad`, change nothing."""
+
+
+class _Rates(NamedTuple):
+    """Kinds of parameter that agree in these share a rule, and so its fused operations."""
+
+    lr_factor: float
+    weight_decay: float | None
+
+    def at(self, controls: StepSettings, lr: Tensor | None) -> tuple[float | Tensor, float]:
+        """The learning rate and the weight decay of one step."""
+        rate = controls.lr if lr is None else lr
+        rate = rate if self.lr_factor == 1 else rate * self.lr_factor
+        if self.weight_decay is None:
+            return rate, controls.weight_decay
+        return rate, self.weight_decay if controls.groups_decay else 0.0
 
 
 def total_norms(tensors: Sequence[Tensor], workers: int = 1) -> Tensor:
@@ -71,10 +87,8 @@ class Optimizer:
         are_bad, clip = ~(norms < torch.inf), self._clip
         divisors = ((norms + 1e-6) / clip).clamp(min=1) if clip else torch.ones_like(norms)
         for rules, divisor, is_bad in zip(self._rules, divisors, are_bad, strict=True):
-            for rule in rules:
-                rule.update(
-                    controls.lr if lr is None else lr, controls.weight_decay, divisor, is_bad
-                )
+            for rule, rates in rules:
+                rule.update(*rates.at(controls, lr), divisor, is_bad)
         return totals
 
 
@@ -84,14 +98,23 @@ def _rules(
     dtype: torch.dtype,
     group: dist.ProcessGroup | None,
     per_node: int,
-) -> list[UpdateRule]:
-    decayed = {part.name for part in parts if part.spec.kind in settings.decayed}
-    if settings.plugin_name:
-        return [PluginRule(chosen_class("optimizer", settings)(), parts, decayed, group)]
-    if settings.name != "muon":
-        return [AdamW(parts, settings, decayed)]
-    assert settings.momentum is not None, "the recipe is not resolved"
-    matrices = [part for part in parts if part.spec.kind == "matrices"]
-    others = [part for part in parts if part.spec.kind != "matrices"]
-    muon = Muon(matrices, settings.momentum, decayed, dtype, Team(matrices, group, per_node))
-    return [muon, AdamW(others, settings, decayed)]
+) -> list[tuple[UpdateRule, _Rates]]:
+    by_rates: dict[tuple[bool, _Rates], list[ParameterSlice]] = defaultdict(list)
+    decayed = set()
+    for part in parts:
+        stated = settings.groups.get(part.spec.kind, training.Group())
+        rates = _Rates(1.0 if stated.lr_factor is None else stated.lr_factor, stated.weight_decay)
+        by_rates[settings.name == "muon" and part.spec.kind == "matrices", rates].append(part)
+        if stated.weight_decay or part.spec.kind in settings.decayed:
+            decayed.add(part.name)
+    plugin = chosen_class("optimizer", settings)() if settings.plugin_name else None
+
+    def rule(own: list[ParameterSlice], *, is_muon: bool) -> UpdateRule:
+        if plugin is not None:
+            return PluginRule(plugin, own, decayed, group)
+        if not is_muon:
+            return AdamW(own, settings, decayed)
+        assert settings.momentum is not None, "the recipe is not resolved"
+        return Muon(own, settings.momentum, decayed, dtype, Team(own, group, per_node))
+
+    return [(rule(own, is_muon=is_muon), rates) for (is_muon, rates), own in by_rates.items()]

@@ -60,9 +60,12 @@ class Timeline:
         consensus = 1.0
         if self._consensus and self._consensus.power and step > self._fully_mixed:
             consensus = (lr / self._largest_late_lr) ** self._consensus.power
-        weight_decay = self._recipe.optimizer.weight_decay if step <= self._decaying else 0.0
+        optimizer, is_decaying = self._recipe.optimizer, step <= self._decaying
+        weight_decay = optimizer.weight_decay if is_decaying else 0.0
+        groups_decay = is_decaying or not any(g.weight_decay for g in optimizer.groups.values())
         float8 = self._recipe.float8 is not None and step <= self._in_float8
-        return StepSettings(step, lr, weight_decay, float8, consensus, self._share_of_average(step))
+        share = self._share_of_average(step)
+        return StepSettings(step, lr, weight_decay, float8, consensus, share, groups_decay)
 
     def last_step_independent_of_length(self) -> int:
         """The last step up to which a longer run of the same recipe does exactly the same."""

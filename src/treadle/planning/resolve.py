@@ -1,6 +1,5 @@
 """Filling in the defaults that depend on the model, the tokenizer and the data."""
 
-import math
 from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
@@ -15,6 +14,7 @@ from treadle.data.corpus import Corpus, prepared_tokenizer
 from treadle.data.order.stages import Stages, nearest_steps, steps_to_reach
 from treadle.errors import InputError, RecipeError
 from treadle.formats.find import StoredModel, find_model
+from treadle.planning.rates import optimizer_defaults, refuse_idle_groups
 from treadle.planning.second_model import find_named, with_carried_reference
 from treadle.planning.vocabulary import default_vocab_size, recipe_tokenizer
 from treadle.recipe.model import WRITTEN_OUT
@@ -83,6 +83,7 @@ def with_shape(recipe: Recipe, shape: Shape) -> Recipe:
         recipe = recipe.with_overrides({"model.block": stated_values(shape.block)})
     recipe = with_plugins_settled(recipe)
     refuse_unused(recipe)
+    refuse_idle_groups(recipe, shape)
     from_model = recipe.model.from_ is not None
     changes: dict[str, Any] = {}
     for key, value in shape.model_dump(exclude={"block"}).items():
@@ -92,15 +93,7 @@ def with_shape(recipe: Recipe, shape: Shape) -> Recipe:
         changes["model.window"] = "none"
     changes["model.rope_scaling"] = changes["model.rope_scaling"] or "none"
     changes |= {f"objective.{key}": v for key, v in recipe.objective.open_defaults().items()}
-    changes["optimizer.name"] = name = recipe.optimizer.name_for(from_model=from_model)
-    if name == "muon" and recipe.optimizer.momentum is None:
-        changes["optimizer.momentum"] = 0.9
-    if recipe.optimizer.lr is None:
-        from_scratch = float(f"{0.1 / math.sqrt(shape.width):.2g}")
-        of_lora, of_model = (3e-5, 5e-6) if recipe.objective.name == "grpo" else (3e-4, 5e-5)
-        changes["optimizer.lr"] = (
-            of_lora if recipe.lora else of_model if from_model else from_scratch
-        )
+    changes |= optimizer_defaults(recipe, shape)
     if shape.experts and recipe.train.balance_loss is None:
         is_off = recipe.lora or recipe.objective.name in ("dpo", "grpo")  # No token's mean loss.
         changes["train.balance_loss"] = 0.0 if is_off else 0.001 if from_model else 0.01

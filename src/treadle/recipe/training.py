@@ -105,6 +105,16 @@ class Train(Section):
         return self
 
 
+class Group(Section):
+    """How one kind of parameter departs from the rest of `optimizer`."""
+
+    lr_factor: NonNegative | None = None
+    """Multiplies `optimizer.lr` at every step. Default: 1."""
+    weight_decay: NonNegative | None = None
+    """Takes the place of `optimizer.weight_decay`, whatever `decayed` says. It is multiplied by the
+    group's own rate."""
+
+
 class Optimizer(Choice):
     """How gradients become updates."""
 
@@ -131,6 +141,9 @@ class Optimizer(Choice):
     """Which parameters decay. A tied head counts as the embedding."""
     weight_decay_until: Annotated[Share, Role.TIMELINE] = 1.0
     """The part of the run after which nothing decays."""
+    groups: Annotated[dict[ParameterKind, Group], Added(2, before={})] = {}
+    """A [learning rate and weight decay](training.md#parameter-groups) for any of the kinds that
+    `decayed` can name."""
     clip: Positive | None = 1.0
     """The largest norm of the whole gradient; null for no clipping."""
 

@@ -46,7 +46,8 @@ class GraphedSteps:
             note("This run goes without a CUDA graph, since the model has been changed or hooked.")
             self._graph, self.is_given_up = None, True
         inputs = _fixed_inputs(work, worker.objective.context.recipe.data.document_masking)
-        key = controls.weight_decay, [(each["tokens"].shape, len(each)) for each in inputs]
+        shapes = [(each["tokens"].shape, len(each)) for each in inputs]
+        key = controls.weight_decay, controls.groups_decay, shapes
         if not self.is_given_up and (self._graph is None or key != self._key):
             self._graph = None  # Its memory goes to the next.
             self._graph, self._key = _checked_graph(worker, work, inputs, controls), key
