@@ -20,7 +20,7 @@ from treadle.model.init import RandomWeights
 from treadle.model.loss import Targets
 from treadle.model.masks import dense_mask
 from treadle.model.operations import Operations
-from treadle.parallel.gossip import pack_workers
+from treadle.parallel.workers import pack_workers
 from treadle.recipe.data import Data
 from treadle.recipe.model import Init, Model
 

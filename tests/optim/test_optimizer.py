@@ -4,9 +4,9 @@ import torch
 from treadle.model.decoder import Decoder
 from treadle.model.steps import StepSettings
 from treadle.optim.optimizer import Optimizer, total_norms
-from treadle.parallel.gossip import locate_packed_parts, pack_workers
 from treadle.parallel.layout import DeviceLayout
 from treadle.parallel.sharding import locate_parts
+from treadle.parallel.workers import locate_packed_parts, pack_workers
 from treadle.recipe import training
 from treadle.recipe.model import Model
 

@@ -23,6 +23,7 @@ TRAINING = {
     "experts": {},
     "z_loss": {"train.z_loss": 1.0},
     "gossip": {"gossip.workers": 3},
+    "DiLoCo": {"diloco.workers": 3},
 }
 EXECUTION = {
     **{

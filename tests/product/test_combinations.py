@@ -28,7 +28,8 @@ TRAINING = {
     "stages": {
         "stages": [{"from_step": 2, "weights": {"text": 3}, "seq_len": 96, "batch_size": 4}]
     },
-    "gossip": {"gossip.workers": 4},
+    "gossip": {"gossip.workers": 2},
+    "DiLoCo": {"diloco": {"workers": 2, "every": 4, "fragments": 2, "overlap": 1}},
     # With these norms it is a Qwen3-MoE, whose GGUF files transformers reads.
     "experts": {"model.experts": {"count": 4, "active": 2}, "model.qk_norm": True},
 }
@@ -45,11 +46,14 @@ DONE_TO_EVERY_RUN = ["resume", "extend", "HF", "GGUF"]
 RUNS = [
     "mask questions from LoRA Muon experts replicate context expert offload stages",
     "mask questions from levels Muon replicate tensor stages",
-    "mask questions from Muon gossip stages",
+    "mask questions from Muon gossip stages experts shard expert",
+    "mask questions from Muon DiLoCo stages experts shard expert",
     "mask questions from LoRA float8 Muon replicate shard stages",
     "levels float8 shard tensor offload stages",
     "levels float8 tensor context",
     "experts shard context expert",
+    "gossip context",
+    "DiLoCo context",
 ]
 STEPS, SHORTER = 5, 3
 
@@ -145,7 +149,8 @@ def test_four_processes_match_one(root, run):
     """
     alone, spread = root / run / "alone", root / run / "whole"
     layout = RunFolder(spread).read_result().hardware["layout"]
-    assert "gossip" in run or all((layout[kind] == 2) == (kind in run.split()) for kind in layout)
+    assert layout.pop("workers") == 1 + ("gossip" in run or "DiLoCo" in run)
+    assert all((layout[kind] == 2) == (kind in run.split()) for kind in layout)
     of_loss, of_gradients = (1e-3, 0.05) if "float8" in run or "levels" in run else (1e-5, 1e-3)
     assert metrics(spread, "tokens") == metrics(alone, "tokens")
     for key in ("loss", "val_loss"):

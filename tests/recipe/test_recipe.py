@@ -95,7 +95,7 @@ def test_a_saved_recipe_reads_back_the_same(load, tmp_path):
         ("optimizer: {lr: .nan}", "optimizer.lr"),
         ("quantize: {levels: 16}", "must be odd"),
         ("schedule: {name: cosine, decay_fraction: 0.5}", "applies to wsd"),
-        ("gossip: {}\nparallel: {shard: 2}", "gossip does not combine with parallel.shard"),
+        ("gossip: {}\nparallel: {tensor: 2}", "gossip does not combine with parallel.tensor"),
         ("gossip: {}\nquantize: {}", "gossip does not combine with quantize"),
         ("gossip: {workers: 5}", "must divide train.batch_size"),
         ("lora: {}", "needs model.from"),

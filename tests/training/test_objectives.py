@@ -86,7 +86,7 @@ def test_a_loss_of_many_terms_has_the_gradients_of_plain_autograd(
     expected /= sum(np.count_nonzero(each.targets >= 0) for row in rows for each in row.group)
     expected.backward()
 
-    world, readers = World(torch.device("cpu")), DataParallelRanks(range(1), 1, False)
+    world, readers = World(torch.device("cpu")), DataParallelRanks(range(1), 1)
     objective = WithEverything(Context(recipe, model, world, readers))
     work = objective.plan_step(StepRows.of(1, [rows], Packing(32, sequences)))
     assert len(work.passes) == 1 if sequences == 16 else len(work.passes) > 2

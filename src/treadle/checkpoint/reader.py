@@ -1,7 +1,8 @@
 """Reading a checkpoint: safetensors files, and a manifest that says which slice lies where.
 
 A tensor's key is `WORKER/ROLE/NAME`. The role `weights` is what the model computes with, and
-the others belong to the optimizer. Nothing here imports torch until a tensor is read.
+the others belong to the optimizer or the exchange. What all workers share is worker 0's.
+Nothing here imports torch until a tensor is read.
 """
 
 from collections.abc import Callable, Sequence
@@ -77,7 +78,7 @@ class StoredCheckpoint:
 
     @property
     def workers(self) -> int:
-        return self.recipe.gossip.workers if self.recipe.gossip else 1
+        return self.recipe.workers
 
     @property
     def levels(self) -> int | None:
@@ -134,7 +135,7 @@ class StoredCheckpoint:
             raise CheckpointError(f"The checkpoint {self.path} is damaged: {error}") from error
 
     def model_weights(self) -> "Weights":
-        """With steps and gossiping workers averaged. For LoRA, see `lora.py`."""
+        """With steps and workers averaged. For LoRA, see `lora.py`."""
         assert self.recipe.lora is None
         return _ModelWeights(self)
 

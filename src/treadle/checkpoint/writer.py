@@ -49,7 +49,7 @@ def pieces_of(parts: Sequence[ParameterSlice]) -> list[Piece]:
     """
     held = []
     for part in parts:
-        for role, values in part.tensors().items():
+        for role, values in (part.tensors() | ({} if part.worker else part.shared)).items():
             key = tensor_key(part.worker, role, part.name)
             if values.dim() and values.numel():
                 size = part.size if values.is_floating_point() else nf4_size(part.size)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from treadle.architecture.shape import Shape
 from treadle.model.layers import Layer, Linear
+from treadle.model.operations import per_worker
 
 ROUTER_LOGITS, CHOSEN_EXPERTS = "router_logits", "chosen_experts"
 """The auxiliary outputs of a block with experts."""
@@ -20,7 +21,11 @@ class Router(Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias.float()
-        return F.linear(x.float(), self.weight.float(), bias)
+        if self.weight.dim() == 2:
+            return F.linear(x.float(), self.weight.float(), bias)
+        rows = x.float().reshape(len(self.weight), -1, x.shape[-1])  # Of packed workers.
+        logits = (rows @ self.weight.mT).view(*x.shape[:-1], -1)
+        return logits if bias is None else per_worker(torch.add, logits, bias)
 
 
 class GroupedLinear(Layer):
@@ -31,14 +36,14 @@ class GroupedLinear(Layer):
         self.bias = nn.Parameter(torch.empty(experts, outputs)) if bias else None
 
     def multiply(self, rows: Tensor, counts: Tensor) -> Tensor:
-        return self.ops.grouped_linear(rows, self.weight, counts)
+        return self.ops.grouped_linear(rows, self.weight.flatten(0, -3), counts)
 
     def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
         y = self.multiply(rows, counts)
         if self.bias is None:
             return y
         owners = torch.repeat_interleave(counts, output_size=len(rows))
-        return y + F.embedding(owners, self.bias.float()).to(y.dtype)
+        return y + F.embedding(owners, self.bias.float().flatten(0, -2)).to(y.dtype)
 
 
 class Experts(nn.Module):
@@ -71,12 +76,17 @@ class Mixture(nn.Module):
         best, chosen = logits.topk(self.active, dim=-1)
         weights = best.softmax(-1) if self.renormalizes else logits.softmax(-1).gather(-1, chosen)
 
-        order = chosen.flatten().argsort(stable=True)
+        groups, count = chosen, self.count
+        if self.gate.weight.dim() == 3:  # Packed workers' experts stand one after the other.
+            workers = len(self.gate.weight)
+            firsts = torch.arange(0, workers * count, count, device=x.device)
+            groups, count = chosen.reshape(workers, -1) + firsts[:, None], workers * count
+        order = groups.flatten().argsort(stable=True)
         places = torch.empty_like(order).scatter_(
             0, order, torch.arange(len(order), device=x.device)
         )
         rows = _take(x.flatten(0, 1).to(self.dtype), order // self.active, places)
-        outputs = _take(self.experts(rows, tally(chosen, self.count)), places, order)
+        outputs = _take(self.experts(rows, tally(groups, count)), places, order)
         mixed = (outputs.view(*chosen.shape, -1) * weights[..., None]).sum(dim=-2)
         return mixed, {ROUTER_LOGITS: logits, CHOSEN_EXPERTS: chosen}
 

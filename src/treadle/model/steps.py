@@ -20,7 +20,7 @@ class StepSettings:
 
 
 class StepAction:
-    """Gossip's exchange, quantization and the like. Every method is called on all ranks."""
+    """The workers' exchange, quantization and the like. Every method is called on all ranks."""
 
     def on_loaded(self, step: int) -> None:
         """The weights have been set to those after `step` updates."""
@@ -37,6 +37,9 @@ class StepAction:
     def finish_transfers(self) -> None:
         """Finish what is under way, because the weights are about to be read."""
 
+    def keep_metrics(self, step: int) -> None:
+        """This step is logged. Independent workers ask for its `metrics` when they next meet."""
+
     def metrics(self, step: int) -> dict[str, float]:
-        """Asked on logged steps only, so it may wait for the device."""
+        """Asked for logged steps only, so it may wait for the device."""
         return {}

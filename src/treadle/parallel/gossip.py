@@ -1,63 +1,66 @@
-"""Workers with weights of their own, which they average with a peer's at each step.
+"""Workers with weights of their own, which they average with a peer's.
 
-A process packs its workers into the leading dimension of each parameter. The weights travel in
-buckets, one for each block and one for the rest. Under `awc` they are sent as the step begins
-and needed only after the backward pass. Under `atc` they are sent after the update, and each
-bucket is awaited only when the next forward pass reaches it.
+The weights travel in buckets, one for each block and one for the rest. Under `awc` they are sent
+as the step begins and needed only after the backward pass. Under `atc` they are sent after the
+update, and each bucket is awaited only when the next forward pass reaches it.
+
+Rounded or sparse weights would be no use. So with smaller messages both ends of a link keep a copy
+of the speaker's weights, a message moves that copy towards them, and the workers mix by the
+difference of the copies, as in CHOCO-SGD. What a message leaves out thus joins the next one.
 """
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from treadle.model.decoder import Decoder
-from treadle.model.steps import StepAction, StepSettings
+from treadle.model.steps import StepSettings
+from treadle.parallel.exchange import Exchange
+from treadle.parallel.messages import Coder
 from treadle.parallel.slices import ParameterSlice
-from treadle.parallel.world import World
-from treadle.recipe.features import Gossip
+from treadle.parallel.workers import Workers
+from treadle.recipe.workers import Gossip
+
+_Bucket = list[ParameterSlice]
+_Mix = Callable[[], None]
 
 
-def peer_offset(topology: str, workers: int, step: int) -> int:
-    """In a one-peer topology, worker i hears from worker i - offset. The first step is 1."""
-    if topology == "one_peer_ring":
-        return 1 if step % 2 else -1
-    return 1 << ((step - 1) % math.ceil(math.log2(workers)))
-
-
-def pack_workers(model: Decoder, count: int) -> None:
-    """Give each parameter of a model on the meta device a leading dimension."""
-    for module in model.modules():
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            setattr(module, name, nn.Parameter(torch.empty(count, *parameter.shape)))
-
-
-def locate_packed_parts(model: Decoder, workers: range) -> list[ParameterSlice]:
-    return [
-        ParameterSlice(model.table[name], p, (0,) * (p.dim() - 1), worker=worker, slot=slot)
-        for slot, worker in enumerate(workers)
-        for name, p in model.named_parameters()
-    ]
-
-
-class Exchange(StepAction):
-    def __init__(self, model: Decoder, settings: Gossip, workers: range, world: World) -> None:
-        self._model, self._settings, self._workers, self._world = model, settings, workers, world
-        outside_blocks = [
-            p for name, p in model.named_parameters() if model.table[name].layer is None
-        ]
-        self._buckets: dict[nn.Module, list[Tensor]] = {model: [p.data for p in outside_blocks]}
-        for block in model.blocks:
-            self._buckets[block] = [parameter.data for parameter in block.parameters()]
-        self._unmixed: dict[nn.Module, Callable[[], None]] = {}
-        if settings.scheme == "atc":
+class Mixing(Exchange):
+    def __init__(
+        self, settings: Gossip, model: Decoder, parts: Sequence[ParameterSlice], workers: Workers
+    ) -> None:
+        super().__init__(settings, model.shape, parts, workers)
+        self._settings = settings
+        self._buckets: dict[nn.Module, _Bucket] = {}
+        blocks = model.blocks
+        for part in self._parts:
+            module = model if part.spec.layer is None else blocks[part.spec.layer]
+            self._buckets.setdefault(module, []).append(part)
+        self._copies = {
+            (part, offset): (
+                self._add_state(part, f"told_{offset}"),
+                self._add_state(part, f"heard_{offset}"),
+            )
+            for offset in dict.fromkeys(settings.peer_offsets)
+            for part in self._parts
+            if not settings.compression.is_exact
+        }
+        """For each link: what its listener knows of this worker, and this one of its speaker."""
+        self._unmixed: dict[nn.Module, _Mix] = {}
+        if settings.scheme == "atc" and not workers.are_sharded:
             for module in self._buckets:
                 module.register_forward_pre_hook(self._mix)
 
+    def start(self) -> None:
+        for (part, _), copies in self._copies.items():
+            for copy in copies:
+                copy.copy_(part.of_workers)
+
     def before_forward(self, controls: StepSettings) -> None:
+        if self.workers.are_sharded:  # FSDP2 gathers a block before the pass reaches it.
+            self.finish_transfers()
         if self._settings.scheme == "awc":
             self._send(controls)
 
@@ -72,84 +75,80 @@ class Exchange(StepAction):
         for module in self._buckets:
             self._mix(module)
 
-    def metrics(self, step: int) -> dict[str, float]:
-        """What each worker has sent so far, counted as if it had a machine to itself."""
-        count = self._settings.workers
-        copies = 2 * (count - 1) / count if self._settings.topology == "complete" else count > 1
-        return {"bytes_sent": round(step * copies * 4 * self._model.shape.parameters)}
-
-    def average_into(self, target: Decoder) -> float:
-        """Give `target` the mean weights, and return the workers' RMS distance from them."""
-        self.finish_transfers()
-        squares = torch.zeros((), device=self._world.device)
-        for packed, mean in zip(self._model.parameters(), target.parameters(), strict=True):
-            torch.sum(packed.data, dim=0, out=mean.data)
-            if self._world.size > 1:
-                dist.all_reduce(mean.data)
-            mean.data.div_(self._settings.workers)
-            squares += (packed.data - mean.data).square_().sum()
-        return math.sqrt(sum(self._world.gather(squares.item())) / self._settings.workers)
-
     def _mix(self, module: nn.Module, _inputs: object = None) -> None:
         if mix := self._unmixed.pop(module, None):
             mix()
 
     def _send(self, controls: StepSettings) -> None:
-        if self._settings.workers == 1:
+        settings = self._settings
+        rounds, rest = divmod(controls.step, settings.every)
+        if rest or settings.workers == 1:
             return
-        send = self._send_to_all if self._settings.topology == "complete" else self._send_to_peer
+        offsets = settings.peer_offsets
+        offset = offsets[(rounds - 1) % len(offsets)]
+        share = controls.consensus / 2 if offset else controls.consensus
+        send = self._send_to_peer if offset else self._send_to_all
+        if not settings.compression.is_exact:
+            send, share = self._send_changes, share * settings.damping
         for module, bucket in self._buckets.items():
-            self._unmixed[module] = send(bucket, controls)
+            self._unmixed[module] = send(bucket, offset, share)
 
-    def _send_to_all(self, bucket: list[Tensor], controls: StepSettings) -> Callable[[], None]:
-        total = torch.cat([weights.sum(dim=0).flatten() for weights in bucket])
-        transfer = dist.all_reduce(total, async_op=True) if self._world.size > 1 else None
+    def _send_to_all(self, bucket: _Bucket, offset: int, share: float) -> _Mix:
+        stacks = [part.of_workers for part in bucket]
+        arrival = self.workers.sum(torch.cat([weights.sum(dim=0).flatten() for weights in stacks]))
 
         def mix() -> None:
-            if transfer is not None:
-                transfer.wait()
-            means = _unflatten(total / self._settings.workers, bucket)
-            for weights, mean in zip(bucket, means, strict=True):
-                weights.lerp_(mean, controls.consensus)
+            means = _unflatten(arrival() / self.workers.count, stacks)
+            for weights, mean in zip(stacks, means, strict=True):
+                weights.lerp_(mean, share)
 
         return mix
 
-    def _send_to_peer(self, bucket: list[Tensor], controls: StepSettings) -> Callable[[], None]:
-        count, mine = self._settings.workers, self._workers
-        offset = peer_offset(self._settings.topology, count, controls.step)
-        messages, received = [], {}
-        for listener in range(count):  # The same order on both ends of every link.
-            speaker = (listener - offset) % count
-            if speaker in mine and listener not in mine:
-                flat = torch.cat([weights[speaker - mine.start].flatten() for weights in bucket])
-                messages.append(dist.P2POp(dist.isend, flat, listener // len(mine)))
-            elif listener in mine and speaker not in mine:
-                flat = bucket[0].new_empty(sum(weights[0].numel() for weights in bucket))
-                messages.append(dist.P2POp(dist.irecv, flat, speaker // len(mine)))
-                received[listener - mine.start] = _unflatten(flat, bucket)
-        transfers = dist.batch_isend_irecv(messages) if messages else []
-        return partial(_mix_with_peers, bucket, transfers, received, offset, controls.consensus / 2)
+    def _send_to_peer(self, bucket: _Bucket, offset: int, share: float) -> _Mix:
+        stacks = [part.of_workers for part in bucket]
+        arrival = self.workers.pass_on(
+            offset,
+            lambda slot: torch.cat([weights[slot].flatten() for weights in stacks]),
+            lambda: stacks[0].new_empty(sum(weights[0].numel() for weights in stacks)),
+        )
+        return partial(_mix_with_peers, stacks, arrival, offset, share)
+
+    def _send_changes(self, bucket: _Bucket, offset: int, share: float) -> _Mix:
+        coder, workers = Coder(bucket, self._settings.compression), self.workers
+        told, heard = zip(*(self._copies[part, offset] for part in bucket), strict=True)
+        messages = coder.write(p.of_workers - own for p, own in zip(bucket, told, strict=True))
+        if offset:
+            passed = workers.pass_on(offset, messages.__getitem__, messages[0].clone)
+        else:
+            gathered = workers.gather(messages)
+
+        def mix() -> None:
+            if offset:
+                rolled = messages.roll(offset, dims=0)
+                for slot, message in passed().items():
+                    rolled[slot] = message
+            news = coder.read(rolled) if offset else coder.mean(gathered())
+            changes = zip(bucket, told, coder.read(messages), heard, news, strict=True)
+            for part, own, own_change, other, other_change in changes:
+                part.of_workers.add_(other.add_(other_change) - own.add_(own_change), alpha=share)
+
+        return mix
 
 
 def _mix_with_peers(
-    bucket: list[Tensor],
-    transfers: list[dist.Work],
-    received: dict[int, list[Tensor]],
-    offset: int,
-    share: float,
+    stacks: list[Tensor], arrival: Callable[[], dict[int, Tensor]], offset: int, share: float
 ) -> None:
-    for transfer in transfers:
-        transfer.wait()
+    received = arrival()
     # All tensors are rolled in one copy, which is right for every speaker that is packed here.
-    cut = -offset % len(bucket[0])
-    rolled = torch.cat([half.flatten() for w in bucket for half in (w[cut:], w[:cut])])
-    pieces = rolled.split([weights.numel() for weights in bucket])
-    heard = [piece.view_as(weights) for piece, weights in zip(pieces, bucket, strict=True)]
-    for slot, tensors in received.items():
-        torch._foreach_copy_([each[slot] for each in heard], tensors)
-    torch._foreach_lerp_(bucket, heard, share)
+    cut = -offset % len(stacks[0])
+    rolled = torch.cat([half.flatten() for w in stacks for half in (w[cut:], w[:cut])])
+    pieces = rolled.split([weights.numel() for weights in stacks])
+    heard = [piece.view_as(weights) for piece, weights in zip(pieces, stacks, strict=True)]
+    for slot, flat in received.items():
+        torch._foreach_copy_([each[slot] for each in heard], _unflatten(flat, stacks))
+    torch._foreach_lerp_(stacks, heard, share)
 
 
-def _unflatten(flat: Tensor, bucket: list[Tensor]) -> list[Tensor]:
-    pieces = flat.split([weights[0].numel() for weights in bucket])
-    return [piece.view_as(weights[0]) for piece, weights in zip(pieces, bucket, strict=True)]
+def _unflatten(flat: Tensor, stacks: list[Tensor]) -> list[Tensor]:
+    pieces = flat.split([weights[0].numel() for weights in stacks])
+    return [piece.view_as(weights[0]) for piece, weights in zip(pieces, stacks, strict=True)]

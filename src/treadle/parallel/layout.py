@@ -26,7 +26,7 @@ def coordinates(axes: Axes, rank: int) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class DeviceLayout:
-    """The ranks form a mesh of `replicate` x `shard` x `context` x `tensor`."""
+    """The ranks form a mesh of `workers` x `replicate` x `shard` x `context` x `tensor`."""
 
     replicate: int = 1
     shard: int = 1
@@ -34,11 +34,13 @@ class DeviceLayout:
     context: int = 1
     expert: int = 1
     """No further factor: so many neighbours among those ranks divide the experts between them."""
+    workers: int = 1
+    """Groups of ranks that share no gradients. Each has one independent worker, or packs some."""
 
     @property
     def readers(self) -> int:
         """How many groups read rows of their own."""
-        return self.replicate * self.shard
+        return self.workers * self.replicate * self.shard
 
     @property
     def per_reader(self) -> int:
@@ -61,14 +63,17 @@ class DeviceLayout:
 
     @property
     def weight_axes(self) -> Axes:
-        return {"replicate": self.replicate, "shard": self.shards, "tensor": self.tensor}
+        return self._in_workers(replicate=self.replicate, shard=self.shards, tensor=self.tensor)
 
     @property
     def expert_axes(self) -> Axes:
         """Dividing the experts takes the place of sharding them, and then of copying them."""
         shards = 1 if self.shards % self.expert else self.shards // self.expert
         copies = self.replicate * self.shards // (shards * self.expert)
-        return {"replicate": copies, "shard": shards, "expert": self.expert}
+        return self._in_workers(replicate=copies, shard=shards, expert=self.expert)
+
+    def _in_workers(self, **axes: int) -> Axes:
+        return {"workers": self.workers, **axes} if self.workers > 1 else axes
 
     def share_of(self, shape: Shape) -> float:
         """The part of a model's parameters that one rank keeps."""
@@ -85,6 +90,8 @@ class DeviceLayout:
     def __str__(self) -> str:
         context = f" x context {self.context}" if self.context > 1 else ""
         mesh = f"replicate {self.replicate} x shard {self.shard}{context} x tensor {self.tensor}"
+        if self.workers > 1:
+            mesh = f"workers {self.workers} x shard {self.shard}{context}"
         return f"{mesh}, expert {self.expert}" if self.expert > 1 else mesh
 
 
@@ -101,13 +108,6 @@ def choose_layout(
     recipe: Recipe, devices: int, per_node: int, memory_bytes: float, second_model_bytes: int = 0
 ) -> DeviceLayout:
     """Where a resolved recipe leaves it open: shard no further than memory demands."""
-    if recipe.gossip:
-        if recipe.gossip.workers % devices:
-            raise RecipeError(
-                f"gossip.workers is {recipe.gossip.workers}, which {devices} processes cannot "
-                "share evenly. Use a number of processes that divides it."
-            )
-        return DeviceLayout(replicate=devices)
     asked = recipe.parallel
     replicate, shard, tensor = asked.replicate, asked.shard, asked.tensor
     shape = recipe.model.shape()
@@ -123,6 +123,8 @@ def choose_layout(
             + (f" over parallel.tensor ({tensor})." if tensor > 1 else ".")
         )
     _check_experts(shape, asked.expert, devices)
+    if recipe.exchange:
+        return _layout_of_workers(recipe, devices)
     readers = max(1, devices // per_reader)
     layout = DeviceLayout(tensor=tensor, context=asked.context, expert=asked.expert)
     if shard == "auto" and replicate != "auto":
@@ -145,6 +147,33 @@ def choose_layout(
             "parallel.tensor=1 parallel.context=1."
         )
     return layout
+
+
+def _layout_of_workers(recipe: Recipe, devices: int) -> DeviceLayout:
+    """Fewer processes than workers pack them, and more shard them."""
+    assert recipe.exchange is not None
+    asked, count, key = recipe.parallel, recipe.workers, f"{recipe.exchange.key}.workers"
+    if count % devices and devices % count:
+        raise RecipeError(
+            f"{key} is {count}, which {devices} processes cannot share evenly. "
+            "Use a number of processes that divides it, or a multiple of it."
+        )
+    if recipe.diloco and recipe.diloco.fragments > (most := recipe.model.shape().layers + 1):
+        raise RecipeError(
+            f"diloco.fragments is {recipe.diloco.fragments}, and this model has at most {most}: "
+            "one for each layer, and one for the rest."
+        )
+    groups = min(count, devices)
+    each = devices // groups
+    shard = max(1, each // asked.context) if asked.shard == "auto" else asked.shard
+    if shard * asked.context != each or each % asked.expert:
+        needed = count * math.lcm(shard * asked.context, asked.expert)
+        raise RecipeError(
+            f"parallel: {key} is {count}, and sharding each of them like this needs {needed} "
+            f"processes, not {devices}. Change the number of processes, or set "
+            "parallel.shard=auto parallel.context=1 parallel.expert=1."
+        )
+    return DeviceLayout(shard=shard, context=asked.context, expert=asked.expert, workers=groups)
 
 
 def _check_experts(shape: Shape, ranks: int, devices: int) -> None:

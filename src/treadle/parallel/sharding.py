@@ -81,7 +81,8 @@ def locate_parts(model: Decoder, layout: DeviceLayout, rank: int) -> list[Parame
             copies, copy = copies * axes[split_axis], copy * axes[split_axis] + place[split_axis]
         else:
             starts[split_dim] += place[split_axis] * parameter.shape[split_dim]
-        parts.append(ParameterSlice(spec, parameter, tuple(starts), copies, copy))
+        worker = place.get("workers", 0)
+        parts.append(ParameterSlice(spec, parameter, tuple(starts), copies, copy, worker))
     return parts
 
 

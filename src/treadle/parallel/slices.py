@@ -29,6 +29,8 @@ class ParameterSlice:
     """The worker's place in the parameter's leading dimension, where workers are packed."""
     state: dict[str, Tensor] = field(default_factory=dict)
     """What a checkpoint holds besides the weights, by role: scalars, or tensors like `weight`."""
+    shared: dict[str, Tensor] = field(default_factory=dict)
+    """Such tensors that are alike for all workers. Only a rank's first worker has them."""
 
     @property
     def name(self) -> str:
@@ -47,6 +49,11 @@ class ParameterSlice:
     def weight(self) -> Tensor:
         """What the model computes with."""
         return self._local(self.parameter)
+
+    @property
+    def of_workers(self) -> Tensor:
+        """`weight` for each of this rank's workers."""
+        return self.weight[None] if self.slot is None else self.parameter.detach()
 
     @property
     def master(self) -> Tensor:

@@ -1,7 +1,8 @@
 """Ends a job in which some rank has died or is stuck, and says which.
 
 A healthy job sends nothing. A rank that has waited for half the timeout starts to leave a note
-in the run's folder, which is the one channel that no failing process can block.
+in the run's folder, which is the one channel that no failing process can block. Independent workers
+may be many steps apart, so those that still advance answer such a note with one of their own.
 """
 
 import os
@@ -52,14 +53,20 @@ class Watchdog:
 
     def _watch(self) -> None:
         ticks, since = -1, 0.0
-        while not self._ended.wait(min(5.0, self._timeout / 10)):
+        while not self._ended.wait(min(_NOTICE_SECONDS / 3, self._timeout / 10)):
             if self._world.ticks != ticks:
                 ticks, since = self._world.ticks, time.monotonic()
             waited = time.monotonic() - since
-            if waited > self._timeout / 2:
-                self._leave_note()
+            is_apart = self._world.across is not None
+            is_waiting = waited > self._timeout / 2
+            if is_waiting or (is_apart and self._is_awaited()):
+                self._leave_note(is_waiting, is_advancing=is_apart and waited < self._timeout)
             if waited > self._timeout:
                 self._judge(self._read_notes(max_age=self._timeout / 2))
+
+    def _is_awaited(self) -> bool:
+        notes = self._read_notes(max_age=self._timeout / 2) if self._notes.exists() else {}
+        return any(note["is_waiting"] for note in notes.values())
 
     def _judge(self, notes: dict[int, dict[str, Any]]) -> None:
         culprits = self._absent(notes)
@@ -78,11 +85,12 @@ class Watchdog:
     def _absent(self, notes: dict[int, dict[str, Any]]) -> list[int]:
         return [rank for rank in range(self._world.size) if rank not in notes]
 
-    def _leave_note(self) -> None:
+    def _leave_note(self, is_waiting: bool = True, *, is_advancing: bool = False) -> None:
         world = self._world
         # A pass compiles in several bursts, so the timeout counts from the last one's end.
-        is_busy = world.was_busy(within_seconds=self._timeout)
+        is_busy = is_advancing or world.was_busy(within_seconds=self._timeout)
         note = {"time": time.time(), "ticks": world.ticks, "is_busy": is_busy}
+        note["is_waiting"] = is_waiting
         with suppress(OSError):
             self._notes.mkdir(exist_ok=True)
             write_json(self._notes / f"{world.rank}.json", note)

@@ -36,7 +36,12 @@ class World:
     saving: dist.ProcessGroup | None = None
     """For the thread that writes checkpoints."""
     ticks: int = 0
-    """Rises with any progress, equally on all ranks. The watchdog reads it."""
+    """Rises with any progress, equally on all ranks of a worker. The watchdog reads it."""
+    members: dist.ProcessGroup | None = None
+    """For values on the device, where this world is a part of the job."""
+    across: dist.ProcessGroup | None = field(default=None, init=False)
+    """After `divide`: the ranks that hold the same slices for other workers."""
+    _part: "World | None" = field(default=None, init=False)
     _long_works: int = field(default=0, init=False)
     _long_work_ended: float = field(default=-math.inf, init=False)
 
@@ -46,7 +51,24 @@ class World:
 
     @property
     def everyone(self) -> dist.ProcessGroup | None:
-        return dist.group.WORLD if self.size > 1 else None
+        return (self.members or dist.group.WORLD) if self.size > 1 else None
+
+    @property
+    def of_worker(self) -> "World":
+        """The ranks that compute one gradient with this one. Only these wait in every step."""
+        return self._part or self
+
+    def divide(self, parts: int) -> None:
+        """Into equal runs of ranks for independent workers. All ranks call it together."""
+        if parts == 1:
+            return
+        size = self.size // parts
+        self._part = World(self.device, self.rank % size, size, min(size, self.per_node))
+        self.across = self.everyone
+        if size > 1:
+            runs = [list(range(first, first + size)) for first in range(0, self.size, size)]
+            self._part.members, self._part.control = _own_group(runs), _own_group(runs, "gloo")
+            self.across = _own_group([list(ranks) for ranks in zip(*runs, strict=True)])
 
     def gather_counts(self, counts: Sequence[int]) -> list[list[int]]:
         """Every rank's integers."""
@@ -101,6 +123,12 @@ class World:
         """Rank 0's result, on all ranks."""
         result: Any = self.on_each(work if self.is_main else lambda: None)[0]
         return result  # type: ignore[no-any-return]
+
+
+def _own_group(groups: list[list[int]], backend: str | None = None) -> dist.ProcessGroup:
+    own: dist.ProcessGroup
+    own, _ = dist.new_subgroups_by_enumeration(groups, COLLECTIVE_TIMEOUT, backend)  # type: ignore[no-untyped-call]
+    return own
 
 
 def join_world(device_name: str, timeout: float) -> World:

@@ -26,18 +26,33 @@ class Cadence:
         """The run finishes before its time."""
         self._steps = step
 
+    def meets(self, step: int) -> bool:
+        """Whether all ranks wait for each other after this step. They also do where they stop.
+
+        Independent workers do when an exchange ends, and for a checkpoint of just that step.
+        """
+        return step == self._steps or self._is_due(step, every=1) or self._is_pinned(step)
+
+    def _is_due(self, step: int, every: int) -> bool:
+        """On every n-th step. Independent workers put it off to their next exchange."""
+        exchange = self._recipe.exchange
+        if exchange is None:
+            return step % every == 0
+        ended, asked_at = exchange.exchanges_by, step - step % every
+        return asked_at > 0 and ended(asked_at - 1) == ended(step - 1) < ended(step)
+
     def validates(self, step: int) -> bool:
-        due = step == self._steps or step % self._recipe.eval.every == 0
+        due = step == self._steps or self._is_due(step, self._recipe.eval.every)
         return due and self._has_validation
 
     def scores(self, step: int) -> bool:
         """Whether the benchmarks are run on this step's checkpoint."""
         settings = self._recipe.eval
-        due = step == self._steps or step % (settings.tasks_every or settings.every) == 0
+        due = step == self._steps or self._is_due(step, settings.tasks_every or settings.every)
         return due and bool(settings.tasks)
 
     def saves(self, step: int) -> bool:
-        periodic = step % self._recipe.checkpoint.every == 0 or step == self.overdue_step
+        periodic = self._is_due(step, self._recipe.checkpoint.every) or step == self.overdue_step
         return periodic or self._is_pinned(step) or self.scores(step)
 
     def logs(self, step: int) -> bool:

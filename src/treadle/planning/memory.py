@@ -11,6 +11,7 @@ from treadle.data.order.stages import Reading
 from treadle.kernels.limits import expects_arena, expects_fusing
 from treadle.model.chunks import MASK_QUERIES, WHOLE_MASK_QUERIES, chunk_rows, divergence_rows
 from treadle.parallel.layout import DeviceLayout
+from treadle.parallel.traffic import kept_for_exchanges
 from treadle.planning.gpu_activations import gpu_activation_bytes
 from treadle.planning.second_model import second_shape
 from treadle.plugins.choosing import chosen_class
@@ -55,7 +56,7 @@ class MemoryEstimate:
 
     @property
     def packed_workers(self) -> int:
-        return self.recipe.gossip.workers // self.layout.readers if self.recipe.gossip else 1
+        return self.recipe.workers // self.layout.workers
 
     @property
     def recompute_every(self) -> int:
@@ -64,8 +65,7 @@ class MemoryEstimate:
     @property
     def is_sharded(self) -> bool:
         """Whether FSDP2 holds the weights, which it does for replicas too."""
-        recipe = self.recipe
-        return not recipe.gossip and (self.layout.shares_gradients or recipe.parallel.cpu_offload)
+        return self.layout.shares_gradients or self.recipe.parallel.cpu_offload
 
     @property
     def casts_weights(self) -> bool:
@@ -142,6 +142,7 @@ class MemoryEstimate:
             every = self.recompute_every if self.device_type == "cuda" else 0
             dropped = sum(blocks[::every]) - max(blocks) if every else 0
             gathered = 2 * (sum(blocks) - dropped) * self.packed_workers
+        optimizer += _for_exchanges(recipe, self.packed_workers) // self.packed_workers
         saved = checkpoint_bytes(recipe) / 4 if recipe.lora else weights + optimizer
         weights += frozen_bytes(shape, self._frozen_type) // 4 - shape.parameters
         if self._frozen_type not in ("fp32", self.precision):  # Widened, one matrix at a time.
@@ -242,4 +243,12 @@ def checkpoint_bytes(recipe: Recipe) -> int:
         base = recipe.lora.base_in(recipe.train.precision.replace("auto", "fp32"))
         frozen = frozen_bytes(recipe.model.shape(), base) if saves_frozen(recipe) else 0
         return frozen + 4 * (trained + optimizer)
-    return 4 * (weights + optimizer) * (recipe.gossip.workers if recipe.gossip else 1)
+    return 4 * ((weights + optimizer) * recipe.workers + _for_exchanges(recipe, recipe.workers))
+
+
+def _for_exchanges(recipe: Recipe, workers: int) -> int:
+    """How many values so many workers keep between them."""
+    if recipe.exchange is None:
+        return 0
+    each, once = kept_for_exchanges(recipe.exchange, recipe.model.shape())
+    return workers * each + once

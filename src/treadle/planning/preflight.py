@@ -314,7 +314,7 @@ def _check_steps_left(recipe: Recipe, base: StoredModel, steps: int) -> None:
 
 
 def _check_carry(recipe: Recipe, base: StoredModel) -> None:
-    carry = recipe.model.carry
+    carry, gossip = recipe.model.carry, recipe.gossip
     if carry == Carry():
         return
     if base.checkpoint is None:
@@ -325,6 +325,9 @@ def _check_carry(recipe: Recipe, base: StoredModel) -> None:
     needs = {
         "optimizer": (
             *("optimizer.name", "gossip.workers", "model.vocab_size", "special_tokens"),
+            *("diloco.workers", "diloco.outer_momentum", "diloco.bits", "diloco.density"),
+            *("gossip.bits", "gossip.density"),
+            *(["gossip.topology"] if gossip and not gossip.compression.is_exact else []),
             *("lora.rank", "lora.alpha", "lora.filter"),
             *(["lora.rows"] if recipe.lora and recipe.lora.rows != "auto" else []),
         ),

@@ -93,6 +93,8 @@ def with_shape(recipe: Recipe, shape: Shape) -> Recipe:
         changes["model.window"] = "none"
     changes["model.rope_scaling"] = changes["model.rope_scaling"] or "none"
     changes |= {f"objective.{key}": v for key, v in recipe.objective.open_defaults().items()}
+    if recipe.diloco:
+        changes |= {f"diloco.{key}": v for key, v in recipe.diloco.open_defaults().items()}
     changes |= optimizer_defaults(recipe, shape)
     if shape.experts and recipe.train.balance_loss is None:
         is_off = recipe.lora or recipe.objective.name in ("dpo", "grpo")  # No token's mean loss.

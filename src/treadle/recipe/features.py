@@ -9,7 +9,6 @@ from treadle.sections.fields import (
     Auto,
     Count,
     CountOrZero,
-    NonNegative,
     Positive,
     Seconds,
     Section,
@@ -97,27 +96,6 @@ class Quantize(Section):
         if self.levels % 2 == 0:
             raise ValueError(f"levels must be odd, so that zero is one of them, not {self.levels}")
         return self
-
-
-class AdaptiveConsensus(Section):
-    """Mix less as the rate falls."""
-
-    start_fraction: Share = 0.5
-    """The part of the run that mixes in full."""
-    power: NonNegative = 1.0
-    """Afterwards the strength is (rate / largest later rate) to this power."""
-
-
-class Gossip(Section):
-    """Workers that keep weights of their own and average them with a peer at each step."""
-
-    workers: Count = 8
-    """How many. They are packed evenly onto the processes."""
-    topology: Literal["complete", "one_peer_ring", "one_peer_exponential"] = "one_peer_exponential"
-    """Who averages with whom."""
-    scheme: Literal["awc", "atc"] = "awc"
-    """Mix before the update (adapt while combining), or after it (adapt, then combine)."""
-    adaptive_consensus: Annotated[AdaptiveConsensus | None, Role.TIMELINE] = None
 
 
 ROW_SCALE = 10.0

@@ -122,9 +122,9 @@ class Objective(Choice):
         """Refuse what the rest of a recipe rules out."""
         if self.name not in ("dpo", "distill", "grpo"):
             return
-        if recipe.gossip:
+        if recipe.exchange:
             reason = "packed workers have no room for a second model, for pairs or to generate"
-            raise ValueError(f"gossip does not combine with {self.name}: {reason}")
+            raise ValueError(f"{recipe.exchange.key} does not combine with {self.name}: {reason}")
         if recipe.data.instance_filter and self.name != "distill":
             reason = "it drops the targets of single rows, not pairs or groups"
             raise ValueError(f"{self.name} does not combine with data.instance_filter: {reason}")

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from treadle.recipe.data import Data
-from treadle.recipe.features import Float8, Gossip, Lora, Parallel, Quantize
+from treadle.recipe.features import Float8, Lora, Parallel, Quantize
 from treadle.recipe.housekeeping import Checkpoint, Eval, Logging
 from treadle.recipe.migration import has_unstated_window, migrated
 from treadle.recipe.model import Model
@@ -19,6 +19,7 @@ from treadle.recipe.plugin_uses import check_names
 from treadle.recipe.stages import Stage, check_stages
 from treadle.recipe.training import Optimizer, Schedule, Train
 from treadle.recipe.validation import dotted_keys, validate
+from treadle.recipe.workers import Diloco, Gossip
 from treadle.recipe.yaml_files import dump_yaml, read_yaml
 from treadle.sections.choices import PluginName
 from treadle.sections.fields import PathOrHubId, Section, stated_values
@@ -27,24 +28,25 @@ from treadle.sections.marks import EDITION, Added, Role, deciding_keys
 TokenText = Annotated[str, Field(pattern=r"\S", max_length=256)]
 PluginVersion = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+@sha256:[0-9a-f]{64}$")]
 
+_NOT_WITH_WORKERS = {
+    "parallel.replicate": "the workers are the replicas",
+    "parallel.tensor": "a message is coded by rows, which a split matrix has only in pieces",
+    "parallel.cpu_offload": "workers exchange weights from the device",
+    "quantize": "the mean of few-level weights is not a few-level model",
+    "float8": "torchao has no batched float8 product",
+    "lora": "the mean of low-rank factors is not the mean of their products",
+}
 _CONFLICTS = (
-    ("gossip", "parallel.shard", "each worker keeps a whole model"),
-    ("gossip", "parallel.tensor", "each worker keeps a whole model"),
-    ("gossip", "parallel.context", "each worker keeps a whole model"),
-    ("gossip", "parallel.expert", "each worker keeps a whole model"),
-    ("gossip", "parallel.replicate", "the workers are the replicas"),
-    ("gossip", "parallel.cpu_offload", "workers exchange weights from the device"),
-    ("gossip", "quantize", "the mean of few-level weights is not a few-level model"),
-    ("gossip", "float8", "torchao has no batched float8 product"),
-    ("gossip", "lora", "the mean of low-rank factors is not the mean of their products"),
+    ("gossip", "diloco", "workers have one way to exchange their weights"),
+    *((key, *other) for key in ("gossip", "diloco") for other in _NOT_WITH_WORKERS.items()),
     ("train.average", "lora", "the mean of low-rank factors is not the mean of their products"),
     ("train.average", "quantize", "the mean of few-level weights is not a few-level model"),
     ("model.block", "gossip", "a plug-in's block is not written for packed workers"),
+    ("model.block", "diloco", "a plug-in's block is not written for packed workers"),
     ("model.block", "parallel.tensor", "a plug-in's block is not written for split matrices"),
     ("lora", "quantize", "merging the additions would move the weights off their levels"),
     ("lora", "parallel.tensor", "the low-rank factors are not split"),
     ("model.experts", "parallel.tensor", "the experts' matrices are not split"),
-    ("model.experts", "gossip", "the experts' loads are counted over the whole batch"),
     ("model.experts", "float8", "the experts' grouped products have no float8 form"),
     ("model.experts", "quantize", "the experts' stacked matrices have no few-level form"),
 )
@@ -92,6 +94,7 @@ class Recipe(Section):
     float8: Float8 | None = None
     quantize: Quantize | None = None
     gossip: Gossip | None = None
+    diloco: Annotated[Diloco | None, Added(2, before=None)] = None
     lora: Lora | None = None
     hooks: Annotated[dict[PluginName, dict[str, Any]], Added(2, before={})] = {}
     """[Plug-ins'](plugins.md) hooks by name, each with its options."""
@@ -109,12 +112,13 @@ class Recipe(Section):
         for first, second, reason in _CONFLICTS:
             if self._uses(first) and self._uses(second):
                 raise ValueError(f"{first} does not combine with {second}: {reason}")
-        if self.gossip and self.train.batch_size % self.gossip.workers:
-            raise ValueError(
-                f"gossip.workers ({self.gossip.workers}) must divide "
-                f"train.batch_size ({self.train.batch_size})"
-            )
-        check_stages(self.stages, self.data, self.gossip.workers if self.gossip else 1)
+        sizes = {f"stages.{n}.batch_size": stage.batch_size for n, stage in enumerate(self.stages)}
+        for key, size in ({"train.batch_size": self.train.batch_size} | sizes).items():
+            if self.exchange and size and size % self.workers:
+                raise ValueError(
+                    f"{self.exchange.key}.workers ({self.workers}) must divide {key} ({size})"
+                )
+        check_stages(self.stages, self.data)
         if self.float8 and self.lora and self.lora.base in ("bf16", "nf4"):
             raise ValueError(
                 f"float8 does not combine with lora.base: {self.lora.base}: the backward pass of "
@@ -128,6 +132,16 @@ class Recipe(Section):
     def _uses(self, key: str) -> bool:
         value: object = reduce(getattr, key.split("."), self)
         return value is True or value not in (None, False, "auto", 1)
+
+    @property
+    def exchange(self) -> Gossip | Diloco | None:
+        """How the workers exchange their weights, if they have their own."""
+        return self.gossip or self.diloco
+
+    @property
+    def workers(self) -> int:
+        """How many sets of weights are trained."""
+        return self.exchange.workers if self.exchange else 1
 
     @property
     def best_checkpoints(self) -> int:

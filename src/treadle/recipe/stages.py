@@ -48,8 +48,8 @@ class Stage(Section):
         return self.model_dump(include={"weights", "seq_len", "batch_size"}, exclude_none=True)
 
 
-def check_stages(stages: Sequence[Stage], data: Data, workers: int) -> None:
-    """What can be refused before the run's length is known. `workers` split each batch evenly."""
+def check_stages(stages: Sequence[Stage], data: Data) -> None:
+    """What can be refused before the run's length is known."""
     is_weighted = data.weights is not None
     for number, stage in enumerate(stages):
         named = (stage.weights or {}).keys()
@@ -64,11 +64,6 @@ def check_stages(stages: Sequence[Stage], data: Data, workers: int) -> None:
                 "compare with. Give each source a weight, in data.sources or in this stage"
             )
         is_weighted = is_weighted or bool(named)
-        if stage.batch_size and stage.batch_size % workers:
-            raise ValueError(
-                f"gossip.workers ({workers}) must divide "
-                f"stages.{number}.batch_size ({stage.batch_size})"
-            )
     stated = [stage for stage in stages if not stage.recorded]
     for starts in ([s.from_ for s in stated], [s.from_step for s in stated]):
         for earlier, later in pairwise(start for start in starts if start is not None):

@@ -9,9 +9,13 @@ from treadle.kernels.compiling import compiled, keep_activations
 from treadle.model.decoder import Decoder
 from treadle.model.steps import StepAction
 from treadle.optim.optimizer import Optimizer
-from treadle.parallel import experts, gossip, sharding, tensor
+from treadle.parallel import experts, sharding, tensor
+from treadle.parallel.diloco import OuterSteps
+from treadle.parallel.gossip import Mixing
+from treadle.parallel.layout import DeviceLayout
 from treadle.parallel.mesh import Mesh
 from treadle.parallel.slices import ParameterSlice
+from treadle.parallel.workers import Workers, locate_packed_parts, pack_workers
 from treadle.parallel.world import World
 from treadle.recipe.schema import Recipe
 from treadle.recipe.training import Train
@@ -39,25 +43,34 @@ def build_worker(recipe: Recipe, choices: HardwarePlan, world: World) -> Worker:
     choices.kernels.install(model, world.device.type)
     if recipe.float8:
         actions.append(Float8Products(model, recipe.float8, world.device))
-    is_spread = not recipe.gossip and (world.size > 1 or recipe.parallel.cpu_offload)
-    mesh = Mesh(choices.layout, world) if is_spread else None
-    place = _place_gossiping if recipe.gossip else partial(_place_together, mesh=mesh)
-    parts, readers = place(model, recipe, choices, world, actions)
+    layout = choices.layout
+    world.divide(layout.workers)
+    workers = Workers(recipe.workers, world)
+    mesh = Mesh(layout, world) if workers.are_sharded or recipe.parallel.cpu_offload else None
+    if recipe.exchange and not workers.are_sharded:
+        parts = _place_packed(model, recipe, choices, workers)
+    else:
+        parts = _place_together(model, recipe, choices, world, actions, mesh)
+    if recipe.gossip:
+        actions.append(Mixing(recipe.gossip, model, parts, workers))
+    if recipe.diloco:
+        actions.append(OuterSteps(recipe.diloco, model.shape, parts, workers))
+    readers = _readers(workers, layout)
 
-    group = None if readers.are_independent else world.everyone
+    group = world.of_worker.everyone
     if recipe.quantize:
         actions.append(FewLevels(parts, recipe.quantize, group))
     if recipe.train.average:
         actions.append(WeightAverage(parts))
-    optimizer = Optimizer(parts, recipe.optimizer, choices.dtype, group, world.per_node)
+    optimizer = Optimizer(parts, recipe.optimizer, choices.dtype, group, world.of_worker.per_node)
     second = build_second_model(recipe, choices, world, mesh)
     frozen = second.model if second else None
     objective = build_objective(Context(recipe, model, world, readers, frozen))
     if model.shape.experts:
-        balance = Balance(recipe, world)
+        balance = Balance(recipe, workers)
         balance.add_to(objective)
         actions.append(balance)
-        parts = [*parts, balance.loads]
+        parts = [*parts, *balance.parts]
     actions.append(objective)
     return Worker(
         model,
@@ -79,7 +92,7 @@ def _place_together(
     world: World,
     actions: list[StepAction],
     mesh: Mesh | None,
-) -> tuple[list[ParameterSlice], DataParallelRanks]:
+) -> list[ParameterSlice]:
     """One model, on one device or split and copied over many."""
     layout, offloads = choices.layout, recipe.parallel.cpu_offload
     if mesh:
@@ -93,26 +106,27 @@ def _place_together(
         actions.append(tensor.SumNormGradients(parts, mesh.of_weights.get_group("tensor")))
     if layout.expert > 1:
         actions.append(experts.AverageExpertGradients(parts, layout.expert))
-    reader = world.rank // layout.per_reader
-    return parts, DataParallelRanks(
-        range(reader, reader + 1), layout.readers, are_independent=False
-    )
+    return parts
 
 
-def _place_gossiping(
-    model: Decoder, recipe: Recipe, choices: HardwarePlan, world: World, actions: list[StepAction]
-) -> tuple[list[ParameterSlice], DataParallelRanks]:
-    """This process's share of the workers, packed into one model."""
-    assert recipe.gossip is not None
-    count = recipe.gossip.workers // world.size
-    workers = range(world.rank * count, (world.rank + 1) * count)
+def _place_packed(
+    model: Decoder, recipe: Recipe, choices: HardwarePlan, workers: Workers
+) -> list[ParameterSlice]:
+    """This process's share of the workers, in one model."""
+    device = workers.world.device
     with torch.device("meta"):
-        gossip.pack_workers(model, count)
-    _recompute_and_compile(model, recipe.train, choices, world.device.type)
-    model.to_empty(device=world.device)
-    actions.append(gossip.Exchange(model, recipe.gossip, workers, world))
-    readers = DataParallelRanks(workers, recipe.gossip.workers, are_independent=True)
-    return gossip.locate_packed_parts(model, workers), readers
+        pack_workers(model, len(workers.mine))
+    _recompute_and_compile(model, recipe.train, choices, device.type)
+    model.to_empty(device=device)
+    return locate_packed_parts(model, workers.mine)
+
+
+def _readers(workers: Workers, layout: DeviceLayout) -> DataParallelRanks:
+    """Worker i of n has rows i, i + n, ... of each batch, which its ranks then deal out."""
+    mine, inside = workers.mine, workers.world.of_worker
+    shift = workers.count * (inside.rank // layout.per_reader)
+    count = workers.count * (inside.size // layout.per_reader)
+    return DataParallelRanks(range(mine.start + shift, mine.stop + shift), count)
 
 
 def _recompute_and_compile(

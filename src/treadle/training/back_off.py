@@ -36,7 +36,7 @@ class BackOff(StepAction):
         if step is None or recipe.train.micro_batch_size != "auto" or not is_out_of_memory(error):
             raise error
         reading = self._prepared.timeline.stages.at(step)
-        workers = recipe.gossip.workers // self._world.size if recipe.gossip else 1
+        workers = recipe.workers // choices.layout.workers
         if (each := choices.micro_batch_in(reading) // workers) > 1:
             size = workers * math.ceil(each / 2)
             smaller, remedy = choices.with_micro_batch(reading, size), f"micro-batch {size}"

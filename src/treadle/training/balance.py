@@ -2,10 +2,11 @@
 
 The usual loss is the sum over experts of load times mean probability, with the loads of the
 micro-batch at hand. Here they are those of the whole previous step. They are then constants, and
-the loss is a sum over targets like any other.
+the loss is a sum over targets like any other. Independent workers each have loads of their own.
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
@@ -15,7 +16,7 @@ from treadle.architecture.parameters import ParameterSpec
 from treadle.model.experts import CHOSEN_EXPERTS, ROUTER_LOGITS, tally
 from treadle.model.steps import StepAction, StepSettings
 from treadle.parallel.slices import ParameterSlice
-from treadle.parallel.world import World
+from treadle.parallel.workers import Workers
 from treadle.recipe.schema import Recipe
 from treadle.reports.experts import LOAD_PREFIX
 from treadle.training.objectives.base import Objective
@@ -27,20 +28,25 @@ _LOADS_PER_LINE = 1024
 class Balance(StepAction):
     """A load is an expert's share of its layer's targets, over the even share."""
 
-    def __init__(self, recipe: Recipe, world: World) -> None:
-        shape, train = recipe.model.shape(), recipe.train
+    def __init__(self, recipe: Recipe, workers: Workers) -> None:
+        shape, train, world = recipe.model.shape(), recipe.train, workers.world.of_worker
         assert shape.experts is not None
         self._layers = [block.layer for block in shape.blocks() if block.experts]
         self._weight, self._z_weight = train.balance_loss or 0.0, train.router_z_loss
-        self._group = world.everyone
+        self._group, self._world = world.everyone, workers.world
         size = (len(self._layers), shape.experts.count)
-        self._counts = torch.zeros(size, dtype=torch.int64, device=world.device)
+        self._counts = torch.zeros(len(workers.mine), *size, dtype=torch.int64, device=world.device)
         self._loads_every = recipe.logging.every * math.ceil(math.prod(size) / _LOADS_PER_LINE)
         self._logs_all_loads = math.prod(size) <= _LOADS_PER_LINE
         spec = ParameterSpec("balance", size, "biases", "loads", start="ones")
-        loads = nn.Parameter(torch.ones(size, device=world.device))
-        self.loads = ParameterSlice(spec, loads, (0, 0), copies=world.size, copy=world.rank)
-        """Those of the last step. Checkpoints hold them as they do a trained parameter."""
+        loads = nn.Parameter(torch.ones(self._counts.shape, device=world.device))
+        self._loads = loads.detach()
+        self.parts = [
+            ParameterSlice(spec, loads, (0, 0), world.size, world.rank, worker, slot)
+            for slot, worker in enumerate(workers.mine)
+        ]
+        """The loads of the last step. Checkpoints hold them as they do a trained parameter."""
+        self._kept: dict[int, Tensor] = {}
 
     def add_to(self, objective: Objective) -> None:
         loss = objective.loss
@@ -51,25 +57,44 @@ class Balance(StepAction):
 
     def _term(self, output: Output) -> Tensor:
         """Counts a micro-batch's choices, and returns a zero that has the losses' gradient."""
-        for counts, chosen in zip(self._counts, output.auxiliary(CHOSEN_EXPERTS), strict=True):
-            counts += tally(chosen, len(counts))
-        total = output.states.new_zeros((), dtype=torch.float32)
-        for loads, logits in zip(self.loads.weight, output.auxiliary(ROUTER_LOGITS), strict=True):
+        sizes = output.batch.targets.counts
+        chosen, logits = (
+            zip(*(of_layer.split(sizes) for of_layer in output.auxiliary(name)), strict=True)
+            for name in (CHOSEN_EXPERTS, ROUTER_LOGITS)
+        )
+        by_worker = zip(self._counts, self._loads, chosen, logits, strict=True)
+        totals = torch.stack([self._of_worker(*own) for own in by_worker])
+        return (totals - totals.detach()) / len(self._layers)
+
+    def _of_worker(
+        self, counts: Tensor, loads: Tensor, chosen: Sequence[Tensor], logits: Sequence[Tensor]
+    ) -> Tensor:
+        """Each argument has an entry for each layer."""
+        total = loads.new_zeros(())
+        for count, load, choices, scores in zip(counts, loads, chosen, logits, strict=True):
+            count += tally(choices, len(count))
             if self._weight:  # The probabilities sum to 1, so subtracting 1 saves only rounding.
-                total = total + self._weight * (logits.softmax(-1) * (loads - 1)).sum()
+                total = total + self._weight * (scores.softmax(-1) * (load - 1)).sum()
             if self._z_weight:
-                total = total + self._z_weight * logits.logsumexp(-1).square().sum()
-        return (total - total.detach()) / len(self._layers)
+                total = total + self._z_weight * scores.logsumexp(-1).square().sum()
+        return total
 
     def before_update(self, controls: StepSettings) -> None:
         if self._group is not None:
             dist.all_reduce(self._counts, group=self._group)
         counts = self._counts.float()
-        even = counts.mean(dim=1, keepdim=True)
-        self.loads.weight.copy_(torch.where(even > 0, counts / even, 1))
+        even = counts.mean(dim=-1, keepdim=True)
+        self._loads.copy_(torch.where(even > 0, counts / even, 1))
+
+    def keep_metrics(self, step: int) -> None:
+        self._kept[step] = self._loads.clone()
 
     def metrics(self, step: int) -> dict[str, float]:
-        loads = self.loads.weight.cpu().double().round(decimals=3)
+        """Of the workers' mean loads."""
+        loads = self._kept.pop(step, self._loads).cpu().double()
+        if self._world.across is not None:
+            loads = torch.cat(self._world.gather(loads))
+        loads = loads.mean(dim=0).round(decimals=3)
         found = {"expert_load_max": loads.max().item(), "expert_load_min": loads.min().item()}
         if self._logs_all_loads or step == 1 or step % self._loads_every == 0:
             for layer, own in zip(self._layers, loads.tolist(), strict=True):

@@ -138,6 +138,8 @@ def _choose_at_start(
     if recorded is not None:
         earlier = HardwarePlan.from_dict(recorded["chosen"])
         if is_for_this_hardware(recorded, prepared, world) and _holds(earlier, prepared, world):
+            if prepared.recipe.exchange:  # Stored runs may have their workers as replicas.
+                return replace(earlier, layout=choose_layout(prepared.recipe, world.size, 1, 0))
             return earlier
         note("The hardware or its settings have changed, so rounding will differ from here on.")
     recipe, device = prepared.recipe, world.device

@@ -150,7 +150,7 @@ class StepBatch:
     scales: tuple[float, ...]
     """For each local worker, what turns a summed loss into the mean that it minimises."""
     tokens: int
-    """Over all ranks."""
+    """Over all ranks. Independent workers count as if all had read as many as this rank's."""
     means: Means = field(default_factory=Means)
 
 
@@ -160,8 +160,6 @@ class DataParallelRanks:
 
     mine: range
     count: int
-    are_independent: bool
-    """Each has a loss of its own, as under gossip, and not a part of the batch's."""
 
 
 class Feed:

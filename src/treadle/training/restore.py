@@ -61,6 +61,8 @@ def load_tensors(worker: Worker, checkpoint: StoredCheckpoint) -> None:
                 key = tensor_key(part.worker, WEIGHTS, part.name)
             if part.weight.numel():
                 tensor.copy_(checkpoint.read(key, part.region[: tensor.dim()]))
+        for role, tensor in part.shared.items():
+            tensor.copy_(checkpoint.read(tensor_key(0, role, part.name), part.region))
 
 
 def set_first_tensors(worker: Worker, prepared: ResolvedRun) -> None:
@@ -86,6 +88,8 @@ def set_first_tensors(worker: Worker, prepared: ResolvedRun) -> None:
         )
         if AVERAGE in part.state:
             part.state[AVERAGE].copy_(part.master)
+    if worker.exchange:
+        worker.exchange.start()
     if base:
         require_unchanged(base, prepared.base_fingerprint)
     if base and earlier and earlier.recipe.quantize and recipe.quantize:

@@ -35,6 +35,7 @@ from treadle.training.hooks.best import validated_on_other_rows
 from treadle.training.hooks.checkpointing import Checkpointer
 from treadle.training.hooks.health import DivergedError, Health
 from treadle.training.hooks.metrics import MetricsLog
+from treadle.training.hooks.tally import Tally
 from treadle.training.hooks.users import UserHooks, named_hooks
 from treadle.training.hooks.validation import Validator
 from treadle.training.loop import run_steps
@@ -142,6 +143,7 @@ class Trainer:
             health = Health(state, cadence, min(recipe.train.max_bad_steps, prepared.steps))
             users = UserHooks(named_hooks(recipe, user_hooks), world, state, cadence, health)
             hooks = [
+                Tally(world, state, cadence),
                 health,
                 *watch_hooks(run, worker.model, worker.rerun),
                 self._validator,
@@ -174,7 +176,10 @@ class Trainer:
         world, state = self._world, self._state
 
         def should_stop(step: int) -> bool:
-            return saver.agree(step, wants_to_stop=stopper.reason(step) is not None)
+            wants_to_stop = stopper.reason(step) is not None
+            if self._cadence.meets(step) or stopper.is_past(step):
+                return saver.agree(step, wants_to_stop)
+            return wants_to_stop and world.size == 1  # Otherwise it keeps until the workers meet.
 
         try:
             if not (stopper.is_past(state.step) or state.ended_by):
@@ -186,6 +191,7 @@ class Trainer:
                 saver.save(in_background=False)
             return self._finish(log)
         except DivergedError as error:
+            log.write_lines()
             saver.wait()
             return self._results.of("diverged", reason=str(error))
 

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from treadle.devices.torch_settings import seed_draws
@@ -14,6 +13,7 @@ from treadle.kernels.cpu.heap import return_freed_memory
 from treadle.model.decoder import Decoder
 from treadle.model.steps import StepAction, StepSettings
 from treadle.optim.optimizer import Optimizer
+from treadle.parallel.exchange import Exchange
 from treadle.parallel.sharding import set_last_micro_batch
 from treadle.parallel.slices import ParameterSlice
 from treadle.parallel.world import World
@@ -35,6 +35,10 @@ class Worker:
     second_model: FrozenModel | None = None
     is_graphed: bool = False
     last_work: StepBatch | None = field(default=None, init=False)
+
+    @property
+    def exchange(self) -> Exchange | None:
+        return next((action for action in self.actions if isinstance(action, Exchange)), None)
 
     def learn(self, work: StepBatch, controls: StepSettings) -> tuple[Tensor, Tensor]:
         """The passes and the update."""
@@ -66,13 +70,10 @@ class Worker:
     def update(
         self, controls: StepSettings, losses: Tensor, lr: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Return the loss and the gradient norm: the batch's, or the mean of all workers'."""
-        independent = self.readers.are_independent
-        shares = losses if independent else losses / self.world.size
+        """Return the loss and the gradient norm: the batch's, or this rank's workers' mean."""
+        shares = losses / self.world.of_worker.size
         totals = self.optimizer.update(controls, shares, lr).mean(dim=1)
         self.model.zero_grad()
-        if independent and self.world.size > 1:
-            dist.all_reduce(totals.div_(self.world.size))
         return totals[0], totals[1]
 
     def drop_passes(self) -> None:
@@ -89,11 +90,13 @@ class Worker:
         """Give up the tensors for good. Reference cycles could keep them long into the next run."""
         self.model.zero_grad()
         parts = [*self.parts, *(self.second_model.parts if self.second_model else ())]
-        for storage in [x.untyped_storage() for p in parts for x in p.tensors().values()]:
+        held = [x for part in parts for x in (part.tensors() | part.shared).values()]
+        for storage in [x.untyped_storage() for x in held]:
             if storage.resizable():
                 storage.resize_(0)
         for part in self.parts:
             part.state.clear()
+            part.shared.clear()
         self.parts.clear()
         return_freed_memory()
 

@@ -34,7 +34,10 @@ class RunInfo:
 
 @dataclass
 class StepReport:
-    """One update. Reading a tensor's value makes the host wait for the device."""
+    """One update. Reading a tensor's value makes the host wait for the device.
+
+    Between their exchanges, independent workers know only those on their own rank.
+    """
 
     step: int
     """The first update is step 1."""
@@ -54,7 +57,7 @@ class StepReport:
     metrics: dict[str, float] = field(default_factory=dict)
     """What hooks add here goes into this step's line of `metrics.jsonl`, and makes it have one."""
     stop_reason: str | None = None
-    """Set it, on any rank, to finish the run with this step."""
+    """Set it, on any rank, to finish the run with this step, or the workers' next exchange."""
 
 
 class Hook:

@@ -88,6 +88,7 @@ class Checkpointer(Hook):
         manifest = deepcopy(self._manifest)
         manifest.traits["context"] = self._prepared.context(self._state.step)
         self._saving = self._thread.submit(self._write, copies, manifest)
+        self._is_written = False
         if not in_background:
             self.wait()
 

@@ -1,7 +1,8 @@
 """Writing `metrics.jsonl`, and passing its lines on to the sinks."""
 
+from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from treadle.checkpoint.manifest import RunState
 from treadle.console import warn
@@ -12,6 +13,12 @@ from treadle.planning.preflight import ResolvedRun
 from treadle.training.hooks.base import Hook, RunInfo, Sink, StepReport
 from treadle.training.hooks.utilisation import peak_flops
 from treadle.training.worker import Worker
+
+
+class _Step(NamedTuple):
+    report: StepReport
+    is_scheduled: bool
+    train_seconds: float
 
 
 class MetricsLog(Hook):
@@ -32,20 +39,33 @@ class MetricsLog(Hook):
         self._actions = worker.actions
         self._peak_flops = peak_flops(run)
         self._logged = (state.tokens, state.train_seconds, state.skipped_steps)
+        self._waiting: deque[_Step] = deque()
 
     def on_step(self, report: StepReport) -> None:
         scheduled = report.is_last or self._cadence.logs(report.step)
-        for action in self._actions if scheduled else ():  # On all ranks, for their collectives.
-            report.metrics |= action.metrics(report.step)
-        if self._run.rank != 0 or not (scheduled or report.metrics):
-            return
+        for action in self._actions if scheduled else ():
+            action.keep_metrics(report.step)
+        self._waiting.append(_Step(report, scheduled, self._state.train_seconds))
+        if report.is_last or self._cadence.meets(report.step):
+            self.write_lines()
+
+    def write_lines(self) -> None:
+        """Those since the workers last met. All ranks call it, for the actions' collectives."""
+        while self._waiting:
+            report, scheduled, seconds = self._waiting.popleft()
+            for action in self._actions if scheduled else ():
+                report.metrics |= action.metrics(report.step)
+            if self._run.rank == 0 and (scheduled or report.metrics):
+                self._write(report, seconds)
+
+    def _write(self, report: StepReport, seconds: float) -> None:
         record = {
             "step": report.step,
             "tokens": report.tokens,
             "loss": report.loss.item(),
             "lr": report.lr,
             "grad_norm": report.grad_norm.item(),
-            **self._since_last_line(),
+            **self._since_last_line(report, seconds),
             **self._mixture(report.step),
             **report.metrics,
         }
@@ -62,19 +82,22 @@ class MetricsLog(Hook):
             for sink in self._sinks:
                 sink.write({"step": self._state.step, **metrics})
 
-    def _since_last_line(self) -> dict[str, Any]:
-        state, run = self._state, self._run
-        tokens, seconds, skipped = self._logged
-        self._logged = (state.tokens, state.train_seconds, state.skipped_steps)
-        rate = (state.tokens - tokens) / (state.train_seconds - seconds)
+    def _since_last_line(self, report: StepReport, seconds: float) -> dict[str, Any]:
+        run, skipped = self._run, self._state.skipped_steps
+        tokens_before, seconds_before, skipped_before = self._logged
+        if skipped > skipped_before:  # Some may be of later steps.
+            later = sum(not each.report.grad_norm.isfinite() for each in self._waiting)
+            skipped = max(skipped_before, skipped - later)
+        self._logged = (report.tokens, seconds, skipped)
+        rate = (report.tokens - tokens_before) / (seconds - seconds_before)
         record: dict[str, Any] = {"tokens_per_second": rate}
         if self._peak_flops:
-            flops = rate * run.shape.flops_per_token(self._stages.at(state.step).seq_len)
+            flops = rate * run.shape.flops_per_token(self._stages.at(report.step).seq_len)
             record["mfu"] = flops / (self._peak_flops * run.world_size)
-        if state.skipped_steps:
-            record["skipped_steps"] = state.skipped_steps
-        if state.skipped_steps > skipped:
-            warn(f"skipped {state.skipped_steps - skipped} update(s) that were not finite")
+        if skipped:
+            record["skipped_steps"] = skipped
+        if skipped > skipped_before:
+            warn(f"skipped {skipped - skipped_before} update(s) that were not finite")
         return record
 
     def _mixture(self, step: int) -> dict[str, float]:

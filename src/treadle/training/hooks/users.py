@@ -51,6 +51,8 @@ class UserHooks(Hook):
         self._cadence, self._health = cadence, health
         # Runs without such hooks are spared an exchange on every step.
         self._can_stop = world.any(any(type(h).on_step is not Hook.on_step for h in hooks.values()))
+        self._wish: str | None = None
+        """To stop. Independent workers learn of it when they next meet."""
 
     def keep_states(self) -> None:
         """Put the hooks' states where the next checkpoint finds them."""
@@ -80,8 +82,10 @@ class UserHooks(Hook):
         for name, value in report.metrics.items():
             if isinstance(value, Tensor | np.ndarray | np.generic):
                 report.metrics[name] = value.tolist()
-        if self._can_stop and self._world.any(bool(report.stop_reason)):
-            self._state.ended_by = str(next(filter(None, self._world.gather(report.stop_reason))))
+        self._wish = self._wish or report.stop_reason
+        meets = report.is_last or self._cadence.meets(report.step)
+        if self._can_stop and meets and self._world.any(bool(self._wish)):
+            self._state.ended_by = str(next(filter(None, self._world.gather(self._wish))))
             report.is_last = True
             self._cadence.end_at(report.step)
             self._health.count_steps()

@@ -1,8 +1,8 @@
 """Held-out loss during a run. It depends on neither the ranks nor the batch size."""
 
 import math
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import groupby
 from statistics import fmean
@@ -14,7 +14,6 @@ from treadle.checkpoint.manifest import RunState
 from treadle.data.corpus import validation_rows
 from treadle.data.rows import Source
 from treadle.model.decoder import Decoder
-from treadle.parallel.gossip import Exchange
 from treadle.parallel.sharding import release_gathered
 from treadle.planning.cadence import Cadence
 from treadle.planning.preflight import ResolvedRun
@@ -120,14 +119,13 @@ class Validator(Hook):
         return self._measure(sources, max_rows)
 
     def _measure(self, sources: Mapping[str, Source], max_rows: int | None) -> HeldOutLoss:
-        model, of_model = self._model()
         totals, means = {}, Means()
-        with torch.no_grad():
+        with self._model() as (model, of_model), torch.no_grad():
             for name, rows in groupby(
                 sorted(validation_rows(sources, max_rows)), lambda row: row[0]
             ):
                 totals[name] = self._sum(model, sources[name], [i for _, i in rows], means)
-        release_gathered(model)
+            release_gathered(model)
         by_reader = self._worker.world.gather(totals)[:: self._choices.layout.per_reader]
         totals = {name: np.sum([each[name] for each in by_reader], axis=0) for name in totals}
         nats, tokens, size = np.sum(list(totals.values()), axis=0).tolist()
@@ -138,16 +136,22 @@ class Validator(Hook):
         of_model |= {f"val_{k}": v for k, v in means.over_ranks(self._worker.world).items()}
         return HeldOutLoss(nats / max(1, tokens), bits_per_byte, by_source, of_model)
 
-    def _model(self) -> tuple[Decoder, dict[str, float]]:
-        """Gossiping workers are judged by their mean, in a model of its own."""
-        exchange = next((a for a in self._worker.actions if isinstance(a, Exchange)), None)
+    @contextmanager
+    def _model(self) -> Iterator[tuple[Decoder, dict[str, float]]]:
+        """Independent workers are judged by their mean. Packed ones need a model for it."""
+        exchange, device = self._worker.exchange, self._worker.world.device
         if exchange is None:
-            return self._worker.model, {}
-        with torch.device("meta"):
-            mean = Decoder(self._prepared.shape, self._choices.dtype)
-        self._choices.kernels.install(mean, self._worker.world.device.type)
-        mean.to_empty(device=self._worker.world.device)
-        return mean, {"worker_distance": exchange.average_into(mean)}
+            yield self._worker.model, {}
+        elif exchange.workers.are_sharded:
+            with exchange.as_mean() as distance:
+                yield self._worker.model, {"worker_distance": distance}
+        else:
+            with torch.device("meta"):
+                mean = Decoder(self._prepared.shape, self._choices.dtype)
+            self._choices.kernels.install(mean, device.type)
+            mean.to_empty(device=device)
+            distance = exchange.average_into([weights.data for weights in mean.parameters()])
+            yield mean, {"worker_distance": distance}
 
     def _packing(self) -> Packing:
         """For one model, and so with the sequences of all packed workers."""

@@ -48,6 +48,7 @@ class Objective(StepAction):
         self.context = context
         self.settings = context.recipe.objective
         self._means = Means()
+        self._kept: dict[int, Means] = {}
 
     def loss(self, output: Output) -> Tensor:
         """One micro-batch's sum, as `output.sum` gives it. A micro-batch may have no targets."""
@@ -91,17 +92,14 @@ class Objective(StepAction):
         world, readers = self.context.world, self.context.readers
         passes, workers = read.passes, len(readers.mine)
         counts = [sum(self.count(each)[slot] for each in passes) for slot in range(workers)]
-        by_rank = world.gather_counts([len(passes), read.tokens, sum(counts)])
+        by_rank = world.of_worker.gather_counts([len(passes), read.tokens, *counts])
         # The ranks of one tensor-parallel group read the same rows.
         by_reader = np.array(by_rank)[:: world.size * workers // readers.count]
-        _, all_tokens, all_counts = by_reader.sum(axis=0).tolist()
-        if readers.are_independent:
-            scales = tuple(1 / max(1, count) for count in counts)
-        else:
-            scales = (readers.count / max(1, all_counts),)  # FSDP2 averages over readers.
+        _, tokens, *totals = by_reader.sum(axis=0).tolist()
+        scales = tuple(len(by_reader) / max(1, total) for total in totals)  # FSDP2 averages.
         missing = int(by_reader[:, 0].max()) - len(passes)
         idle = [read.packing.idle_pass(workers) for _ in range(missing)]
-        work = StepBatch(passes + idle, scales, all_tokens)
+        work = StepBatch(passes + idle, scales, tokens * (world.size // len(by_rank)))
         self._means = work.means
         if read.filtered:
             work.means.add("filtered_rows", torch.tensor(read.filtered))
@@ -112,8 +110,11 @@ class Objective(StepAction):
         readers, (rows,) = self.context.readers, read.rows
         return {readers.mine[0] + number * readers.count: row for number, row in enumerate(rows)}
 
+    def keep_metrics(self, step: int) -> None:
+        self._kept[step] = self._means
+
     def metrics(self, step: int) -> dict[str, float]:
-        return self._means.over_ranks(self.context.world)
+        return self._kept.pop(step, self._means).over_ranks(self.context.world)
 
     def training_pass(self, batch: MicroBatch, work: StepBatch) -> Tensor:
         """`loss` of one of the step's micro-batches."""

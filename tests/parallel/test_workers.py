@@ -1,0 +1,105 @@
+"""Independent workers give one result packed, spread and sharded, and wait only at exchanges."""
+
+import pytest
+import torch
+
+import treadle
+from support.questions import sums, write_csv
+from support.runs import metrics, tensors, train_on_ranks
+from support.tiny import tiny_recipe
+from treadle.run_folder import RunFolder
+
+# Three rows for each worker divide neither among two shards nor into passes of two.
+COMMON = {"train.steps": 10, "train.batch_size": 6, "train.micro_batch_size": 2, "eval.every": 4}
+STREAMING = {"workers": 2, "every": 6, "fragments": 2, "overlap": 2}
+JOBS = {
+    "exact": {
+        "diloco": {"workers": 2, "every": 3, "bits": 32},
+        "data.sources.sums": {"path": "sums.csv", "weight": 1},  # Rows of unequal lengths.
+        "data.sources.text.weight": 1,
+        "data.seq_len": 64,
+        "train.average.decay": 0.5,
+    },
+    "streaming": {"diloco": STREAMING, "optimizer.name": "muon"},
+    "sparse experts": {
+        "diloco": STREAMING | {"density": 0.25, "bits": 2},
+        "model.experts": {"count": 3, "active": 2},
+    },
+    "gossip": {"gossip": {"workers": 2, "every": 3, "bits": 4, "scheme": "atc"}},
+}
+# By the number of ranks. An exchange of `STREAMING` is under way at step 4, and none is at step 5.
+MOVES = {4: 4, 2: 5}
+
+# Messages leave at steps 4 and 8, and are needed at 6 and 10.
+HELD = {"diloco.every": 8, "train.steps": 20, "eval.every": 1, "checkpoint.every": 1}
+HELD |= {"checkpoint.interval": 0.001, "checkpoint.keep": 9}
+HOLD = '''
+import pathlib, time
+import treadle
+
+@treadle.offer("hold")
+class Hold(treadle.Hook):
+    """Each worker in turn stands still, until the other is one step from ending an exchange."""
+
+    def on_start(self, run):
+        self.worker, self.folder = 2 * run.rank // run.world_size, run.folder.path.parent
+
+    def on_step(self, report):
+        (self.folder / f"{self.worker} took {report.step}").touch()
+        if (self.worker, report.step) == (1, 1):
+            self.wait_for("0 took 5")
+        if (self.worker, report.step) == (0, 7):
+            self.wait_for("1 took 9")
+        if (self.worker, report.step) == (1, 8):
+            report.stop_reason = "enough"
+
+    def wait_for(self, name):
+        deadline = time.monotonic() + 120
+        while not (self.folder / name).exists():
+            assert time.monotonic() < deadline, f"never: {name}"
+            time.sleep(0.01)
+'''
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("workers")
+    write_csv(root / "sums.csv", sums(40))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(root)
+        recipes = {name: tiny_recipe(root, COMMON | job) for name, job in JOBS.items()}
+    for name, recipe in recipes.items():
+        treadle.train(recipe, root / name / "packed")
+    plugin = root / "hold.py"
+    plugin.write_text(HOLD)
+    held = recipes["streaming"].with_overrides(HELD).model_copy(update={"hooks": {"hold": {}}})
+    for ranks, stop_at in MOVES.items():
+        jobs = [(recipe, root / name / str(ranks), None) for name, recipe in recipes.items()]
+        jobs += [(recipe, root / name / "moved", stop_at) for name, recipe in recipes.items()]
+        train_on_ranks(ranks, [*jobs, (held, root / f"held {ranks}/run", None)], [plugin])
+    for name, recipe in recipes.items():
+        treadle.train(recipe, root / name / "moved")
+    return root
+
+
+@pytest.mark.parametrize("placement", ["2", "4", "moved"])
+@pytest.mark.parametrize("job", JOBS)
+def test_a_placement_matches_packed_workers(root, job, placement):
+    packed, placed = root / job / "packed", root / job / placement
+    lines = RunFolder(packed).read_metrics()
+    for key in {key for line in lines for key in line} - {"tokens_per_second"}:
+        tolerance = 1e-4 if "loss" in key else 2e-3
+        assert metrics(placed, key) == pytest.approx(metrics(packed, key), abs=tolerance), key
+    ours, theirs = tensors(packed), tensors(placed)
+    assert ours.keys() == theirs.keys()
+    errors = torch.cat([(ours[key] - theirs[key]).abs().flatten() for key in ours])
+    assert errors.quantile(1.0 if job == "exact" else 0.99) < 2e-5
+
+
+@pytest.mark.parametrize("ranks", MOVES)
+def test_between_exchanges_no_worker_waits_for_another(root, ranks):
+    """Not for a message, a line of metrics, a validation, a checkpoint or a wish to stop."""
+    run = RunFolder(root / f"held {ranks}/run")
+    assert (run.read_result().steps, run.read_result().reason) == (10, "enough")
+    assert metrics(run.path, "step") == list(range(1, 11))
+    assert run.checkpoint_steps() == [6, 10]
