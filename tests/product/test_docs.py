@@ -28,6 +28,7 @@ from support.tiny import tiny_recipe, write_corpus
 from treadle.campaign.grid.definition import Campaign
 from treadle.cli.main import build_app
 from treadle.importers.changes import RELOCATE, WAIVE
+from treadle.ladder.definition import Ladder
 from treadle.mixture.definition import Search
 from treadle.recipe.overrides import apply_overrides
 from treadle.recipe.validation import dotted_keys
@@ -50,8 +51,11 @@ STAND_INS = {
     r"(?<=import config.yaml --out )recipe.yaml": "imported.yaml",
 }
 LONG = re.compile(r"campaign (?!.*--dry-run)|mix search|--nproc|final\.yaml")
-# They take long. tests/mixture, tests/study, tests/importers and test_doctor.py run them.
-ELSEWHERE = re.compile(r"doctor|treadle study|mix cluster|examples/(?!plugins)")
+# They take long. tests/{mixture,ladder,study,importers} and test_doctor.py run them.
+ELSEWHERE = re.compile(
+    r"doctor|treadle study|mix cluster|examples/(?!plugins)|ladder run (?!.*--dry-run)|target\.yaml"
+)
+GROUPS = ("campaign", "mix", "ladder")
 ANY_RECIPE = {"model": {"from": "a/model"}, "data": {"sources": {"text": "text"}}}
 
 
@@ -64,6 +68,8 @@ def is_key(key, command):
     known = [*dotted_keys(treadle.Recipe), RELOCATE, WAIVE, "KEY"]
     if command.startswith(("campaign", "mix", "import")):
         known += [*dotted_keys(Campaign), *dotted_keys(Search)]
+    if command.startswith("ladder"):
+        known += dotted_keys(Ladder)
     patterns = (re.escape(one).replace("NAME", r"[\w-]+") for one in known)
     return any(re.fullmatch(rf"(grid\.)?{pattern}", key) for pattern in patterns)
 
@@ -73,7 +79,7 @@ def test_a_command_has_real_flags_and_keys(piece):
     words, known = piece.words, commands()
     if piece.kind != "mention":
         build_app().parse_args(words, exit_on_error=False, print_error=False)
-    if words[0] in ("--help", "--version", "COMMAND", "campaign", "mix") and len(words) <= 2:
+    if words[0] in ("--help", "--version", "COMMAND", *GROUPS) and len(words) <= 2:
         assert len(words) == 1 or words[0] == "COMMAND" or " ".join(words) in known
         return
     command = words[0] if words[0] in known else " ".join(words[:2])
@@ -98,6 +104,9 @@ def test_a_yaml_block_is_valid(piece, tmp_path):
     if values.keys() <= Campaign.model_fields.keys():
         (tmp_path / "block.yaml").write_text(dump_yaml(values))
         Campaign.load(tmp_path / "block.yaml")
+    elif values.keys() <= Ladder.model_fields.keys():
+        (tmp_path / "block.yaml").write_text(dump_yaml(values))
+        Ladder.load(tmp_path / "block.yaml")
     else:
         Search.from_dict({"targets": {"text": "text"}, "budget": 1} | values)
 
@@ -128,6 +137,9 @@ def stand_ins(tmp_path_factory):
     write_csv(folder / "mixtures.csv", shares, header=("run", "web", "code"))
     write_csv(folder / "scores.csv", shares, header=("run", "wiki", "code"))
     write_csv(folder / "sizes.csv", [("web", "1T"), ("code", "1T")], header=("source", "tokens"))
+    runs = [(n, d, 2 + 1 / n + 1 / d) for n in (1, 2, 4, 8) for d in (1, 2, 4)]
+    for name in ("results.csv", "planned.csv"):
+        write_csv(folder / name, runs, header=("parameters", "tokens", "loss"))
     places = {"model_name_or_path": "./model", "train_file": "/old/data/train.jsonl"}
     write_config(
         folder, TRAINING_ARGUMENTS, places | {"max_steps": 2, "report_to": []}, "config.yaml"

@@ -46,6 +46,7 @@ WRITERS = [
     "report OUT",
     "campaign run campaign.yaml --out OUT",
     "campaign report stored/campaign --out OUT",
+    "ladder run tiny.yaml target.parameters=10M horizons=[1,2] --out OUT",
     "mix search search.yaml --out OUT",
     "mix cluster corpus.jsonl --model ./encoder --clusters 2 --out OUT",
 ]

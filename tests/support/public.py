@@ -10,6 +10,7 @@ from treadle.campaign.grid.definition import Campaign
 from treadle.cli.main import build_app
 from treadle.importers.detect import read_recipe
 from treadle.inference.loading import LoadedModel
+from treadle.ladder.definition import Ladder
 from treadle.mixture.definition import Search
 from treadle.model.generate import Sampling
 from treadle.recipe.validation import inner_section
@@ -94,6 +95,7 @@ def public_names():
     for command, arguments in commands().items():
         names.add(f"command: {command}")
         names |= {f"command: {command} {flag}" for flag in flags(arguments)}
-    for kind, section in {"recipe": treadle.Recipe, "campaign": Campaign, "search": Search}.items():
+    files = {"recipe": treadle.Recipe, "campaign": Campaign, "search": Search, "ladder": Ladder}
+    for kind, section in files.items():
         names |= {f"{kind}: {key}" for key in _keys(section)}
     return {name for name in names if not _NOT_PUBLIC.fullmatch(name)}

@@ -1,9 +1,7 @@
 """`campaign run`: asks the policy, starts the runs, and deletes what is no longer needed."""
 
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from treadle.campaign.benchmarks import require_same_benchmark
@@ -11,19 +9,15 @@ from treadle.campaign.grid.definition import Campaign, Race, read_definition
 from treadle.campaign.grid.estimate import Cost, estimate
 from treadle.campaign.grid.layout import CampaignPlan, lay_out
 from treadle.campaign.grid.metric import TEST_LOSS, Metric
-from treadle.campaign.grid.policies import Decision
-from treadle.campaign.grid.progress import Progress
-from treadle.campaign.grid.retention import expendable
 from treadle.campaign.grid.space import Point
 from treadle.campaign.grid.stored_grid import StoredGrid
 from treadle.campaign.report.summary import ranking_record
-from treadle.campaign.trials.folder import Branch, CampaignFolder, Receipt, write_record
+from treadle.campaign.supply import Supply, finish_deletions
+from treadle.campaign.trials.folder import CampaignFolder, write_record
 from treadle.campaign.trials.runner import Runner, job_limit, open_runner
 from treadle.campaign.trials.trial import Checks, DataFacts, Trial
-from treadle.checkpoint.reader import delete_checkpoint
 from treadle.console import note
 from treadle.errors import InputError, RecipeError
-from treadle.files import remove_folder
 from treadle.launch.slurm.options import SlurmOptions
 from treadle.recipe.plugin_uses import with_versions
 from treadle.sections.fields import stated_values
@@ -53,7 +47,7 @@ def run_campaign(campaign: Campaign, file: Path, out: Path, slurm: SlurmOptions 
     """Return when the policy wants nothing more, or only runs that have failed for good."""
     folder = CampaignFolder(out.absolute())
     if folder.requested() and folder.manifest.exists() and not folder.grid.exists():
-        raise InputError(f"{out} holds a mixture search. Choose an empty folder.")
+        raise InputError(f"{out} holds a mixture search or a ladder. Choose an empty folder.")
     layout, grid = _lay_out(campaign, file, folder)
     _refuse_unused_race(layout.campaign, file)
     checks = Checks(slurm)
@@ -134,52 +128,19 @@ def _pilot(layout: CampaignPlan) -> Point:
 
 class _Driver:
     def __init__(self, layout: CampaignPlan, grid: StoredGrid, runner: Runner) -> None:
-        self._layout = layout
-        self._grid = grid
-        self._runner = runner
-        self._folder = runner.folder
-        self._progress = Progress(layout.space)
+        self._layout, self._grid, self._folder = layout, grid, runner.folder
+        self._supply = Supply(layout, grid.name, runner)
         self._decided: list[int] | None = None
-        for name, steps in self._folder.read_deletions().items():
-            for step in steps:  # A driver may have died between the log and the deed.
-                path = self._folder.run(name).checkpoint(step)
-                delete_checkpoint(path)
-                if not os.path.lexists(path):
-                    remove_folder(path)  # Or in the middle of it.
+        finish_deletions(runner.folder)
 
     def supply(self) -> Iterator[Trial]:
-        for point, receipt in self._grid.ended(self._runner.receipts):
-            if point not in self._progress.losses:
-                self._take_in(point, receipt)
-        decision = self._grid.policy.decide(self._layout.space, self._progress.losses)
+        self._supply.take_in_receipts()
+        progress = self._supply.progress
+        decision = self._grid.policy.decide(self._layout.space, progress.losses)
         if decision.decided != self._decided:
             self._decided = decision.decided
-            write_record(self._folder.rankings, {"rankings": ranking_record(self._progress)})
-            ended = sum(point in self._progress.losses for point in decision.wanted)
+            write_record(self._folder.rankings, {"rankings": ranking_record(progress)})
+            ended = sum(point in progress.losses for point in decision.wanted)
             note(f"{ended} of the {len(decision.wanted)} runs asked for so far have ended.")
-        self._delete_expendable(decision)
-        points = list(self._progress.startable(decision, _pilot(self._layout), self._has_failed))
-        return (self._trial(p) for p in points if self._runner.can_start(self._grid.name(p)))
-
-    def _has_failed(self, point: Point) -> bool:
-        return self._runner.has_given_up(self._grid.name(point))
-
-    def _take_in(self, point: Point, receipt: Receipt) -> None:
-        kept = set(self._folder.run(receipt.name).checkpoint_steps())
-        kept &= set(receipt.checkpoint_steps)
-        cost = self._folder.cost(receipt, self._layout.space.metric)
-        self._progress.add(point, cost, receipt.tokens_trained, kept)
-
-    def _trial(self, point: Point) -> Trial:
-        parent = self._progress.parent(point)
-        branch = Branch(self._grid.name(parent[0]), parent[1]) if parent else None
-        return Trial(self._grid.name(point), self._layout.recipe(point), branch)
-
-    def _delete_expendable(self, decision: Decision) -> None:
-        in_use = self._runner.parents_in_use()
-        for point, step, reason in expendable(self._progress, decision, self._layout.retention):
-            name = self._grid.name(point)
-            if Branch(name, step) not in in_use and name not in self._grid.former_winners:
-                log = partial(self._folder.log_deletion, self._runner.receipts[name], step, reason)
-                delete_checkpoint(self._folder.run(name).checkpoint(step), announce=log)
-                self._progress.checkpoints[point].remove(step)
+        self._supply.delete_expendable(decision, self._grid.former_winners)
+        return self._supply.trials(decision, _pilot(self._layout))

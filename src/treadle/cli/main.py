@@ -35,6 +35,7 @@ COMMANDS = {
     "report": ("report:report", "Compare runs on one HTML page."),
     "campaign": ("campaign:app", "Tune settings over seeds and training lengths."),
     "mix": ("mix:app", "Search for the best data mixture."),
+    "ladder": ("ladder:app", "Forecast a large run from small ones."),
 }
 
 

@@ -1,0 +1,1 @@
+"""Scaling ladders: small runs, the law that they follow, and a forecast of the large one."""

@@ -1,0 +1,96 @@
+"""Users' tables of runs: the columns `parameters`, `tokens` and `loss`."""
+
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from treadle.console import warn
+from treadle.errors import InputError
+from treadle.ladder.law import Runs
+from treadle.tables.cells import find_column, list_columns
+from treadle.tables.numbers import has_decimal_comma, number_text
+from treadle.tables.records import Record, read_table
+from treadle.tables.remarks import collected, some_of
+
+_NAMES = {
+    "parameters": ("parameters", "params"),
+    "tokens": ("tokens",),
+    "loss": ("loss", "val_loss"),
+}
+_NO_LOSS = ("", "nan", "inf", "diverged", "na", "n/a", "#n/a", "null", "none", "-")
+_GROUPED = re.compile(
+    r"[1-9]\d{0,2}([,' _])\d{3}(\1\d{3})*([.,]\d+)?|[1-9]\d{0,2}(\.)\d{3}(\.\d{3})+"
+)
+_SCALES = {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
+
+
+def read_runs(path: Path) -> Runs:
+    """Rows without a loss are left out, with a warning."""
+    rows, left_out = [], []
+    for record, (parameters, tokens, loss) in _read(path, list(_NAMES)):
+        if loss in _NO_LOSS:
+            left_out.append(record.number)
+            continue
+        sizes = _count(record, "parameters", parameters), _count(record, "tokens", tokens)
+        rows.append([*sizes, _loss(record, loss)])
+    if left_out:
+        warn(f"{path}: rows without a loss are left out: {some_of(left_out)}.")
+    return Runs.of(rows)
+
+
+def read_sizes(path: Path) -> list[tuple[float, float]]:
+    """The parameters and tokens of each row."""
+    return [
+        (_count(record, "parameters", parameters), _count(record, "tokens", tokens))
+        for record, (parameters, tokens) in _read(path, ["parameters", "tokens"])
+    ]
+
+
+def _read(path: Path, wanted: list[str]) -> list[tuple[Record, list[str]]]:
+    def is_header(cells: Sequence[str]) -> bool:
+        return all(find_column(cells, *_NAMES[name]) for name in wanted)
+
+    with collected(shown=True):
+        table = read_table(path, is_header)
+    if not table.records:
+        raise InputError(f"{path} needs the header {', '.join(wanted)}, and a row for each run.")
+    columns = []
+    for name in wanted:
+        if (column := find_column(table.columns, *_NAMES[name])) is None:
+            raise InputError(f"{path} has no column '{name}', only {list_columns(table.columns)}.")
+        columns.append(column)
+    return [
+        (record, [number_text(record.values.get(column)) for column in columns])
+        for record in table.records
+    ]
+
+
+def _count(record: Record, name: str, text: str) -> float:
+    scale = _SCALES.get(text[-1:], 1.0)
+    digits = text.rstrip("".join(_SCALES)).strip() if scale > 1 else text
+    if grouped := _GROUPED.fullmatch(digits):
+        digits = digits.replace(grouped[1] or grouped[4], "")
+    count = scale * _number(digits.replace(",", ".") if has_decimal_comma(digits) else digits)
+    if not 1 <= count < 1e20:
+        raise InputError(
+            f"{record.place}: '{name}' holds {text[:40]!r}. Write a count such as 124000000, "
+            "1.24e8 or 124M."
+        )
+    return count
+
+
+def _loss(record: Record, text: str) -> float:
+    loss = _number(text.replace(",", "."))  # No loss is in the thousands.
+    if not 1e-6 < loss < 1e6:
+        raise InputError(
+            f"{record.place}: 'loss' holds {text[:40]!r}. Write a number above 0, such as 2.731."
+        )
+    return loss
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
