@@ -13,6 +13,7 @@ from treadle.plugins.registry import load_plugins
 from treadle.recipe.starters import starter_recipe
 
 if TYPE_CHECKING:
+    from treadle.planning.links import Traffic
     from treadle.planning.plan import Plan, StagePlan
 
 _UNKNOWN = "depends on the data"
@@ -38,6 +39,7 @@ def plan(
     lr_at: str = "",
     device_memory: float = 80.0,
     device_tflops: float | None = None,
+    bandwidth: float | None = None,
     plugin: PluginFlag = (),
     json: JsonFlag = False,
 ) -> None:
@@ -58,13 +60,20 @@ def plan(
     device_tflops
         One device's peak TFLOP/s, to estimate the time. Default: an H100's 989, and none
         for a CPU. An A100 has 312.
+    bandwidth
+        Each worker's or replica's link in Mbit/s, to add the wait for it to the time.
     """
     load_plugins(plugin)
     loaded = read_recipe(recipe, overrides)
     from treadle.planning.plan import plan as make_plan
 
     result = make_plan(
-        loaded, devices, _steps(lr_at), device_memory_gib=device_memory, device_tflops=device_tflops
+        loaded,
+        devices,
+        _steps(lr_at),
+        device_memory_gib=device_memory,
+        device_tflops=device_tflops,
+        bandwidth_mbit=bandwidth,
     )
     show(asdict(result), describe_plan(result, devices), as_json=json)
 
@@ -89,6 +98,8 @@ def describe_plan(plan: "Plan", devices: int, *, with_time: bool = True) -> str:
         "memory per device": f"{plan.memory_per_device_gib:.3g} GiB ({memory})",
         "disk": f"{plan.disk_gib:.3g} GiB at most, {plan.checkpoint_gib:.3g} for each checkpoint",
     }
+    if plan.traffic:
+        lines |= _traffic(plan.traffic)
     if with_time:
         lines["time"] = _time(plan, devices)
     if plan.active_parameters < plan.parameters:
@@ -111,6 +122,33 @@ def _stage(stage: "StagePlan") -> str:
     )
 
 
+def _traffic(traffic: "Traffic") -> dict[str, str]:
+    sent = f"{_size(traffic.bytes_per_step)} a step from each of {traffic.workers} workers"
+    lines = {"traffic": f"{sent}, by {traffic.method}"}
+    if (period := traffic.steps_between_exchanges) > 1:
+        lines["traffic"] += f": up to {_size(traffic.bytes_per_exchange)} every {period} steps"
+    if traffic.bytes_per_validation:
+        lines["traffic"] += f"; and {_size(traffic.bytes_per_validation)} for a validation"
+    if traffic.seconds_per_exchange is not None and traffic.seconds_per_checkpoint is not None:
+        lines["link"] = (
+            f"at {traffic.bandwidth_mbit:,g} Mbit/s, {_seconds(traffic.seconds_per_exchange)} for "
+            f"an exchange, and {_seconds(traffic.seconds_per_checkpoint)} for a checkpoint"
+        )
+    return lines
+
+
+def _size(count: float) -> str:
+    """20403520 -> '20.4 MB'."""
+    short = short_count(count)
+    return f"{short} B" if short[-1].isdigit() else f"{short[:-1]} {short[-1].replace('B', 'G')}B"
+
+
+def _seconds(seconds: float) -> str:
+    from treadle.reports.tables import duration
+
+    return duration(seconds) if seconds >= 10 else f"{seconds:.2g}s"
+
+
 def _time(plan: "Plan", devices: int) -> str:
     from treadle.planning.plan import ASSUMED_UTILISATION
     from treadle.reports.tables import duration
@@ -120,4 +158,7 @@ def _time(plan: "Plan", devices: int) -> str:
     if plan.hours is None:
         return _UNKNOWN
     length = "under a minute" if plan.hours < 1 / 60 else f"about {duration(plan.hours * 3600)}"
-    return f"{length}, at {ASSUMED_UTILISATION:.0%} of {devices} x {plan.device_tflops:g} TFLOP/s"
+    speed = f"{ASSUMED_UTILISATION:.0%} of {devices} x {plan.device_tflops:g} TFLOP/s"
+    if plan.hours_waiting is None:
+        return f"{length}, at {speed}"
+    return f"{length}, at {speed}; {plan.hours_waiting / plan.hours:.0%} of it waits for the link"

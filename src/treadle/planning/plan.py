@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from treadle.data.corpus import Corpus, expects_examples, open_corpus
-from treadle.data.order.stages import Reading, Stages, readings_of
+from treadle.data.order.stages import Stages, readings_of
 from treadle.errors import InputError
 from treadle.optim.timeline import Timeline
 from treadle.parallel.layout import choose_layout
 from treadle.planning.compiling import wants_compiling
+from treadle.planning.links import Traffic, plan_traffic, wait_per_step
 from treadle.planning.memory import GIB, MemoryEstimate, checkpoint_bytes
 from treadle.planning.resolve import count_steps, resolve, resolve_offline, with_warmup
 from treadle.planning.second_model import flops_with_second_model, second_bytes
@@ -60,7 +61,10 @@ class Plan:
     """The checkpoints that are kept, one that is being written, and the final model."""
     hours: float | None
     """None without `tokens` or `device_tflops`."""
+    hours_waiting: float | None
+    """The part of `hours` in which the devices wait for a link of the stated bandwidth."""
     device_tflops: float | None
+    traffic: Traffic | None
     notes: list[str]
     stages: list[StagePlan]
     """The steps before the first stage, and then each stage."""
@@ -73,12 +77,18 @@ def plan(
     *,
     device_memory_gib: float = 80.0,
     device_tflops: float | None = None,
+    bandwidth_mbit: float | None = None,
 ) -> Plan:
-    """The defaults describe an H100. A recipe for a CPU or MPS gets a time only given its speed."""
+    """The defaults describe an H100. A recipe for a CPU or MPS gets a time only given its speed.
+
+    `bandwidth_mbit` is that of each worker's or replica's link, in each direction.
+    """
     if device_tflops is None and recipe.train.device in ("auto", "cuda"):
         device_tflops = _H100_TFLOPS
     if devices < 1 or not device_memory_gib > 0 or not (device_tflops is None or device_tflops > 0):
         raise InputError("The number of devices, their memory and their speed must be positive.")
+    if bandwidth_mbit is not None and not 0 < bandwidth_mbit < math.inf:
+        raise InputError(f"--bandwidth takes a positive number of Mbit/s, not {bandwidth_mbit:g}.")
     notes: list[str] = []
     recipe = resolve_offline(recipe, notes.append)
     check_transforms(recipe)
@@ -110,17 +120,23 @@ def plan(
             f"A batch of {fewest} leaves {idle} of the {devices} devices without a row. "
             "Raise the batch size, or split the rows with parallel.context."
         )
-    hours = None
+    traffic = plan_traffic(recipe, setting.layout, bandwidth_mbit)
+    if bandwidth_mbit and traffic is None:
+        raise InputError(
+            f"--bandwidth is for the links between whole copies of the model, and {setting.layout} "
+            "has none. Set diloco, gossip, or parallel.replicate with as many --devices or more, "
+            "and keep parallel.expert within a replica."
+        )
+    if bandwidth_mbit and setting.packed_workers > 1:
+        bandwidth_mbit = None
+        notes.append(
+            "The time leaves out the links, since these workers share devices. "
+            f"For a link each, give --devices {recipe.workers} or a multiple."
+        )
+    hours = waiting = None
     if stages and device_tflops:
-        flops_per_hour = 3600 * devices * device_tflops * 1e12 * ASSUMED_UTILISATION
-        per_token = flops_with_second_model(recipe)
-
-        def per_step(reading: Reading) -> int:
-            """A step takes as long as if every device had the rows of the busiest."""
-            batch = readers * math.ceil(reading.batch_size / readers)
-            return rows * batch * reading.seq_len * per_token(reading.seq_len)
-
-        hours = stages.total(stages.steps, per_step) / flops_per_hour
+        speed = devices * device_tflops * 1e12 * ASSUMED_UTILISATION
+        hours, waiting = _hours(settings, stages, memory, speed, bandwidth_mbit)
     checkpoint = checkpoint_bytes(recipe)
     return Plan(
         parameters=shape.parameters,
@@ -137,10 +153,37 @@ def plan(
         checkpoint_gib=checkpoint / GIB,
         disk_gib=(_checkpoints_at_most(recipe, steps) * checkpoint + 4 * shape.parameters) / GIB,
         hours=hours,
+        hours_waiting=waiting,
         device_tflops=device_tflops,
+        traffic=traffic,
         notes=notes,
         stages=[_stage_plan(each, stages, memory) for each in settings],
     )
+
+
+def _hours(
+    settings: Sequence[MemoryEstimate],
+    stages: Stages,
+    memory: float,
+    flops_per_second: float,
+    megabits: float | None,
+) -> tuple[float, float | None]:
+    """The run's time, and how much of it is a wait for the link."""
+    per_token = flops_with_second_model(settings[0].recipe)
+    working = waiting = 0.0
+    ends = [*(each.reading.first_step for each in settings[1:]), stages.steps + 1]
+    for setting, end in zip(settings, ends, strict=True):
+        reading, readers = setting.reading, setting.layout.readers
+        # A step takes as long as if every device had the rows of the busiest.
+        batch = readers * math.ceil(reading.batch_size / readers)
+        tokens = setting.recipe.objective.rows_per_example * batch * reading.seq_len
+        seconds = tokens * per_token(reading.seq_len) / flops_per_second
+        steps = end - reading.first_step
+        working += steps * seconds
+        if megabits:
+            rows = setting.micro_batch_size(memory)
+            waiting += steps * wait_per_step(setting, rows, seconds, megabits)
+    return (working + waiting) / 3600, waiting / 3600 if megabits else None
 
 
 def _bytes(setting: MemoryEstimate, memory: float) -> int:
