@@ -12,10 +12,9 @@ import statistics
 
 from treadle.campaign.grid.definition import Race
 from treadle.campaign.grid.policies import Policy
-from treadle.campaign.grid.ranking import leader
+from treadle.campaign.grid.ranking import leader, rank
 from treadle.campaign.grid.simulation import simulate
 from treadle.campaign.grid.space import Cell, Space, combinations
-from treadle.campaign.report.summary import rankings
 from treadle.reports.tables import text_table
 
 GRID = {
@@ -68,7 +67,9 @@ def measure(policy, drift, noise, landscapes):
         seen = {p: truth[p.setting, p.horizon] + rng.gauss(0, noise) for p in space.points()}
         progress = simulate(space, policy, seen.__getitem__)
         best = min(truth[setting, last] for setting in range(len(space.settings)))
-        regrets.append(truth[leader(rankings(progress)[last]).setting, last] - best)
+        regrets.append(
+            truth[leader(rank(progress.space, progress.losses, last)).setting, last] - best
+        )
         tokens.append(sum(progress.tokens.values()))
     return regrets, statistics.fmean(tokens)
 

@@ -219,7 +219,7 @@ def test_the_report_and_its_tables(cli, trained, folder, tmp_path):
     page = (folder.path / "report.html").read_text(encoding="utf-8")
     assert "a &lt;b&gt;copy" in page
     assert "<b>" not in page
-    assert page.count("<svg") == 5  # Two responses, two heat maps and the loss curves.
+    assert page.count("<svg") == 6  # Two responses, two heat maps, the curves and their ends.
     pairs = read_csv(folder.path / "comparison.csv")
     assert [pair["pairing"] for pair in pairs].count("same settings") == 16
     assert {round(float(pair["difference"]), 9) for pair in pairs} == {-0.25}

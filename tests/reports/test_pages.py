@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support.evals import write_rows
 from support.tiny import tiny_recipe
 from treadle.reports import page
-from treadle.reports.plots import Series, bar_plot, fitted, line_plot
+from treadle.reports.plots import Series, bar_plot, fitted, line_plot, token_plots
 from treadle.reports.tables import duration, text_table, undefused, write_csv
 from treadle.run_folder import Result, RunFolder
 
@@ -70,6 +70,18 @@ def test_a_fit_is_drawn_with_its_band_and_flops_as_powers_of_ten():
     figure = line_plot("", [law, forecast], log_x=True)
     assert {"1e18", "1e24", "law", "forecast"} <= set(Parsed(figure).texts)
     assert "PolyCollection" in figure
+
+
+def test_curves_have_a_logarithmic_token_axis_and_their_end_enlarged():
+    tokens = range(1000, 30_000_001, 1000)
+    noisy = [2 + 100 / n**0.5 + (-1) ** (n // 1000) / 4 for n in tokens]
+    whole, end = (
+        set(Parsed(one).texts) for one in token_plots("Loss", [Series("", tokens, noisy)])
+    )
+    assert {"1K", "10K", "100K", "1M", "10M"} <= whole
+    assert {"Loss: the last third", "20M", "30M"} <= end
+    assert all(2.01 < float(text) < 2.03 for text in end if text.startswith("2."))
+    assert any(text.startswith("2.") for text in end)
 
 
 def test_a_runs_page_holds_all_that_the_run_has_and_needs_nothing_else(cli, tmp_path):

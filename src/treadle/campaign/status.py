@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from treadle.campaign.grid.space import Point
+from treadle.campaign.grid.space import Point, Space
 from treadle.campaign.grid.stored_grid import StoredGrid
 from treadle.campaign.report.summary import Summary, summarise
 from treadle.campaign.trials.attempts import (
@@ -53,8 +53,11 @@ class Status:
     is_done: bool
     summary: Summary | None
     """None for a plain list of trials."""
+    space: Space | None
     best_run: Path | None
-    """The first seed's run of the longest horizon's winner."""
+    """The first seed's run of the longest horizon's winner, or of the best of its winners."""
+    best_runs: dict[str, Path]
+    """The same for each size, if there are several."""
 
     @property
     def counts(self) -> dict[str, int]:
@@ -66,6 +69,7 @@ class Status:
             "runs": len(self.runs),
             "tokens": self.tokens,
             "best_run": self.best_run,
+            "best_runs": self.best_runs,
             "done": self.is_done,
             "driver": self.has_driver,
             "states": self.counts,
@@ -80,15 +84,15 @@ def campaign_status(folder: CampaignFolder) -> Status:
     receipts = folder.read_receipts()
     runs = {name: _state(folder, name, one, active) for name, one in histories.items()}
     runs |= {name: TrialStatus(receipt.status) for name, receipt in receipts.items()}
-    summary, best_run = None, None
+    summary, best_run, best_runs = None, None, {}
     if grid := StoredGrid.load(folder):
         progress = grid.progress(folder, receipts)
         summary = summarise(progress, grid.policy)
-        for winner in summary.winners[-1:]:
-            space = grid.space
-            setting = space.settings.index(winner.settings)
-            best = Point(setting, space.seeds[0], space.horizons.index(winner.horizon))
-            best_run = folder.run(grid.name(best)).path
+        cost = grid.space.metric.cost
+        for winner in sorted(summary.winners, key=lambda one: (one.horizon, -cost(one.score))):
+            setting, horizon = winner.place_in(grid.space)
+            best_run = folder.run(grid.name(Point(setting, grid.space.seeds[0], horizon))).path
+            best_runs[winner.size] = best_run
         wanted = map(grid.name, grid.policy.decide(grid.space, progress.losses).wanted)
         # What the grid or its policy no longer wants counts only while it uses the machine.
         kept = [*active, *(receipt.name for _, receipt in grid.ended(receipts))]
@@ -97,7 +101,11 @@ def campaign_status(folder: CampaignFolder) -> Status:
     else:  # Only its driver knows whether a search has further rounds.
         is_done = bool(receipts) and not folder.unfinished.exists()
     tokens = sum(receipts[name].tokens_trained for name in runs if name in receipts)
-    return Status(runs, tokens, is_locked(folder.path), is_done, summary, best_run)
+    space = grid.space if grid else None
+    by_size = {
+        size: best_runs[size] for size in (space.sizes if space else ()) if size in best_runs
+    }
+    return Status(runs, tokens, is_locked(folder.path), is_done, summary, space, best_run, by_size)
 
 
 def _state(

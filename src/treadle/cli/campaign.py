@@ -9,7 +9,8 @@ from cyclopts import App
 
 from treadle.campaign.grid.definition import Campaign, PolicyName
 from treadle.campaign.grid.policies import Policy
-from treadle.campaign.report.summary import Summary, summarise
+from treadle.campaign.grid.space import Point, Space
+from treadle.campaign.report.summary import Summary, summarise, winners_table
 from treadle.campaign.trials.folder import CampaignFolder
 from treadle.cli.output import JsonFlag, show
 from treadle.cli.plugin_flag import PluginFlag
@@ -162,7 +163,7 @@ def replay(
     layout.warn()
     chosen = Policy(campaign.policy, campaign.race)
     summary = summarise(replay_table(layout.space, chosen, table), chosen)
-    show(summary.to_dict(), _describe(summary), as_json=json)
+    show(summary.to_dict(), _describe(layout.space, summary), as_json=json)
 
 
 @app.command(show=False)
@@ -180,14 +181,16 @@ def _load(file: Path, overrides: tuple[str, ...], **flags: object) -> Campaign:
     return Campaign.load(file, parse_overrides(overrides) | given)
 
 
-def _describe(summary: Summary) -> str:
+def _describe(space: Space, summary: Summary) -> str:
     spent = (
         f"{summary.policy}: {summary.runs:,} runs, {summary.tokens:,} tokens "
         f"({summary.tokens / summary.full_tokens:.1%} of the full grid from scratch)"
     )
-    parts = [spent, text_table(*summary.winners_table())] if summary.winners else [spent]
-    if sum(horizon["decided"] for horizon in summary.horizons) > len(summary.winners):
-        parts.append("A horizon has no winner, because every setting diverged.")
+    winners = text_table(*winners_table(space, summary.winners))
+    parts = [spent, winners] if summary.winners else [spent]
+    for size in dict.fromkeys(lost["size"] for lost in summary.no_winner):
+        of_size = f" of {size}" if size else ""
+        parts.append(f"A horizon{of_size} has no winner, because every setting diverged.")
     return "\n\n".join(parts)
 
 
@@ -210,8 +213,9 @@ def _show_status(folder: Path, as_json: bool) -> "Status":
         parts.append(f"--json lists {len(rows) - _MOST_LISTED:,} more.")
     failed = (run for run in found.runs.values() if run.state == "failed")
     parts += [f"The log of the first that failed: {run.log}" for run in islice(failed, 1)]
-    parts += [_describe(found.summary)] if found.summary else []
-    parts += [f"Best run: {found.best_run}"] if found.best_run else []
+    parts += [_describe(found.space, found.summary)] if found.space and found.summary else []
+    best = [f"Best run of {size}: {path}" for size, path in found.best_runs.items()]
+    parts += ["\n".join(best) or f"Best run: {found.best_run}"] if found.best_run else []
     show(found.to_dict(), "\n\n".join(parts), as_json=as_json)
     return found
 
@@ -220,15 +224,17 @@ def _show_dry_run(
     campaign: Campaign, file: Path, out: Path | None, options: SlurmOptions | None, as_json: bool
 ) -> None:
     from treadle.campaign.driver import dry_run
-    from treadle.campaign.grid.space import Point
     from treadle.campaign.trials.trial import Trial, trial_job
 
     found = dry_run(campaign, file, out, options)
     space = found.layout.space
     horizons = [
-        {"horizon": horizon, "steps": cell.steps, "branch_step": cell.branch_step or None}
-        for horizon, cell in zip(space.horizons, space.cells[0], strict=True)
+        ({"size": size} if size else {})
+        | {"horizon": horizon, "steps": cell.steps, "branch_step": cell.branch_step or None}
+        for size, settings in space.arms.items()
+        for horizon, cell in zip(space.horizons, space.cells[settings[0]], strict=True)
     ]
+    columns = [name.replace("_", " ") for name in horizons[0]]
     result: dict[str, Any] = {
         "policy": campaign.policy,
         **asdict(found.costs[campaign.policy][1]),
@@ -251,9 +257,10 @@ def _show_dry_run(
         for name, both in found.costs.items()
     ]
     parts = [
-        f"{len(space.settings):,} settings x {len(space.seeds)} seeds x {len(horizons)} horizons: "
+        f"{len(space.settings):,} settings x {len(space.seeds)} seeds x "
+        f"{len(space.horizons)} horizons: "
         f"{short_count(space.full_tokens())} tokens from scratch. Runs at once: {found.jobs}.",
-        text_table(["horizon", "steps", "branch step"], [list(h.values()) for h in horizons]),
+        text_table(columns, [list(h.values()) for h in horizons]),
         text_table(["policy", "runs", "tokens", "disk, GiB"], rows),
     ]
     if found.reused_runs:

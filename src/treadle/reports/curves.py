@@ -8,7 +8,7 @@ from treadle.files import read_manifest
 from treadle.recipe.schema import Recipe
 from treadle.reports.experts import load_map
 from treadle.reports.page import Html, grid
-from treadle.reports.plots import Series, line_plot
+from treadle.reports.plots import Series, line_plot, token_plots
 from treadle.reports.run_data import RunData
 from treadle.reports.scores import SCORE_PREFIX, is_score
 
@@ -18,20 +18,16 @@ Style = Literal["line", "joined"]
 
 
 class Curves:
-    """Plots of one run by step, or of several by tokens, which compares unequal batches fairly."""
+    """Plots of one run by step, or of several by tokens, which compares unequal batches fairly.
+
+    Losses are always by tokens.
+    """
 
     def __init__(self, runs: Sequence[RunData]) -> None:
         self._runs = runs
         by_tokens = len(runs) > 1 and all("tokens" in r for run in runs for r in run.records)
         self._x = "tokens" if by_tokens else "step"
-        self.stage_starts = sorted(
-            {
-                record[self._x]
-                for run in runs
-                for before, record in pairwise(run.having("lr"))
-                if record.get("stage") != before.get("stage")
-            }
-        )
+        self.stage_starts = self._stage_starts(self._x)
 
     def training(self) -> Html:
         return grid(
@@ -92,20 +88,41 @@ class Curves:
         ]
         return [self._plot(title, series)]
 
+    def _stage_starts(self, x: str) -> list[float]:
+        return sorted(
+            {
+                record[x]
+                for run in self._runs
+                for before, record in pairwise(run.having("lr"))
+                if record.get("stage") != before.get("stage")
+            }
+        )
+
     def _losses(self) -> list[Html]:
+        def of_each_run(key: str, style: Style) -> list[Series]:
+            return [
+                part
+                for color, run in enumerate(self._runs)
+                for part in self._series(run, key, run.name, style, color, "tokens")
+            ]
+
+        marks = self._stage_starts("tokens")
         if len(self._runs) > 1:
-            validation = self._metric("Validation loss", "val_loss", "joined")
-            return [self._metric("Training loss", "loss"), validation]
+            return [
+                *token_plots("Training loss", of_each_run("loss", "line"), marks=marks),
+                *token_plots("Validation loss", of_each_run("val_loss", "joined"), marks=marks),
+            ]
+        [run] = self._runs
         series = [
-            *self._series(self._runs[0], "loss", "training", "line", 0),
-            *self._series(self._runs[0], "val_loss", "validation", "joined", 1),
-            *self._series(self._runs[0], "unaveraged_val_loss", "not averaged", "joined", 2),
+            *self._series(run, "loss", "training", "line", 0, "tokens"),
+            *self._series(run, "val_loss", "validation", "joined", 1, "tokens"),
+            *self._series(run, "unaveraged_val_loss", "not averaged", "joined", 2, "tokens"),
         ]
-        name = self._runs[0].settings.get("objective.name")
+        name = run.settings.get("objective.name")
         if name == "grpo":  # Its loss tells nothing of progress, and its rewards have a section.
             return []
         unit = "pair" if name == "dpo" else "token"
-        return [self._plot("Loss", series, y_label=f"nats per {unit}")]
+        return token_plots("Loss", series, y_label=f"nats per {unit}", marks=marks)
 
     def _metric(
         self,
@@ -145,13 +162,15 @@ class Curves:
     def _plot(self, title: str, series: Sequence[Series], **options: Any) -> Html:
         return line_plot(title, series, x_label=self._x, marks=self.stage_starts, **options)
 
-    def _series(self, run: RunData, key: str, label: str, style: Style, color: int) -> list[Series]:
+    def _series(
+        self, run: RunData, key: str, label: str, style: Style, color: int, by: str | None = None
+    ) -> list[Series]:
         """One line, which breaks where the validation's rows changed."""
         lines = []
         for _, group in groupby(run.having(key), lambda r: "val_" in key and r.get("val_set")):
             records = list(group)
             errors = [record.get(f"{key}_stderr") for record in records]
-            x, y = [record[self._x] for record in records], [record[key] for record in records]
+            x, y = [r.get(by or self._x) for r in records], [r[key] for r in records]
             lines.append(Series(label, x, y, style, errors if any(errors) else None, color))
         return lines
 

@@ -4,7 +4,7 @@ import io
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -23,8 +23,11 @@ COLORS = (
 MAX_POINTS = 600
 _SIZE_INCHES = (4.6, 2.9)
 _FIT_POINTS = 64
+_END_POINTS = 20  # Few enough for the noise between batches to average out.
+_END_FROM = 2 / 3
 Numbers = Sequence[float | None]
 Limits = tuple[float | None, float | None]
+_LINES = ("line", "dashed")
 Style = Literal["line", "dashed", "points", "hollow", "joined"]
 
 
@@ -132,16 +135,49 @@ def line_plot(
 
     def draw(axes: "Axes") -> None:
         axes.set(xscale="log" if log_x else "linear", yscale="log" if log_y else "linear")
+        x = np.concatenate([points[0] for _, _, points in shown])
+        if log_x and x.min() == x.max():
+            axes.set_xlim(x[0] / 2, 2 * x[0])
         for one, color, points in shown:
             _draw_series(axes, one, COLORS[color % len(COLORS)], points)
         for mark in marks:
             axes.axvline(mark, color="#5b6575", linestyle=":", linewidth=1)
         axes.set(xlabel=x_label, ylabel=y_label)
         axes.set_ylim(*y_limits)
-        _label_ticks(axes, whole_x=all((points[0] % 1 == 0).all() for _, _, points in shown))
+        _label_ticks(axes, whole_x=bool((x % 1 == 0).all()))
 
     legend = {one.label: _legend_entry(one, color) for one, color, _ in shown if one.label}
     return plot(title, draw, legend=list(legend.values()), fit_labels=False) if shown else Html()
+
+
+def token_plots(
+    title: str, series: Sequence[Series], *, y_label: str = "", marks: Sequence[float] = ()
+) -> list[Html]:
+    """Curves on a logarithmic token axis, and then the last third of each colour's, enlarged."""
+    lasts: dict[int | None, float] = {}
+    for one in series:
+        lasts[one.color] = max([lasts.get(one.color, 0), *filter(None, one.x)])
+    ends = [_end(one, _END_FROM * lasts[one.color]) for one in series]
+    x = [tokens for one in ends for tokens in one.x if tokens]
+    plots = [line_plot(title, series, x_label="tokens", y_label=y_label, log_x=True, marks=marks)]
+    if any(len(one.x) > 1 for one in ends):
+        log_x, marks = max(x) > 4 * min(x), [mark for mark in marks if mark >= min(x)]
+        title = f"{title}: the last third"
+        plots += [
+            line_plot(title, ends, x_label="tokens", y_label=y_label, log_x=log_x, marks=marks)
+        ]
+    return plots
+
+
+def _end(series: Series, start: float) -> Series:
+    points = _finite_points(series, log_x=True, log_y=False)
+    points = points[:, points[0] >= start]
+    if series.style in _LINES:
+        points = _averaged(points, _END_POINTS, log_x=False)
+    x, y, lower, upper = points.tolist()
+    return replace(
+        series, x=x, y=y, error=None, interval=None if lower == upper else (lower, upper)
+    )
 
 
 def bar_plot(
@@ -165,7 +201,7 @@ def bar_plot(
 
 def _draw_series(axes: "Axes", series: Series, color: str, points: NDArray[np.float64]) -> None:
     x, y, lower, upper = points
-    marked = series.style not in ("line", "dashed") or len(x) == 1
+    marked = series.style not in _LINES or len(x) == 1
     axes.plot(
         x,
         y,
@@ -183,6 +219,11 @@ def _draw_series(axes: "Axes", series: Series, color: str, points: NDArray[np.fl
 
 
 def _points(series: Series, log_x: bool, log_y: bool) -> NDArray[np.float64]:
+    points = _finite_points(series, log_x=log_x, log_y=log_y)
+    return _averaged(points, MAX_POINTS, log_x=log_x) if series.style in _LINES else points
+
+
+def _finite_points(series: Series, *, log_x: bool, log_y: bool) -> NDArray[np.float64]:
     """Rows of x, y, and the lower and upper ends."""
     x, y = np.array([series.x, series.y], dtype=float)
     error = 0.0 if series.error is None else np.array(series.error, dtype=float)
@@ -191,12 +232,19 @@ def _points(series: Series, log_x: bool, log_y: bool) -> NDArray[np.float64]:
     with np.errstate(invalid="ignore"):  # An infinite error of an infinite value.
         ends = np.array(series.interval or (y - error, y + error), dtype=float)
     points: NDArray[np.float64] = np.stack([x, y, *np.where(np.isfinite(ends), ends, y)])[:, usable]
-    count = points.shape[1]
-    if series.style not in ("line", "dashed") or count <= MAX_POINTS:
+    return points
+
+
+def _averaged(points: NDArray[np.float64], most: int, *, log_x: bool) -> NDArray[np.float64]:
+    """The means of neighbouring points, each over an equal part of the axis."""
+    x, count = points[0], points.shape[1]
+    if count <= most:
         return points
-    # A logarithmic axis gives the first points most of its width, so fewer of them share a mean.
-    spaced = np.geomspace if log_x else np.linspace
-    starts = np.unique(spaced(1, count + 1, MAX_POINTS + 1)[:-1].astype(int)) - 1
+    if log_x and (np.diff(x) >= 0).all():
+        starts = np.unique(np.searchsorted(x, np.geomspace(x[0], x[-1], most + 1)[:-1]))
+    else:
+        starts = np.arange(most) * count // most
+    starts = starts[starts < count]
     return np.add.reduceat(points, starts, axis=1) / np.diff(starts, append=count)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from treadle.campaign.grid.definition import BranchEvery, Campaign, Retention, plain_number
 from treadle.campaign.grid.fairness import choose_metric, unfairness, with_same_held_out_text
 from treadle.campaign.grid.forks import with_forks
+from treadle.campaign.grid.sizes import group_by_size, training_flops
 from treadle.campaign.grid.space import Cell, Point, Space, combinations, describe_settings
 from treadle.campaign.trials.trial import carried, stored_gib, without_reports
 from treadle.console import warn
@@ -119,7 +120,8 @@ def lay_out(campaign: Campaign, file: Path, warmup_length: Length | None = None)
     seeds, metric = campaign.seeds or [base.seed], choose_metric(campaign, recipes)
     if campaign.edition > 1 and (reason := unfairness(metric, recipes, len(seeds))):
         raise RecipeError(f"{file}: {reason}")
-    space = Space(campaign.grid, seeds, unit, horizons, cells, metric)
+    sizes = group_by_size(recipes) if campaign.by_size else {}
+    space = Space(campaign.grid, seeds, unit, horizons, cells, metric, sizes)
     _check_distinct(space, file)
     return CampaignPlan(campaign, space, recipes, warmup_length)
 
@@ -207,6 +209,8 @@ def _cells(
                 model_gib=model_gib,
                 carried_steps=carried_steps,
                 stages=[[reading.first_step, reading.tokens_per_step] for reading in later],
+                parameters=recipe.model.shape().parameters,
+                flops=training_flops(recipe, steps, carried_steps),
             )
         )
     refuse_unreached(recipe, cells[-1].steps)

@@ -1,7 +1,8 @@
 """From the results so far to the runs that a campaign wants.
 
 A policy keeps no state. It walks the horizons from the shortest and looks only at the runs that
-it asks for, so its choices depend neither on the order in which runs end nor on a restart.
+it asks for, so its choices depend neither on the order in which runs end nor on a restart. Each
+size of model has a walk of its own.
 """
 
 import math
@@ -21,6 +22,8 @@ class Decision:
     """The horizons that will ask for no further run and have all their results."""
     contenders: dict[int, list[int]] = field(default_factory=dict)
     """By horizon, and for one beyond the last: the settings that have not been dropped."""
+    decided_by_size: dict[str | None, list[int]] = field(default_factory=dict)
+    """`decided` for each of the space's arms alone."""
 
 
 @dataclass(frozen=True)
@@ -29,8 +32,20 @@ class Policy:
     race: Race
 
     def decide(self, space: Space, losses: Losses) -> Decision:
+        walks = {size: self._walk(space, losses, arm) for size, arm in space.arms.items()}
+        each, horizons = walks.values(), range(len(space.horizons))
+        return Decision(
+            wanted=sorted((p for walk in each for p in walk.wanted), key=lambda p: p.horizon),
+            decided=[h for h in horizons if all(h in walk.decided for walk in each)],
+            contenders={
+                h: sorted(setting for walk in each for setting in walk.contenders[h])
+                for h in (*horizons, len(horizons))
+            },
+            decided_by_size={size: walk.decided for size, walk in walks.items()},
+        )
+
+    def _walk(self, space: Space, losses: Losses, alive: list[int]) -> Decision:
         decision = Decision()
-        alive = list(range(len(space.settings)))
         waiting = False
         for horizon in range(len(space.horizons)):
             decision.contenders[horizon] = alive

@@ -1,4 +1,4 @@
-"""Ranking the settings of one horizon, and how far the winner can be trusted."""
+"""Ranking the settings of one size and horizon, and how far the winner can be trusted."""
 
 import math
 import statistics
@@ -54,6 +54,18 @@ def rank(
     )
 
 
+Rankings = dict[tuple[str | None, int], list[Standing]]
+"""By arm and horizon."""
+
+
+def rank_all(space: Space, losses: Losses) -> Rankings:
+    return {
+        (size, horizon): rank(space, losses, horizon, settings)
+        for size, settings in space.arms.items()
+        for horizon in range(len(space.horizons))
+    }
+
+
 def leader(ranking: Sequence[Standing]) -> Standing | None:
     return next((s for s in ranking[:1] if s.complete and math.isfinite(s.mean)), None)
 
@@ -87,6 +99,14 @@ class Winner:
     """None if there is no runner-up, or no two seeds that differ."""
     on_edge: dict[str, str]
     """The keys whose winning value is the `lowest`, `highest` or `only` one tried here."""
+    size: str | None
+    """None where all settings compete."""
+    parameters: int | None
+    flops: int | None
+
+    def place_in(self, space: Space) -> tuple[int, int]:
+        """The positions of its setting and its horizon."""
+        return space.settings.index(self.settings), space.horizons.index(self.horizon)
 
     def caveats(self) -> list[str]:
         edges = [f"{side} {short_key(key, self.settings)}" for key, side in self.on_edge.items()]
@@ -99,7 +119,9 @@ class Winner:
         return ["all seeds alike: noise unknown", *notes] if is_untested else notes
 
 
-def find_winner(space: Space, ranking: Sequence[Standing], horizon: int) -> Winner | None:
+def find_winner(
+    space: Space, ranking: Sequence[Standing], horizon: int, size: str | None = None
+) -> Winner | None:
     best = leader(ranking)
     if best is None:
         return None
@@ -108,6 +130,7 @@ def find_winner(space: Space, ranking: Sequence[Standing], horizon: int) -> Winn
     if second and (noise := pooled_spread([best, second])):
         error = noise * math.sqrt(1 / len(best.losses) + 1 / len(second.losses))
         within_noise = second.mean - best.mean <= NOISE_ERRORS * error
+    cell = space.cells[best.setting][horizon]
     return Winner(
         horizon=space.horizons[horizon],
         settings=space.settings[best.setting],
@@ -116,13 +139,17 @@ def find_winner(space: Space, ranking: Sequence[Standing], horizon: int) -> Winn
         runner_up=space.settings[second.setting] if second else None,
         lead=second.mean - best.mean if second else None,
         within_noise=within_noise,
-        on_edge=_edges(space, ranking),
+        on_edge=_edges(space, ranking, size),
+        size=size,
+        parameters=cell.parameters,
+        flops=cell.flops,
     )
 
 
-def _edges(space: Space, ranking: Sequence[Standing]) -> dict[str, str]:
+def _edges(space: Space, ranking: Sequence[Standing], size: str | None) -> dict[str, str]:
     edges = {}
-    for key, values in space.grid.items():
+    for key in space.tuned_keys:
+        values = space.values(key, size)
         if len(values) > 1 and all(map(is_number, values)):
             tried = [space.settings[standing.setting][key] for standing in ranking]
             if min(tried) == max(tried):

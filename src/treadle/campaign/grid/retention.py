@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from treadle.campaign.grid.definition import Retention
 from treadle.campaign.grid.policies import Decision
 from treadle.campaign.grid.progress import Progress
-from treadle.campaign.grid.ranking import leader, rank
+from treadle.campaign.grid.ranking import leader, rank_all
 from treadle.campaign.grid.space import Point
 
 
@@ -39,8 +39,7 @@ def _future_parents(
 
 
 def _possible_winners(progress: Progress, decision: Decision) -> Iterator[tuple[int, int]]:
-    for horizon in range(len(progress.space.horizons)):
-        ranking = rank(progress.space, progress.losses, horizon)
+    for (_, horizon), ranking in rank_all(progress.space, progress.losses).items():
         best = leader(ranking)
         for standing in ranking:
             if standing is best or not (standing.complete or horizon in decision.decided):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 
 from treadle.campaign.grid.definition import RATE_KEY
 from treadle.campaign.grid.metric import Metric
+from treadle.recipe.overrides import flatten
 
 
 class Point(NamedTuple):
@@ -43,6 +44,9 @@ class Cell:
     """The first step of each stage, and its tokens per step."""
     forks: dict[str, int] = field(default_factory=dict)
     """Steps up to which another setting does the same, each by a hash of what it does so far."""
+    parameters: int | None = None
+    flops: int | None = None
+    """Of the run as if trained from scratch. A grid of the first edition records neither."""
 
     def tokens_after(self, step: int) -> int:
         starts = [[1, self.tokens_per_step], *self.stages, [self.steps + 1, 0]]
@@ -61,10 +65,33 @@ class Space:
     cells: list[list[Cell]]
     """By setting, then horizon."""
     metric: Metric = field(default_factory=Metric)
+    sizes: dict[str, list[int]] = field(default_factory=dict)
+    """The settings of each size of model, smallest first. Empty if sizes compete."""
 
     @cached_property
     def settings(self) -> list[dict[str, Any]]:
         return combinations(self.grid)
+
+    @property
+    def has_sizes(self) -> bool:
+        return len(self.sizes) > 1
+
+    @cached_property
+    def arms(self) -> dict[str | None, list[int]]:
+        """The settings that compete with each other: those of each size, or all under None."""
+        if self.has_sizes:
+            return dict(self.sizes.items())
+        return {None: list(range(len(self.settings)))}
+
+    @cached_property
+    def tuned_keys(self) -> list[str]:
+        """The keys that differ between competing settings, and so do not just set the size."""
+        return [key for key in self.grid if any(len(self.values(key, a)) > 1 for a in self.arms)]
+
+    def values(self, key: str, size: str | None) -> list[Any]:
+        """Those that a key takes within one arm."""
+        taken = {json.dumps(self.settings[setting][key]) for setting in self.arms[size]}
+        return [value for value in self.grid[key] if json.dumps(value) in taken]
 
     def cell(self, point: Point) -> Cell:
         return self.cells[point.setting][point.horizon]
@@ -137,6 +164,15 @@ def is_number(value: Any) -> bool:
 
 def value_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def value_label(value: Any, among: Iterable[Any]) -> str:
+    """A value for a reader. Of a section, the keys that tell it from the other sections `among`."""
+    if not isinstance(value, dict) or not value:
+        return value_text(value)
+    own, others = flatten(value), [flatten(other) for other in among if isinstance(other, dict)]
+    telling = {key: v for key, v in own.items() if any(other.get(key) != v for other in others)}
+    return describe_settings(telling or own)
 
 
 def describe_settings(settings: Mapping[str, Any]) -> str:

@@ -11,7 +11,7 @@ from treadle.campaign.grid.definition import Race
 from treadle.campaign.grid.layout import CampaignPlan, Length, shared_identity
 from treadle.campaign.grid.policies import Policy
 from treadle.campaign.grid.progress import Progress
-from treadle.campaign.grid.ranking import leader, rank
+from treadle.campaign.grid.ranking import leader, rank_all
 from treadle.campaign.grid.space import Point, Space, value_text
 from treadle.campaign.trials.folder import CampaignFolder, Receipt, read_record, write_record
 from treadle.errors import InputError
@@ -30,7 +30,7 @@ class StoredGrid:
     stems: dict[str, str]
     """The start of the runs' names, by the identity of every cell that the grid has ever had."""
     former_winners: frozenset[str] = frozenset()
-    """The runs that won by an earlier metric. They keep their checkpoints."""
+    """The runs that won by an earlier metric or `by_size`. They keep their checkpoints."""
     plugins: dict[str, str] = field(default_factory=dict)
     """The versions that its runs have used, as a recipe records them."""
 
@@ -73,13 +73,13 @@ class StoredGrid:
         return cls(space, policy, base, layout.warmup_length, stems, plugins=plugins)
 
     def succeeding(self, earlier: "StoredGrid", folder: CampaignFolder) -> Self:
-        """This grid, with the winners so far if it ranks by another metric than `earlier`."""
+        """This grid, with the winners so far if it ranks in another way than `earlier`."""
         names, space = set(earlier.former_winners), earlier.space
-        if space.metric != self.space.metric:
+        if space.metric != self.space.metric or bool(space.sizes) != bool(self.space.sizes):
             with suppress(InputError):  # A metric that some run lacks has named no winner.
                 losses = earlier.progress(folder, folder.read_receipts()).losses
-                for horizon in range(len(space.horizons)):
-                    if best := leader(rank(space, losses, horizon)):
+                for (_, horizon), ranking in rank_all(space, losses).items():
+                    if best := leader(ranking):
                         names.update(map(earlier.name, space.replicas(best.setting, horizon)))
         return replace(self, former_winners=frozenset(names))
 

@@ -8,13 +8,14 @@ from typing import Any
 from treadle.campaign.grid.policies import Policy
 from treadle.campaign.grid.progress import Progress
 from treadle.campaign.grid.ranking import NOISE_ERRORS, leader, rank
-from treadle.campaign.grid.space import Point
+from treadle.campaign.grid.space import Point, Space
 from treadle.errors import InputError
 from treadle.files import json_sha256
 
 
 @dataclass(frozen=True)
 class Pair:
+    size: str | None
     horizon: float
     kind: str
     """`same settings`, or `winners` for each campaign's own best."""
@@ -30,6 +31,7 @@ class Pair:
 
 @dataclass(frozen=True)
 class PairedScore:
+    size: str | None
     horizon: float
     kind: str
     pairs: int
@@ -53,43 +55,55 @@ def pair_runs(first: tuple[Progress, Policy], second: tuple[Progress, Policy]) -
     if not (horizons and seeds):
         raise InputError("The campaigns share no horizon or no seed, so no runs can be paired.")
     their_settings = {json_sha256(settings): i for i, settings in enumerate(b.settings)}
+    keys = list(map(json_sha256, a.settings))
     alike = [
-        ("same settings", setting, their_settings[key])
-        for setting, key in enumerate(map(json_sha256, a.settings))
-        if key in their_settings
+        (size, "same settings", setting, their_settings[keys[setting]])
+        for size, settings in a.arms.items()
+        for setting in settings
+        if keys[setting] in their_settings
     ]
     decided = (
-        our_policy.decide(a, ours.losses).decided,
-        their_policy.decide(b, theirs.losses).decided,
+        our_policy.decide(a, ours.losses).decided_by_size,
+        their_policy.decide(b, theirs.losses).decided_by_size,
     )
     pairs = []
     for horizon in horizons:
         i, j = a.horizons.index(horizon), b.horizons.index(horizon)
-        best, their_best = leader(rank(a, ours.losses, i)), leader(rank(b, theirs.losses, j))
-        matches = list(alike)
-        if best and their_best and i in decided[0] and j in decided[1]:
-            matches.insert(0, ("winners", best.setting, their_best.setting))
-        for kind, x, y in matches:
+        winners = []
+        for arm, their_arm in _matching_arms(a, b):
+            best = leader(rank(a, ours.losses, i, a.arms[arm]))
+            their_best = leader(rank(b, theirs.losses, j, b.arms[their_arm]))
+            if best and their_best and i in decided[0][arm] and j in decided[1][their_arm]:
+                winners.append((arm or their_arm, "winners", best.setting, their_best.setting))
+        for size, kind, x, y in (*winners, *alike):
             for seed in seeds:
                 own = ours.losses.get(Point(x, seed, i), math.inf)
                 other = theirs.losses.get(Point(y, seed, j), math.inf)
                 if math.isfinite(own + other):
                     settings = (a.settings[x], b.settings[y])
-                    pairs.append(Pair(horizon, kind, seed, settings, (own, other)))
+                    pairs.append(Pair(size, horizon, kind, seed, settings, (own, other)))
     return pairs
 
 
+def _matching_arms(a: Space, b: Space) -> list[tuple[str | None, str | None]]:
+    """Where either campaign has several sizes, a winner meets only the winner of its own size."""
+    if not (a.has_sizes or b.has_sizes):
+        return [(None, None)]
+    shared = (size for size in a.sizes if size in b.sizes)
+    return [(size if a.has_sizes else None, size if b.has_sizes else None) for size in shared]
+
+
 def verdicts(pairs: list[Pair]) -> list[PairedScore]:
-    groups: dict[tuple[float, str], dict[int, list[float]]] = {}
+    groups: dict[tuple[str | None, float, str], dict[int, list[float]]] = {}
     for pair in pairs:
-        by_seed = groups.setdefault((pair.horizon, pair.kind), {})
+        by_seed = groups.setdefault((pair.size, pair.horizon, pair.kind), {})
         by_seed.setdefault(pair.seed, []).append(pair.difference)
     result = []
-    for (horizon, kind), by_seed in groups.items():
+    for (size, horizon, kind), by_seed in groups.items():
         means = [statistics.fmean(differences) for differences in by_seed.values()]
         error = statistics.stdev(means) / math.sqrt(len(means)) if len(means) > 1 else None
         wins = [difference < 0 for differences in by_seed.values() for difference in differences]
         result.append(
-            PairedScore(horizon, kind, len(wins), sum(wins), statistics.fmean(means), error)
+            PairedScore(size, horizon, kind, len(wins), sum(wins), statistics.fmean(means), error)
         )
     return result
