@@ -245,8 +245,8 @@ def _averaged(points: NDArray[np.float64], most: int, *, log_x: bool) -> NDArray
     else:
         starts = np.arange(most) * count // most
     starts = starts[starts < count]
-    sums: NDArray[np.float64] = np.add.reduceat(points, starts, axis=1)
-    return sums / np.diff(starts, append=count).astype(np.float64)
+    means: NDArray[np.float64] = np.add.reduceat(points, starts, 1) / np.diff(starts, append=count)
+    return means
 
 
 def _label_ticks(axes: "Axes", *, whole_x: bool) -> None:
