@@ -10,7 +10,8 @@ from support.tiny import tiny_recipe
 from treadle.run_folder import RunFolder
 
 # Three rows for each worker divide neither among two shards nor into passes of two.
-COMMON = {"train.steps": 10, "train.batch_size": 6, "train.micro_batch_size": 2, "eval.every": 4}
+COMMON = {"train.steps": 10, "train.batch_size": 6, "train.micro_batch_size": 2, "eval.every": 3}
+COMMON |= {"model.layers": 1, "data.validation_fraction": 0.02}
 STREAMING = {"workers": 2, "every": 6, "fragments": 2, "overlap": 2}
 JOBS = {
     "exact": {
@@ -18,6 +19,7 @@ JOBS = {
         "data.sources.sums": {"path": "sums.csv", "weight": 1},  # Rows of unequal lengths.
         "data.sources.text.weight": 1,
         "data.seq_len": 64,
+        "data.validation_fraction": 0.1,
         "train.average.decay": 0.5,
     },
     "streaming": {"diloco": STREAMING, "optimizer.name": "muon"},
@@ -27,8 +29,13 @@ JOBS = {
     },
     "gossip": {"gossip": {"workers": 2, "every": 3, "bits": 4, "scheme": "atc"}},
 }
-# By the number of ranks. An exchange of `STREAMING` is under way at step 4, and none is at step 5.
-MOVES = {4: 4, 2: 5}
+TWO_ON_A_RANK = {
+    "four": {"diloco": STREAMING | {"workers": 4}, "train.batch_size": 4},
+    "four gossiping": {"gossip": {"workers": 4, "every": 2, "bits": 8}, "train.batch_size": 4},
+}
+# Where so many ranks stop. A message of `STREAMING` is under way at step 4, and none is at step 8.
+MOVES = {2: 4, 4: 8}
+WHOLE = {2: ["streaming", *TWO_ON_A_RANK], 4: ["streaming"], "moved": list(JOBS)}
 
 # Messages leave at steps 4 and 8, and are needed at 6 and 10.
 HELD = {"diloco.every": 8, "train.steps": 20, "eval.every": 1, "checkpoint.every": 1}
@@ -67,24 +74,27 @@ def root(tmp_path_factory):
     write_csv(root / "sums.csv", sums(40))
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(root)
-        recipes = {name: tiny_recipe(root, COMMON | job) for name, job in JOBS.items()}
+        every = JOBS | TWO_ON_A_RANK
+        recipes = {name: tiny_recipe(root, COMMON | job) for name, job in every.items()}
     for name, recipe in recipes.items():
         treadle.train(recipe, root / name / "packed")
     plugin = root / "hold.py"
     plugin.write_text(HOLD)
     held = recipes["streaming"].with_overrides(HELD).model_copy(update={"hooks": {"hold": {}}})
     for ranks, stop_at in MOVES.items():
-        jobs = [(recipe, root / name / str(ranks), None) for name, recipe in recipes.items()]
-        jobs += [(recipe, root / name / "moved", stop_at) for name, recipe in recipes.items()]
+        jobs = [(recipes[name], root / name / str(ranks), None) for name in WHOLE[ranks]]
+        jobs += [(recipes[name], root / name / "moved", stop_at) for name in JOBS]
         train_on_ranks(ranks, [*jobs, (held, root / f"held {ranks}/run", None)], [plugin])
-    for name, recipe in recipes.items():
-        treadle.train(recipe, root / name / "moved")
+    for name in JOBS:
+        treadle.train(recipes[name], root / name / "moved")
     return root
 
 
-@pytest.mark.parametrize("placement", ["2", "4", "moved"])
-@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize(
+    ("job", "placement"), [(job, str(where)) for where, jobs in WHOLE.items() for job in jobs]
+)
 def test_a_placement_matches_packed_workers(root, job, placement):
+    """A moved run is spread first, then sharded, and packed at its end."""
     packed, placed = root / job / "packed", root / job / placement
     lines = RunFolder(packed).read_metrics()
     for key in {key for line in lines for key in line} - {"tokens_per_second"}:

@@ -47,11 +47,13 @@ def base(tmp_path_factory):
     return folder
 
 
+DILOCO = {"every": 4, "fragments": 2, "overlap": 1, "density": 0.5}
 JOBS = [
     pytest.param({}, id="adamw"),
     pytest.param({"optimizer.name": "muon", "train.recompute_every": 1}, id="muon"),
     pytest.param({"quantize.levels": 17}, id="levels"),
     pytest.param({"gossip.workers": 4}, id="gossip"),
+    pytest.param({"diloco": DILOCO}, id="diloco", marks=cards(90)),
     pytest.param({"float8.recipe": "rowwise"}, id="float8"),
     pytest.param({"float8.recipe": "tensorwise", "model.ffn": 100}, id="tensorwise"),
     pytest.param(MASKED, id="masked"),
@@ -221,6 +223,7 @@ def test_float8_types_that_the_card_cannot_multiply_are_refused_at_the_start(tmp
         pytest.param({"parallel.replicate": 2, "quantize.levels": 3}, id="copies", marks=cards(75)),
         pytest.param({"parallel.tensor": 2, "model.kv_heads": 2}, id="tensor", marks=cards(80)),
         pytest.param({"gossip.workers": 4}, id="gossip", marks=cards(80)),
+        pytest.param({"diloco": DILOCO | {"workers": 2}}, id="diloco", marks=cards(90)),
     ],
 )
 def test_two_ranks_go_on_from_one(tmp_path, cli, layout):

@@ -192,6 +192,19 @@ def test_periodic_work_waits_for_an_exchange_and_changes_nothing(tmp_path):
     assert metrics(tmp_path / "often", "step") == [3, 6, 8, 9, 12, 13]
 
 
+def test_a_new_run_carries_the_outer_state_on_or_refuses(tmp_path):
+    changes = {"diloco": {"workers": 2, "every": 2}, "schedule.name": "constant", "train.steps": 6}
+    recipe = tiny_recipe(tmp_path, changes)
+    treadle.train(recipe, tmp_path / "whole")
+    treadle.train(recipe.with_overrides(["train.steps=3"]), tmp_path / "first")
+    carry = dict.fromkeys(("optimizer", "data", "step"), True)
+    later = recipe.with_overrides({"model.from": str(tmp_path / "first"), "model.carry": carry})
+    treadle.train(later, tmp_path / "later")
+    assert metrics(tmp_path / "later", "loss") == metrics(tmp_path / "whole", "loss")[3:]
+    with pytest.raises(treadle.RecipeError, match=r"needs the same diloco\.bits"):
+        treadle.train(later.with_overrides(["diloco.bits=8"]), tmp_path / "other")
+
+
 def test_workers_that_diverge_keep_their_lines(tmp_path):
     class Spoil(treadle.Hook):
         def on_start(self, run):

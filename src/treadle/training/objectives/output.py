@@ -74,7 +74,7 @@ class Output:
         return to_device(torch.from_numpy(values), self.states.device)
 
     def sum(self, values: Tensor) -> Tensor:
-        """The sum of a value for each target: [1], or one for each of gossip's packed workers."""
+        """The sum of a value for each target: [1], or one for each packed worker."""
         return torch.stack([own.float().sum() for own in values.split(self.batch.targets.counts)])
 
     def row_sums(self, values: Tensor) -> Tensor:
