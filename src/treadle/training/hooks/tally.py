@@ -25,7 +25,9 @@ class Tally(Hook):
             return
         reports, self._reports = self._reports, []
         totals = torch.stack([x for each in reports for x in (each.loss, each.grad_norm)])
-        dist.all_reduce(totals.div_(world.size))
+        # The order of the terms depends on the length, and must not show in a resumed run's lines.
+        dist.all_reduce(totals := totals.double())
+        totals = totals.div_(world.size).float()
         # Each rank has counted as if all had read as many tokens as its own workers.
         tokens = zip(*world.gather_counts([each.tokens for each in reports]), strict=True)
         for each, (loss, norm), by_rank in zip(reports, totals.view(-1, 2), tokens, strict=True):
