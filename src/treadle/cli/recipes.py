@@ -25,7 +25,7 @@ def init(template: str = "pretrain", /, *, json: JsonFlag = False) -> None:
     Parameters
     ----------
     template
-        One of pretrain, continue, finetune, low-bit and gossip.
+        One of pretrain, continue, finetune, low-bit, diloco and gossip.
     """
     text = starter_recipe(template)
     show({"template": template, "recipe": text}, text.rstrip("\n"), as_json=json)

@@ -36,8 +36,8 @@ class Mixing(Exchange):
         self._buckets: dict[nn.Module, _Bucket] = {}
         blocks = model.blocks
         for part in self._parts:
-            module = model if part.spec.layer is None else blocks[part.spec.layer]
-            self._buckets.setdefault(module, []).append(part)
+            owner = model if part.spec.layer is None else blocks[part.spec.layer]
+            self._buckets.setdefault(owner, []).append(part)
         self._copies = {
             (part, offset): (
                 self._add_state(part, f"told_{offset}"),

@@ -127,7 +127,7 @@ class World:
 
 def _own_group(groups: list[list[int]], backend: str | None = None) -> dist.ProcessGroup:
     own: dist.ProcessGroup
-    own, _ = dist.new_subgroups_by_enumeration(groups, COLLECTIVE_TIMEOUT, backend)  # type: ignore[no-untyped-call]
+    own, _ = dist.new_subgroups_by_enumeration(groups, COLLECTIVE_TIMEOUT, backend)
     return own
 
 
