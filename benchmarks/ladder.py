@@ -24,6 +24,7 @@ LONGEST_FILE = 100_000  # Longer ones are mostly generated tables.
 VOCABULARY = 512
 LADDER = """\
 recipe:
+  defaults: 2
   model: {width: 112, layers: 3, heads: 7, ffn: 296}
   tokenizer: tokenizer
   data: {seq_len: 128, sources: {code: code.jsonl}, validation_fraction: 0.01}

@@ -114,6 +114,10 @@ def test_a_largest_size_that_leaves_the_law_fails_the_self_test(fit):
     assert fit(rows, None, "--tolerance", 0.05).json["self_test"]["passed"]
 
 
+def test_a_law_without_a_floor_is_named(fit):
+    assert "no floor" in fit(grid(Law(0, 400, 1500, 0.33, 0.36))).err
+
+
 def test_seeds_are_averaged_and_widen_the_interval(fit):
     seeds = [(n, d, loss * factor) for n, d, loss in grid() for factor in (0.99, 1.01)]
     result = fit(seeds, [(4e7, 8e8)]).json
@@ -159,12 +163,19 @@ def test_a_spreadsheets_table_reads_as_the_plain_one(cli, fit, tmp_path):
     assert "without a loss are left out: 23" in outcome.err
 
 
+def test_points_separate_thousands_where_another_count_shows_it(tmp_path):
+    write_csv(tmp_path / "runs.csv", [("33.192", "1.085.056", "3.125")], header=COLUMNS)
+    runs = read_runs(tmp_path / "runs.csv")
+    assert (*runs.parameters, *runs.tokens, *runs.losses) == (33_192, 1_085_056, 3.125)
+
+
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
         (grid()[:5], "at least 6"),
         ([], "a row for each run"),
         ([*grid(), (0, 1e9, 3)], "row 22: 'parameters' holds '0'"),
+        ([*grid(), ("33.192", 1e9, 3)], "'parameters' holds '33.192'"),
         ([*grid(), (1e9, "many", 3)], "'tokens' holds 'many'"),
         ([*grid(), (1e9, 1e9, -3)], "'loss' holds '-3'"),
     ],

@@ -73,7 +73,7 @@ def run(
         return
     outcome = run_ladder(design, out, options)
     lines = [
-        text_table(RUN_COLUMNS, outcome.rows()),
+        text_table(RUN_COLUMNS, outcome.shown_rows()),
         "",
         *outcome.sentences(),
         f"Recipe: {out / TARGET}\nReport: {out / REPORT}",
@@ -156,8 +156,9 @@ def _show_dry_run(design: "Design", out: Path, slurm: SlurmOptions | None, as_js
         "target": asdict(target) | {"flops": target.flops},
     }
     about = "about " if design.ladder.target.is_open else ""
+    rows = ([*row, f"{flops:.2e}"] for *row, flops in map(dict.values, rungs))
     lines = [
-        text_table(list(rungs[0]), (list(rung.values()) for rung in rungs)),
+        text_table(list(rungs[0]), rows),
         f"{runs} runs of {design.flops:.3g} FLOPs in all: {design.flops / target.flops:.1%} of "
         f"the target, which has {about}{short_count(target.parameters)} parameters and "
         f"{short_count(target.tokens)} tokens.",

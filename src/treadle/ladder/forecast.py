@@ -17,6 +17,7 @@ FEWEST_RUNS = COEFFICIENTS + 1
 _REFITS = 200
 _ALIKE = 0.1
 """Sizes, or lengths, whose logarithms are this close count as one."""
+_LEAST_FLOOR = 0.01
 _LEAST_REACH = 2.0
 """The self-test leaves out the runs within this factor of the greatest compute."""
 
@@ -136,6 +137,11 @@ class Forecaster:
         runs = self.runs
         if reason := _why_unknown(runs, 100 * runs.parameters.max(), runs.tokens.min() / 10):
             found.append(f"{reason}, so they do not determine the coefficients one by one.")
+        elif _LEAST_FLOOR * runs.losses.min() > self.law.E:
+            found.append(
+                "The runs show no floor to the loss (E is about 0), so forecasts far beyond them "
+                "are likely to be too low."
+            )
         return found
 
     def to_dict(self) -> dict[str, Any]:

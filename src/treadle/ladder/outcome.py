@@ -85,6 +85,9 @@ class Outcome:
         """Each rung and horizon at its best rate, with the mean over seeds."""
         return [one.row(one.best.setting, one.best.mean) for one in self.results if one.best]
 
+    def shown_rows(self) -> list[list[Any]]:
+        return [[*row, f"{flops:.2e}", loss] for *row, flops, loss in self.rows()]
+
     def cautions(self) -> list[str]:
         found = [*self.forecaster.cautions(), *filter(None, [self._diverged()])]
         factors, horizons = self.design.ladder.lr_factors, self.design.horizons

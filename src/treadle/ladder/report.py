@@ -35,7 +35,9 @@ def write_ladder_report(outcome: Outcome, path: Path) -> None:
         page.section("The fit", page.grid(_against_compute(outcome), _errors(outcome))),
         page.section("The self-test", _self_test(outcome)),
         page.section("Learning rates", _rates(outcome)),
-        page.section("Best settings by size and length", page.table(RUN_COLUMNS, outcome.rows())),
+        page.section(
+            "Best settings by size and length", page.table(RUN_COLUMNS, outcome.shown_rows())
+        ),
         page.folded("The target's recipe", page.preformatted(outcome.target_yaml())),
     )
 

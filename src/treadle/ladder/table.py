@@ -19,9 +19,8 @@ _NAMES = {
     "loss": ("loss", "val_loss"),
 }
 _NO_LOSS = ("", "nan", "inf", "diverged", "na", "n/a", "#n/a", "null", "none", "-")
-_GROUPED = re.compile(
-    r"[1-9]\d{0,2}([,' _])\d{3}(\1\d{3})*([.,]\d+)?|[1-9]\d{0,2}(\.)\d{3}(\.\d{3})+"
-)
+_GROUPED = re.compile(r"[1-9]\d{0,2}([,' _])\d{3}(\1\d{3})*([.,]\d+)?")
+_POINTED = re.compile(r"[1-9]\d{0,2}(\.\d{3})+")
 _SCALES = {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 
 
@@ -60,19 +59,21 @@ def _read(path: Path, wanted: list[str]) -> list[tuple[Record, list[str]]]:
         if (column := find_column(table.columns, *_NAMES[name])) is None:
             raise InputError(f"{path} has no column '{name}', only {list_columns(table.columns)}.")
         columns.append(column)
-    return [
-        (record, [number_text(record.values.get(column)) for column in columns])
-        for record in table.records
-    ]
+    rows = [[number_text(record.values.get(c)) for c in columns] for record in table.records]
+    # "33.192" could be either, so another count has to show that points separate thousands.
+    if any(_POINTED.fullmatch(cell) and cell.count(".") > 1 for row in rows for cell in row[:2]):
+        for row in rows:
+            row[:2] = (c.replace(".", "") if _POINTED.fullmatch(c) else c for c in row[:2])
+    return list(zip(table.records, rows, strict=True))
 
 
 def _count(record: Record, name: str, text: str) -> float:
     scale = _SCALES.get(text[-1:], 1.0)
     digits = text.rstrip("".join(_SCALES)).strip() if scale > 1 else text
     if grouped := _GROUPED.fullmatch(digits):
-        digits = digits.replace(grouped[1] or grouped[4], "")
+        digits = digits.replace(grouped[1], "")
     count = scale * _number(digits.replace(",", ".") if has_decimal_comma(digits) else digits)
-    if not 1 <= count < 1e20:
+    if _POINTED.fullmatch(text) or not 1 <= count < 1e20:
         raise InputError(
             f"{record.place}: '{name}' holds {text[:40]!r}. Write a count such as 124000000, "
             "1.24e8 or 124M."

@@ -37,7 +37,7 @@ class Results:
         grid = StoredGrid.load(folder)
         if grid is None:
             raise InputError(
-                f"{folder.path} has no grid. A search writes its own report.html as it ends."
+                f"{folder.path} has no grid. A search or ladder writes its own report.html."
             )
         receipts = folder.read_receipts()
         grid = _with_costs(grid, folder, receipts)
