@@ -41,8 +41,9 @@ WHOLE = {2: ["streaming", *TWO_ON_A_RANK], 4: ["streaming"], "moved": list(JOBS)
 HELD = {"diloco.every": 8, "train.steps": 20, "eval.every": 1, "checkpoint.every": 1}
 HELD |= {"checkpoint.interval": 0.001, "checkpoint.keep": 9}
 HOLD = '''
-import pathlib, time
+import pathlib, signal, time
 import treadle
+from treadle.training import early_meeting
 
 @treadle.offer("hold")
 class Hold(treadle.Hook):
@@ -50,6 +51,7 @@ class Hold(treadle.Hook):
 
     def on_start(self, run):
         self.worker, self.folder = 2 * run.rank // run.world_size, run.folder.path.parent
+        self.is_last_rank = run.rank == run.world_size - 1
 
     def on_step(self, report):
         (self.folder / f"{self.worker} took {report.step}").touch()
@@ -65,6 +67,19 @@ class Hold(treadle.Hook):
         while not (self.folder / name).exists():
             assert time.monotonic() < deadline, f"never: {name}"
             time.sleep(0.01)
+
+@treadle.offer("preempt")
+class Preempt(Hold):
+    """One rank gets a signal, when the other worker is ahead and has sent its message."""
+
+    def on_step(self, report):
+        early_meeting.LOOK_SECONDS = 0
+        (self.folder / f"{self.worker} took {report.step}").touch()
+        if (self.is_last_rank, report.step) == (True, 1):
+            self.wait_for("0 took 4")
+            signal.raise_signal(signal.SIGUSR1)
+        if (self.worker, report.step) == (0, 4):
+            self.wait_for("run/.stopping")
 '''
 
 
@@ -81,9 +96,11 @@ def root(tmp_path_factory):
     plugin = root / "hold.py"
     plugin.write_text(HOLD)
     held = recipes["streaming"].with_overrides(HELD).model_copy(update={"hooks": {"hold": {}}})
+    preempted = held.model_copy(update={"hooks": {"preempt": {}}})
     for ranks, stop_at in MOVES.items():
         jobs = [(recipes[name], root / name / str(ranks), None) for name in WHOLE[ranks]]
         jobs += [(recipes[name], root / name / "moved", stop_at) for name in JOBS]
+        jobs += [(preempted, root / f"preempted {ranks}/run", None)]
         train_on_ranks(ranks, [*jobs, (held, root / f"held {ranks}/run", None)], [plugin])
     for name in JOBS:
         treadle.train(recipes[name], root / name / "moved")
@@ -113,3 +130,13 @@ def test_between_exchanges_no_worker_waits_for_another(root, ranks):
     assert (run.read_result().steps, run.read_result().reason) == (10, "enough")
     assert metrics(run.path, "step") == list(range(1, 11))
     assert run.checkpoint_steps() == [6, 10]
+
+
+@pytest.mark.parametrize("ranks", MOVES)
+def test_a_signal_to_one_rank_stops_all_before_their_next_exchange(root, ranks):
+    run = RunFolder(root / f"preempted {ranks}/run")
+    assert run.checkpoint_steps() == [5]
+    assert metrics(run.path, "loss") == pytest.approx(
+        metrics(root / f"held {ranks}/run", "loss")[:5]
+    )
+    assert not (run.path / ".stopping").exists()

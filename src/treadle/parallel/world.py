@@ -80,6 +80,12 @@ class World:
         dist.all_gather(gathered, mine, group=self.control)
         return torch.stack(gathered).tolist()
 
+    def give_counts(self, counts: Sequence[int]) -> None:
+        """Take part in the others' `gather_counts`, without waiting for them."""
+        mine = torch.tensor(counts, dtype=torch.int64)
+        gathered = [torch.empty_like(mine) for _ in range(self.size)]
+        dist.all_gather(gathered, mine, group=self.control, async_op=True)
+
     def any(self, flag: bool) -> bool:
         return any(row[0] for row in self.gather_counts([flag]))
 

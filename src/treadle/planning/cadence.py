@@ -33,6 +33,11 @@ class Cadence:
         """
         return step == self._steps or self._is_due(step, every=1) or self._is_pinned(step)
 
+    def involves_others(self, step: int) -> bool:
+        """Whether workers meet or send in this step. Under NCCL, even sending may have to wait."""
+        diloco = self._recipe.diloco
+        return self.meets(step) or (diloco is not None and step % diloco.turn == 0)
+
     def _is_due(self, step: int, every: int) -> bool:
         """On every n-th step. Independent workers put it off to their next exchange."""
         exchange = self._recipe.exchange

@@ -27,6 +27,7 @@ from treadle.run_folder import Result, RunFolder
 from treadle.training.assembly import build_worker
 from treadle.training.back_off import BackOff
 from treadle.training.choices import HardwarePlan, record
+from treadle.training.early_meeting import EarlyMeeting
 from treadle.training.feed import Feed, Packing
 from treadle.training.hooks.assemble import open_sinks, watch_hooks
 from treadle.training.hooks.base import Hook, RunInfo
@@ -174,16 +175,17 @@ class Trainer:
         self, hooks: list[Hook], saver: Checkpointer, log: MetricsLog, stopper: Stopper
     ) -> Result:
         world, state = self._world, self._state
+        early = EarlyMeeting(world, self._cadence, stopper, self._folder)
 
         def should_stop(step: int) -> bool:
-            wants_to_stop = stopper.reason(step) is not None
             if self._cadence.meets(step) or stopper.is_past(step):
-                return saver.agree(step, wants_to_stop)
-            return wants_to_stop and world.size == 1  # Otherwise it keeps until the workers meet.
+                return saver.agree(step, wants_to_stop=stopper.reason(step) is not None)
+            return early.stops(step)
 
         try:
             if not (stopper.is_past(state.step) or state.ended_by):
                 self._run_steps([*hooks, saver], should_stop)
+                early.clear()
             if state.step < self._prepared.steps and not state.ended_by:
                 reason = next(filter(None, world.gather(stopper.reason(state.step))))
                 return self._results.of("stopped", reason=reason)
