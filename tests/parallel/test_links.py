@@ -104,6 +104,8 @@ def test_validating_unlike_workers_adds_an_all_reduce():
     all_reduce = plan(large({"parallel.replicate": 4}), 4, bandwidth_mbit=100).traffic
     added = 3600 * (with_them.hours - without.hours)
     assert added == pytest.approx(30 * all_reduce.seconds_per_exchange)
+    averaged = plan(often.with_overrides({"train.average.decay": 0.9}), 4).traffic
+    assert averaged.bytes_per_validation == 2 * all_reduce.bytes_per_exchange
 
 
 def test_each_stage_waits_by_its_own_steps():

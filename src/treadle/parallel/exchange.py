@@ -52,6 +52,9 @@ class Exchange(StepAction):
             else:
                 workers.sum(torch.sum(part.of_workers, dim=0, out=mean))().div_(workers.count)
                 squares += (part.of_workers - mean).square_().sum()
+                if workers.world.across is not None:  # All may take longer than parallel.timeout.
+                    squares.item()
+                    workers.world.ticks += 1
         return math.sqrt(sum(workers.world.gather(squares.item())) / workers.count)
 
     @contextmanager

@@ -80,10 +80,11 @@ def _exchanges(recipe: Recipe, layout: DeviceLayout) -> list[int]:
 
 def _validation_bytes(recipe: Recipe) -> int:
     diloco = recipe.diloco
-    are_alike = diloco and diloco.fragments == 1 and not (diloco.keep_local or recipe.train.average)
-    if are_alike or recipe.data.validation_fraction == 0:
+    if recipe.data.validation_fraction == 0:
         return 0
-    return _all_reduce_bytes(recipe.model.shape().parameters, recipe.workers)
+    are_alike = diloco and diloco.fragments == 1 and not diloco.keep_local
+    means = (not are_alike) + bool(recipe.train.average)  # An average is validated as well.
+    return means * _all_reduce_bytes(recipe.model.shape().parameters, recipe.workers)
 
 
 def _all_reduce_bytes(values: int, copies: int) -> int:

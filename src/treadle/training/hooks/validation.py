@@ -64,6 +64,10 @@ def _mean_of(sets: list[HeldOutLoss]) -> HeldOutLoss:
     )
 
 
+_Judged = tuple[Decoder, dict[str, float]]
+"""A model to validate, and the metrics of its making."""
+
+
 class Validator(Hook):
     def __init__(
         self,
@@ -105,8 +109,8 @@ class Validator(Hook):
             return self._validate(self._prepared.recipe.eval.max_rows)
 
     def measure(self, sources: Mapping[str, Source]) -> HeldOutLoss:
-        with self._as_final_model():
-            return self._measure(sources, None)
+        with self._as_final_model(), self._model() as judged:
+            return self._measure(judged, sources, None)
 
     def _as_final_model(self) -> AbstractContextManager[None]:
         self._worker.finish_transfers()
@@ -114,13 +118,17 @@ class Validator(Hook):
 
     def _validate(self, max_rows: int | None) -> HeldOutLoss:
         sources = self._prepared.corpus.validation
-        if self._prepared.recipe.data.validation_sets:
-            return _mean_of([self._measure({name: sources[name]}, max_rows) for name in sources])
-        return self._measure(sources, max_rows)
+        with self._model() as judged:  # Once for all sets, since a mean crosses the links.
+            if self._prepared.recipe.data.validation_sets:
+                return _mean_of([self._measure(judged, {n: sources[n]}, max_rows) for n in sources])
+            return self._measure(judged, sources, max_rows)
 
-    def _measure(self, sources: Mapping[str, Source], max_rows: int | None) -> HeldOutLoss:
+    def _measure(
+        self, judged: _Judged, sources: Mapping[str, Source], max_rows: int | None
+    ) -> HeldOutLoss:
+        model, of_model = judged[0], dict(judged[1])
         totals, means = {}, Means()
-        with self._model() as (model, of_model), torch.no_grad():
+        with torch.no_grad():
             for name, rows in groupby(
                 sorted(validation_rows(sources, max_rows)), lambda row: row[0]
             ):
@@ -137,7 +145,7 @@ class Validator(Hook):
         return HeldOutLoss(nats / max(1, tokens), bits_per_byte, by_source, of_model)
 
     @contextmanager
-    def _model(self) -> Iterator[tuple[Decoder, dict[str, float]]]:
+    def _model(self) -> Iterator[_Judged]:
         """Independent workers are judged by their mean. Packed ones need a model for it."""
         exchange, device = self._worker.exchange, self._worker.world.device
         if exchange is None:
