@@ -5,7 +5,7 @@ import pytest
 
 from support.paths import reference
 from support.questions import write_csv
-from treadle.ladder.forecast import Forecaster
+from treadle.ladder.forecast import Forecaster, _student
 from treadle.ladder.law import HUBER_DELTA, Law, Runs, fit_law
 from treadle.ladder.table import read_runs
 
@@ -83,6 +83,11 @@ def test_scipy_finds_no_better_law(seed):
         lambda logs: errors(Law(*np.exp(logs))), start, loss="huber", f_scale=HUBER_DELTA
     )
     assert huber(HUBER_DELTA, errors(fit_law(runs))).sum() <= theirs.cost * 1.001
+
+
+def test_students_t_is_that_of_the_tables():
+    tabled = {1: 6.314, 2: 2.920, 3: 2.353, 5: 2.015, 30: 1.697}
+    assert {freedom: _student(freedom) for freedom in tabled} == pytest.approx(tabled, rel=0.02)
 
 
 def test_intervals_hold_most_further_runs_and_widen_with_the_distance():

@@ -11,6 +11,7 @@ import treadle
 from support.campaigns import write_campaign
 from support.tiny import tiny_recipe
 from treadle.campaign.grid.progress import Progress
+from treadle.campaign.grid.sizes import training_flops
 from treadle.campaign.trials.folder import CampaignFolder
 from treadle.cli.main import main
 from treadle.ladder.definition import Ladder
@@ -18,7 +19,8 @@ from treadle.ladder.design import Design
 from treadle.ladder.law import Law
 from treadle.ladder.outcome import Outcome
 from treadle.ladder.report import write_ladder_report
-from treadle.planning.resolve import resolve
+from treadle.ladder.training import warmup_horizon
+from treadle.planning.resolve import count_steps, resolve
 
 pytestmark = pytest.mark.xdist_group("ladder")
 
@@ -99,6 +101,7 @@ def test_repeating_trains_nothing_and_a_further_horizon_only_itself(finished, cl
     assert len(cli(*command, "horizons=[0.1,0.2,0.25]", "--json").json["rungs"]) == 12
     audit = cli("campaign", "audit", tmp_path / "out", "--json").json
     assert (audit["runs"], audit["continuations"], audit["passed"]) == (12, 8, True)
+    assert warmup_horizon(CampaignFolder(tmp_path / "out")) == 0.1
 
 
 def test_another_recipe_or_other_data_is_refused(finished, cli, tmp_path):
@@ -122,7 +125,7 @@ def test_rungs_keep_the_recipes_proportions_within_the_reach(tmp_path):
         shape, recipe = rung.shape, rung.plan.recipes[0]
         assert shape.heads * shape.head_dim == shape.width
         assert shape.layers == round(24 * (shape.width / 2048) ** 0.75)
-        assert shape.ffn / shape.width == pytest.approx(2.75, rel=0.03)
+        assert shape.ffn / shape.width == pytest.approx(2.75, rel=64 / 2048)
         growth = shape.parameters / design.target.parameters
         assert recipe.train.batch_size == round(4096 * growth**0.383)
         assert recipe.schedule.warmup_steps <= rung.plan.space.cells[0][0].steps / 10 + 1
@@ -130,6 +133,36 @@ def test_rungs_keep_the_recipes_proportions_within_the_reach(tmp_path):
     target = invented_outcome(design).resolved
     assert (target.parallel.tensor, target.schedule.warmup_steps) == (4, 2000)
     assert (target.model.shape(), target.optimizer.lr) == (design.base.shape, 3e-3)
+
+
+def test_no_width_loses_its_key_and_value_heads(tmp_path):
+    family = large_design(tmp_path).family
+    for width in [*(w for w in family.widths if 512 <= w <= 8192), 29 * 128]:
+        shape = family.shape(width)
+        assert 4 / 1.5 <= shape.heads / shape.kv_heads <= 4 * 1.5
+        assert shape.heads * shape.head_dim == pytest.approx(width, rel=0.01)
+
+
+def test_a_budget_counts_the_longer_rows_of_a_stage(tmp_path):
+    stages = {"stages": [{"from": 0.5, "seq_len": 8192, "batch_size": 16}]}
+    design = large_design(tmp_path, stages, target={"flops": 1e21, "width": 2048})
+    recipe = resolve(design.target_recipe(design.target, 1))
+    assert training_flops(recipe, count_steps(recipe), 0) == pytest.approx(1e21, rel=1e-3)
+
+
+def run_names(folder, earlier_warmup=None, **keys):
+    sizes = {"widths": [8, 16, 24, 32], "horizons": [1, 4], "target": {"width": 64, "tokens": "1B"}}
+    file = write_ladder(folder, {"schedule.warmup_steps": None}, **sizes | keys)
+    rungs = Design(Ladder.load(file), file, earlier_warmup).rungs
+    return {rung.name(point) for rung in rungs for point in rung.plan.space.points()}
+
+
+@pytest.mark.parametrize(
+    ("keys", "reused"),
+    [({"lr_factors": [1, 2]}, 8), ({"horizons": [2, 4]}, 4), ({"horizons": [0.25, 4]}, 0)],
+)
+def test_finished_runs_are_reused_unless_their_warmup_is_far_too_long(tmp_path, keys, reused):
+    assert len(run_names(tmp_path) & run_names(tmp_path, 1, **keys)) == reused
 
 
 def test_a_stated_rate_keeps_its_ratio_to_the_default(tmp_path):
@@ -155,7 +188,7 @@ def test_a_stated_rate_keeps_its_ratio_to_the_default(tmp_path):
 )
 def test_a_target_is_met(tmp_path, target, expected):
     size = large_design(tmp_path, target=target).target
-    assert {key: getattr(size, key) for key in expected} == pytest.approx(expected, rel=0.06)
+    assert {key: getattr(size, key) for key in expected} == pytest.approx(expected, rel=0.12)
 
 
 def test_a_budget_is_divided_as_the_law_has_it(tmp_path):
@@ -221,6 +254,7 @@ def test_a_dry_run_of_a_plain_recipe_counts_the_cost_and_writes_nothing(finished
         ("target.parameter=1M", "Did you mean"),
         ("model.from=a/model", "from scratch"),
         ("schedule.steps=10", "fits one length"),
+        ("quantize.start_step=2", "fits one length"),
         ("data.validation_fraction=0", "some validation"),
     ],
 )

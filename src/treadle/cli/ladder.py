@@ -56,6 +56,7 @@ def run(
     from treadle.ladder.design import Design
     from treadle.ladder.outcome import RUN_COLUMNS
     from treadle.ladder.run import REPORT, TARGET, run_ladder
+    from treadle.ladder.training import warmup_horizon
 
     load_plugins(plugin)
     ladder = Ladder.load(
@@ -66,7 +67,7 @@ def run(
         raise InputError("Name the ladder's folder with --out DIR.")
     if out:
         ladder = ladder.in_edition(CampaignFolder(out).edition(), ladder.base_recipe())
-    design = Design(ladder, file)
+    design = Design(ladder, file, warmup_horizon(CampaignFolder(out)) if out else None)
     design.warn()
     if slurm.dry_run or out is None:
         _show_dry_run(design, out or Path("DIR"), options, json)

@@ -25,6 +25,8 @@ from treadle.sections.fields import stated_values
 _USUAL_RATIO = 20
 """Tokens per parameter, for a budget that the law has not yet divided."""
 _WARMUP_PARTS = 10
+_WARMUP_SLACK = 2
+"""So that finished runs are reused, a warm-up may be this many times as long as a new one."""
 _MOST_EPOCHS = 1.1
 
 
@@ -48,18 +50,16 @@ class Rung:
 
     plan: CampaignPlan
     lr_factors: list[float]
+    flops_per_token: int
 
     @cached_property
     def shape(self) -> Shape:
         return self.plan.recipes[0].model.shape()
 
-    @property
-    def flops_per_token(self) -> int:
-        return self.shape.flops_per_token(self.plan.recipes[0].data.seq_len)
-
     def name(self, point: Point) -> str:
-        space = self.plan.space
-        rate = f"-lr{self.lr_factors[point.setting]:g}x" if space.grid else ""
+        """It depends on that run alone, so a ladder with more runs finds it again."""
+        space, factor = self.plan.space, self.lr_factors[point.setting]
+        rate = f"-lr{factor:g}x" if factor != 1 else ""
         label = f"w{self.shape.width}-h{space.horizons[point.horizon]:g}{rate}"
         return f"{label}-{space.cell(point).identity[:8]}-s{point.seed}"
 
@@ -80,7 +80,8 @@ class Rung:
 class Design:
     """Reads and checks the data, and lays out every run."""
 
-    def __init__(self, ladder: Ladder, file: Path) -> None:
+    def __init__(self, ladder: Ladder, file: Path, warmup_horizon: float | None = None) -> None:
+        """`warmup_horizon` is that of the runs which are already trained."""
         self.ladder = ladder
         recipe = ladder.base_recipe()
         _check_recipe(recipe)
@@ -93,6 +94,10 @@ class Design:
         self.target = self._target()
         """Where the law is to divide a budget, this is only a guess."""
         self.horizons = ladder.horizons or self._horizons()
+        if warmup_horizon is None or warmup_horizon > _WARMUP_SLACK * self.horizons[0]:
+            warmup_horizon = self.horizons[0]
+        self.warmup_horizon = warmup_horizon
+        """The length whose warm-up all of a rung's runs share."""
         self.rungs = [self._rung(width, file) for width in ladder.widths or self._widths()]
         self.target_recipe(self.target, 1)  # Refuses now what it would refuse at the end.
         top = self.rungs[-1]
@@ -198,7 +203,7 @@ class Design:
         # The recipe's layout over devices suits its own size, and decides no result.
         changes: dict[str, Any] = {"parallel": {}, "train.micro_batch_size": "auto"}
         if warmup := recipe.schedule.warmup_steps:
-            shortest = recipe.with_overrides({"train.tokens_per_parameter": self.horizons[0]})
+            shortest = recipe.with_overrides({"train.tokens_per_parameter": self.warmup_horizon})
             steps = count_steps(resolve_offline(shortest)) or 0
             changes["schedule.warmup_steps"] = min(warmup, math.ceil(steps / _WARMUP_PARTS))
         values = {
@@ -211,9 +216,10 @@ class Design:
             values["grid"] = {RATE_KEY: [one.optimizer.lr for one in resolved]}
         campaign = validate(Campaign, values, folder=None, origin=f"{file}: at width {width}")
         try:
-            return Rung(lay_out(campaign, file), factors)
+            plan = lay_out(campaign, file, ("tokens_per_parameter", self.warmup_horizon))
         except RecipeError as error:
             raise RecipeError(f"At width {width}: {error}") from error
+        return Rung(plan, factors, self.family.flops_per_token(width))
 
 
 def _check_recipe(recipe: Recipe) -> None:
@@ -227,5 +233,9 @@ def _check_recipe(recipe: Recipe) -> None:
         raise RecipeError("A ladder needs an optimizer.lr above 0.")
     if recipe.schedule.steps:
         raise RecipeError("schedule.steps fits one length, and a ladder has many. Leave it out.")
+    if recipe.quantize and recipe.quantize.start_step:
+        raise RecipeError(
+            "quantize.start_step fits one length, and a ladder has many. Leave it out."
+        )
     if any(stage.from_step for stage in recipe.stages):
         raise RecipeError("stages: from_step fits one length, and a ladder has many. Use `from`.")

@@ -1,5 +1,6 @@
 """One recipe at every width: its shape, its batch and its learning rate."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable
 from fractions import Fraction
@@ -7,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from treadle.architecture.shape import MOST_LAYERS, Shape
+from treadle.data.order.stages import Stages
 from treadle.ladder.definition import WIDEST, Ladder
 from treadle.planning.resolve import resolve_offline
 from treadle.recipe.schema import Recipe
@@ -14,6 +16,9 @@ from treadle.sections.fields import stated_values
 
 _FEW_HEADS = 4
 """With fewer, whole heads would leave too few widths to choose from."""
+_KV_SLACK = 1.5
+"""The share of key and value heads may be off by this factor."""
+_MANY_STEPS = 10**6
 
 
 class Family:
@@ -49,7 +54,10 @@ class Family:
         return self.shape(width).parameters
 
     def flops_per_token(self, width: int) -> int:
-        return self.shape(width).flops_per_token(self._recipe.data.seq_len)
+        """The mean over a run, whose stages may have other sequence lengths."""
+        stages = Stages(self._recipe, _MANY_STEPS)
+        flops = stages.flops(_MANY_STEPS, self.shape(width).flops_per_token)
+        return flops // stages.tokens(_MANY_STEPS)
 
     def recipe(self, width: int, lr_factor: float = 1) -> Recipe:
         recipe = self._resized(width)
@@ -76,15 +84,23 @@ class Family:
     def _heads(self, width: int) -> tuple[int, Fraction]:
         """How many there are, and the size at which they keep their part of the width."""
         exact = Fraction(self._shape.heads * width, self._shape.width)
-        heads = _rounded(exact, 1)
+        nearest = _rounded(exact, 1)
+        around = (nearest + side * gap for gap in range(nearest) for side in (-1, 1))
+        heads = next(filter(self._kv_heads, around))
         return heads, self._shape.head_dim * exact / heads
+
+    def _kv_heads(self, heads: int) -> int | None:
+        """None if no divisor keeps about their share, as with a prime number of heads."""
+        usual = min(self._shape.heads // self._shape.kv_heads, heads)
+        groups = range(math.ceil(usual / _KV_SLACK), math.floor(usual * _KV_SLACK) + 1)
+        fitting = [group for group in groups if heads % group == 0]
+        return heads // min(fitting, key=lambda g: abs(math.log(g / usual))) if fitting else None
 
     def _resized(self, width: int) -> Recipe:
         own, scale = self._shape, width / self._shape.width
         if width == own.width:
             return self._recipe
         heads, head_dim = self._heads(width)
-        groups = (count for count in range(1, heads + 1) if heads % count == 0)
         patterns = [part.pattern for part in (own.window, own.experts) if part]
         # One layer cannot copy from its context, and so follows another law.
         fewest = min(own.layers, max([2, *map(len, patterns)]))
@@ -93,7 +109,7 @@ class Family:
             "width": width,
             "layers": min(max(layers, fewest), MOST_LAYERS),
             "heads": heads,
-            "kv_heads": min(groups, key=lambda n: abs(n - heads * own.kv_heads / own.heads)),
+            "kv_heads": self._kv_heads(heads),
             "head_dim": _rounded(head_dim, 2),
             "ffn": _hidden(own.ffn * scale),
         }

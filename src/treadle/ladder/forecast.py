@@ -204,7 +204,11 @@ def _why_unknown(runs: Runs, parameters: float, tokens: float) -> str | None:
 
 
 def _student(freedom: int) -> float:
-    """Student's t for the interval, by the Cornish-Fisher series."""
+    """Student's t for the interval, by the Cornish-Fisher series where that is close."""
+    if freedom == 1:
+        return math.tan(math.pi * COVERAGE / 2)
+    if freedom == 2:
+        return COVERAGE * math.sqrt(2 / (1 - COVERAGE**2))
     z = NormalDist().inv_cdf((1 + COVERAGE) / 2)
     terms = (z, (z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96)
     return sum(term / float(freedom) ** order for order, term in enumerate(terms))

@@ -9,7 +9,7 @@ from treadle.campaign.grid.policies import Policy
 from treadle.campaign.grid.progress import Progress
 from treadle.campaign.grid.space import value_text
 from treadle.campaign.supply import Supply, finish_deletions
-from treadle.campaign.trials.folder import read_record, write_record
+from treadle.campaign.trials.folder import CampaignFolder, read_record, write_record
 from treadle.campaign.trials.runner import Runner
 from treadle.campaign.trials.trial import Trial
 from treadle.errors import InputError, TreadleError
@@ -18,6 +18,14 @@ from treadle.ladder.design import Design
 RECORD = "ladder.json"
 """Marks a campaign's folder as a ladder's, and says what its runs have in common."""
 _EVERY_RUN = Policy("full", Race())
+
+
+def warmup_horizon(folder: CampaignFolder) -> float | None:
+    """That of the ladder in the folder, once it has a finished run."""
+    if not ((folder.path / RECORD).is_file() and folder.receipted()):
+        return None
+    horizon: float | None = read_record(folder.path / RECORD).get("warmup_horizon")
+    return horizon
 
 
 def train_rungs(design: Design, runner: Runner) -> list[Progress]:
@@ -57,7 +65,7 @@ def _require_same_recipe(design: Design, runner: Runner) -> None:
                 f"The data has changed since {receipt.name} was trained, so new runs would not "
                 f"compare with those in {folder.path}. Restore it, or choose another folder."
             )
-    write_record(folder.path / RECORD, {"recipe": keys})
+    write_record(folder.path / RECORD, {"recipe": keys, "warmup_horizon": design.warmup_horizon})
 
 
 def _trials(supplies: list[Supply]) -> Iterator[Trial]:
