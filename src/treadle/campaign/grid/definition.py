@@ -140,7 +140,7 @@ class Campaign(Execution):
     `val_loss`; bits per byte if the tokenizers differ; `val_accuracy` if DPO's losses do."""
     maximize: Annotated[bool | None, Added(2, before=None)] = None
     """Whether more of the metric is better. Default: as its name says."""
-    by_size: Annotated[bool, Added(2, before=False)] = True
+    by_size: Annotated[bool, Added(3, before=False)] = True
     """Whether each size of model has its own ranking, winner and run of the policy."""
     policy: PolicyName = "full"
     """Which runs are trained."""
