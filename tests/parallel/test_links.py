@@ -116,6 +116,23 @@ def test_each_stage_waits_by_its_own_steps():
     assert staged == pytest.approx((waiting({}) + waiting({"train.batch_size": 1024})) / 2)
 
 
+def test_checkpoints_that_fill_the_link_are_named():
+    def notes(every, interval, rate=100):
+        changes = {"diloco.workers": 2, "train.batch_size": 1024}
+        recipe = large(changes | {"checkpoint": {"every": every, "interval": interval}})
+        return " ".join(plan(recipe, 16, bandwidth_mbit=rate).notes)
+
+    assert "for 1h39m" in notes(500, "3h")  # Five, of 19m53s each.
+    assert "checkpoint.interval" in notes(3000, "15m")
+    assert notes(3000, "3h") == notes(500, "15m", rate=10_000) == ""
+
+
+def test_packed_workers_are_named_in_the_layout():
+    recipe = large({"diloco.workers": 4})
+    assert plan(recipe, 2).layout == "4 workers, packed 2 to a device"
+    assert plan(recipe, 8).layout == "workers 4 x shard 2"
+
+
 def test_the_command_states_bytes_and_time(cli, tmp_path):
     file = tmp_path / "large.yaml"
     file.write_text(large({"diloco.workers": 4}).to_yaml())

@@ -71,6 +71,14 @@ def wait_per_step(
     return sum(waits) / len(waits) / period + validating
 
 
+def saving_seconds(recipe: Recipe, traffic: Traffic, steps: int, run_seconds: float) -> float:
+    """How long the periodic checkpoints take on a link that lies before the run's folder."""
+    settings, each = recipe.checkpoint, traffic.seconds_per_checkpoint or 0.0
+    by_steps = (steps - 1) // max(settings.every, traffic.steps_between_exchanges)
+    by_clock = run_seconds // (settings.interval + each) if settings.interval else 0
+    return each * max(by_steps, min(by_clock, steps // traffic.steps_between_exchanges))
+
+
 def _exchanges(recipe: Recipe, layout: DeviceLayout) -> list[int]:
     """The bytes of each of the exchanges that take turns."""
     if recipe.exchange:

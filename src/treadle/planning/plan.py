@@ -10,18 +10,20 @@ from treadle.errors import InputError
 from treadle.optim.timeline import Timeline
 from treadle.parallel.layout import choose_layout
 from treadle.planning.compiling import wants_compiling
-from treadle.planning.links import Traffic, plan_traffic, wait_per_step
+from treadle.planning.links import Traffic, plan_traffic, saving_seconds, wait_per_step
 from treadle.planning.memory import GIB, MemoryEstimate, checkpoint_bytes
 from treadle.planning.resolve import count_steps, resolve, resolve_offline, with_warmup
 from treadle.planning.second_model import flops_with_second_model, second_bytes
 from treadle.planning.vocabulary import recipe_tokenizer
 from treadle.recipe.schema import Recipe
 from treadle.recipe.unused import refuse_unreached
+from treadle.reports.tables import duration
 from treadle.transforms.groups import check_transforms
 
 _DEVICES_PER_NODE = 8
 _H100_TFLOPS = 989.0
 ASSUMED_UTILISATION = 0.35
+_NOTABLE_SAVING = 0.25  # Of the run's time.
 
 
 @dataclass(frozen=True)
@@ -137,6 +139,13 @@ def plan(
     if stages and device_tflops:
         speed = devices * device_tflops * 1e12 * ASSUMED_UTILISATION
         hours, waiting = _hours(settings, stages, memory, speed, bandwidth_mbit)
+        if traffic and bandwidth_mbit:
+            saving = saving_seconds(recipe, traffic, stages.steps, 3600 * hours)
+            if saving > _NOTABLE_SAVING * 3600 * hours:
+                notes.append(
+                    "The time leaves out the checkpoints, which fill a link to the run's folder "
+                    f"for {duration(saving)}. Raise checkpoint.every and checkpoint.interval."
+                )
     checkpoint = checkpoint_bytes(recipe)
     return Plan(
         parameters=shape.parameters,
@@ -145,7 +154,7 @@ def plan(
         tokens=tokens,
         tokens_per_step=rows * settings[0].reading.tokens_per_step,
         lr_at=_rates(recipe, steps, lr_at),
-        layout=str(setting.layout),
+        layout=_placement(setting),
         micro_batch_size=micro_batch_size,
         memory_per_device_gib=sum(held.values()) / GIB,
         memory_gib={name: size / GIB for name, size in held.items()},
@@ -184,6 +193,12 @@ def _hours(
             rows = setting.micro_batch_size(memory)
             waiting += steps * wait_per_step(setting, rows, seconds, megabits)
     return (working + waiting) / 3600, waiting / 3600 if megabits else None
+
+
+def _placement(setting: MemoryEstimate) -> str:
+    if setting.packed_workers > 1:
+        return f"{setting.recipe.workers} workers, packed {setting.packed_workers} to a device"
+    return str(setting.layout)
 
 
 def _bytes(setting: MemoryEstimate, memory: float) -> int:

@@ -278,8 +278,13 @@ class Trainer:
         if lora := prepared.recipe.lora:
             count, held = trained_parameters(prepared.recipe), lora.base_in(choices.precision)
             trained = f"{short_count(count)} parameters of LoRA, on {trained} frozen in {held},"
+        method = prepared.recipe.optimizer.name
+        if exchange := prepared.recipe.exchange:
+            method = f"{method} and {exchange.key}"
+            if exchange.workers > world.size:
+                where += f", packing {exchange.workers} workers"
         note(
             f"Training {trained} for {prepared.steps} "
-            f"steps with {prepared.recipe.optimizer.name} on {where}: {choices.precision}, "
+            f"steps with {method} on {where}: {choices.precision}, "
             f"{choices.mode}, micro-batch {choices.micro_batch_size}."
         )
