@@ -116,7 +116,8 @@ def test_a_largest_size_that_leaves_the_law_fails_the_self_test(fit):
     assert (test["passed"], {run["parameters"] for run in test["runs"]}) == (False, {16e7})
     assert test["error"] == pytest.approx(1 - 1 / 1.05, rel=1e-3)
     assert "failed its self-test" in outcome.err
-    assert fit(rows, None, "--tolerance", 0.05).json["self_test"]["passed"]
+    for tolerance in (0.05, "5%"):
+        assert fit(rows, None, "--tolerance", tolerance).json["self_test"]["passed"]
 
 
 def test_a_law_without_a_floor_is_named(fit):

@@ -249,7 +249,7 @@ def test_a_dry_run_of_a_plain_recipe_counts_the_cost_and_writes_nothing(finished
         ("widths=[8,16,24,128]", "as much as the target itself"),
         ("widths=null", "leaves no room"),
         ("rungs=6", "no effect beside widths"),
-        ("horizons=[0.1,0.10001]", "are the same run"),
+        ("horizons=[0.1,0.10001]", "too short to differ"),
         ("target.flops=1e12", "leave one of the three out"),
         ("target.parameter=1M", "Did you mean"),
         ("model.from=a/model", "from scratch"),

@@ -1,5 +1,6 @@
 """`treadle ladder`."""
 
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ from treadle.launch.slurm.options import SlurmOptions
 from treadle.plugins.registry import load_plugins
 from treadle.recipe.overrides import parse_overrides
 from treadle.reports.tables import text_table
+from treadle.sections.fields import parse_share
 
 if TYPE_CHECKING:
     from treadle.ladder.design import Design
@@ -91,7 +93,7 @@ def fit(
     /,
     *,
     predict: Path | None = None,
-    tolerance: float = 0.01,
+    tolerance: str = "1%",
     json: JsonFlag = False,
 ) -> None:
     """Fit a scaling law to runs that were trained elsewhere.
@@ -105,12 +107,11 @@ def fit(
     tolerance
         The self-test fails if its mean error is a larger part of the loss.
     """
-    if not 0 < tolerance <= 1:
-        raise InputError("--tolerance is a part of the loss, above 0 and at most 1: 0.01 is 1%.")
+    allowed = _parse_tolerance(tolerance)
     runs = read_runs(table.expanduser())
     sizes = read_sizes(predict.expanduser()) if predict else []
     try:
-        forecaster = Forecaster(runs, tolerance)
+        forecaster = Forecaster(runs, allowed)
         forecasts = [forecaster.forecast(*size) for size in sizes]
     except InputError as error:
         raise InputError(f"{table}: {error}") from error
@@ -126,6 +127,13 @@ def fit(
     show(result, "\n".join(lines), as_json=json)
     for caution in forecaster.cautions():
         warn(caution)
+
+
+def _parse_tolerance(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < (share := float(parse_share(text))) <= 1:
+            return share
+    raise InputError("--tolerance is a part of the loss, above 0 and at most 1: write 0.01 or 1%.")
 
 
 def _show_dry_run(design: "Design", out: Path, slurm: SlurmOptions | None, as_json: bool) -> None:

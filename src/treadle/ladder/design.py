@@ -202,6 +202,13 @@ class Design:
         recipe = self.family.recipe(width, factors[0] if len(factors) == 1 else 1)
         # The recipe's layout over devices suits its own size, and decides no result.
         changes: dict[str, Any] = {"parallel": {}, "train.micro_batch_size": "auto"}
+        lengths = (recipe.with_overrides({"train.tokens_per_parameter": h}) for h in self.horizons)
+        counts = [count_steps(resolve_offline(length)) for length in lengths]
+        if all(counts) and len(set(counts)) < len(counts):
+            raise RecipeError(
+                f"At width {width}, the horizons are too short to differ, with {counts} steps. "
+                "Give the target more tokens per parameter, longer `horizons` or a smaller batch."
+            )
         if warmup := recipe.schedule.warmup_steps:
             shortest = recipe.with_overrides({"train.tokens_per_parameter": self.warmup_horizon})
             steps = count_steps(resolve_offline(shortest)) or 0

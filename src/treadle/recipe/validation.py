@@ -111,7 +111,8 @@ def _suggest(root: type[BaseModel], section: type[BaseModel], unknown: str) -> s
     elsewhere = [key for key in dotted_keys(root) if key.endswith(f".{unknown}") or key == unknown]
     close = difflib.get_close_matches(_USUAL_NAMES.get(unknown, unknown), siblings, n=1)
     is_typo = difflib.get_close_matches(_USUAL_NAMES.get(unknown, unknown), close, cutoff=0.8)
-    if guess := is_typo or elsewhere or close:
+    longer = [name for name in siblings if elsewhere and name.startswith(f"{unknown}_")]
+    if guess := is_typo or longer or elsewhere or close:
         return f"Did you mean '{guess[0]}'?"
     return f"The keys here are {', '.join(siblings)}."
 

@@ -211,6 +211,11 @@ def read_definition(file: Path, kind: Literal["campaign", "search"]) -> dict[str
             f"{file} is a recipe. Name it in a {kind} file, as `recipe: {file.name}`, "
             "or run it with `treadle train`."
         )
+    ladder_keys = {"target", "rungs", "widths", "lr_factors"} & set(values)
+    if kind == "campaign" and ladder_keys and "grid" not in values:
+        raise RecipeError(
+            f"{file} has `{min(ladder_keys)}`, so it is meant for `treadle ladder run`."
+        )
     mark, other = ("targets", "mix search") if kind == "campaign" else ("grid", "campaign run")
     if mark in values and ("grid" in values) != ("targets" in values):
         raise RecipeError(f"{file} has `{mark}`, so it is meant for `treadle {other}`.")
