@@ -42,8 +42,10 @@ def test_batch_sizes_compete_though_they_round_the_length(tmp_path):
 def test_other_columns_leave_rows_as_seeds(losses, capsys):
     assert losses(["name", "train.loss"], (3.0, "a", 2.9), (3.02, "b", 2.8)) == [3.0, 3.02]
     assert capsys.readouterr().err == ""
-    assert losses([], (3.0,), (10.8,)) == [3.0, 10.8]
-    assert "rows 2, 3 are averaged as seeds" in capsys.readouterr().err
+    with pytest.raises(InputError, match="rows 2, 3 have one size and length"):
+        losses(["init"], (3.0, "a"), (3.4, "b"))
+    assert losses(["seed"], (3.0, 1), (10.8, 2)) == [3.0, 10.8]
+    assert "the seeds in rows 2, 3 differ" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from treadle.console import note, warn
+from treadle.errors import InputError
 from treadle.tables.cells import column_key, find_column
 from treadle.tables.numbers import number_text
 from treadle.tables.records import Record
@@ -51,11 +52,16 @@ def best_settings(rows: Sequence[Row]) -> list[Row]:
     if swept := sum(len(settings) > 1 for settings in places.values()):
         note(f"{origin}: {swept} sizes and lengths have several settings. The best is fitted.")
     best = [min(settings.values(), key=_mean_loss) for settings in places.values()]
-    if apart := next(filter(_are_apart, best), None):
+    if not seed and (apart := next(filter(_are_apart, best), None)):
+        raise InputError(
+            f"{origin}: rows {some_of(row.record.number for row in apart)} have one size and "
+            f"length, but their losses differ by over {_SEED_SPREAD:.0%}. Tell them apart in a "
+            "column 'setting' or 'seed'. If one diverged, write 'diverged' as its loss."
+        )
+    for apart in filter(_are_apart, best):
         warn(
-            f"{origin}: rows {some_of(row.record.number for row in apart)} are averaged as seeds, "
-            f"but their losses differ by over {_SEED_SPREAD:.0%}. If their settings differ, name "
-            "them in a column 'setting'. If one diverged, write 'diverged' as its loss."
+            f"{origin}: the seeds in rows {some_of(row.record.number for row in apart)} differ by "
+            f"over {_SEED_SPREAD:.0%}. If one diverged, write 'diverged' as its loss."
         )
     return [row for seeds in best for row in seeds]
 
