@@ -30,7 +30,8 @@ GROUPS = {
 def test_a_run_matches_torchs_parameter_groups(tmp_path, monkeypatch, name, usual_decay):
     monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)  # Keeps its Muon in fp32.
     settings = {"name": name, "lr": 3e-3, "weight_decay": usual_decay, "weight_decay_until": 0.5}
-    changes = {"optimizer": settings | {"groups": GROUPS}, "model.tie_embeddings": False}
+    settings |= {"groups": GROUPS, "momentum": 0.9 if name == "muon" else None}
+    changes = {"optimizer": settings, "model.tie_embeddings": False}
     recipe = tiny_recipe(tmp_path, changes)
     treadle.train(recipe, tmp_path / "run", stop_at=4)
     treadle.train(recipe, tmp_path / "run")
@@ -43,10 +44,7 @@ def test_a_run_matches_torchs_parameter_groups(tmp_path, monkeypatch, name, usua
         own = [p for key, p in model.named_parameters() if mark in key]
         optimizers[mark] = torch.optim.AdamW(own, betas=(0.9, 0.95))
         if (name, mark) == ("muon", "_proj"):
-            momentum = reference.recipe.optimizer.momentum
-            optimizers[mark] = torch.optim.Muon(
-                own, momentum=momentum, adjust_lr_fn="match_rms_adamw"
-            )
+            optimizers[mark] = torch.optim.Muon(own, momentum=0.9, adjust_lr_fn="match_rms_adamw")
     for step in range(1, 13):
         losses.append(reference.backward(model, reference.rows(step)))
         for mark, (factor, decay) in rates.items():
@@ -88,7 +86,7 @@ def test_a_plugin_gets_each_groups_rate(tmp_path):
 def test_a_group_that_would_train_nothing_is_refused(tmp_path):
     treadle.train(tiny_recipe(tmp_path, {"train.steps": 1}), tmp_path / "base")
     lora = {"model.from": str(tmp_path / "base"), "lora.rank": 2}
-    for kind, changes in (("head", {}), ("routers", {}), ("norms", lora)):
+    for kind, changes in (("head", {}), ("routers", {}), ("norms", lora), ("embedding", lora)):
         recipe = tiny_recipe(tmp_path, changes | {f"optimizer.groups.{kind}.lr_factor": 2})
         with pytest.raises(treadle.RecipeError, match=f"groups.{kind} has no effect"):
             preflight(recipe)

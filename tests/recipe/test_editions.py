@@ -10,7 +10,7 @@ from pydantic import Field
 from treadle import Recipe, RecipeError
 from treadle.files import json_sha256
 from treadle.importers.detect import read_recipe
-from treadle.planning.resolve import resolve
+from treadle.planning.resolve import resolve, with_shape
 from treadle.recipe.migration import stored_identity
 from treadle.recipe.schema import with_edition
 from treadle.recipe.validation import validate
@@ -70,8 +70,26 @@ def test_a_saved_recipe_with_another_optimizer_has_that_ones_momentum(tmp_path, 
 
 
 @pytest.mark.parametrize(
+    ("changes", "steps"),
+    [
+        ({}, 1000),
+        ({"defaults": 1}, None),
+        ({"defaults": 2}, None),
+        ({"optimizer.momentum": 0.9}, None),
+    ],
+)
+def test_only_a_new_runs_default_momentum_warms_up(changes, steps):
+    recipe = resolve(Recipe.from_dict(SMALLEST, changes))
+    assert recipe.optimizer.momentum_warmup_steps == steps
+    assert resolve(recipe) == recipe
+    as_tuning = Recipe.from_dict(SMALLEST, {"model.from": "/base", "optimizer.name": "muon"})
+    assert with_shape(as_tuning, recipe.model.shape()).optimizer.momentum_warmup_steps is None
+
+
+@pytest.mark.parametrize(
     "changes",
     [
+        ["optimizer.name=adamw", "optimizer.momentum_warmup_steps=9"],
         ["optimizer.name=adamw", "optimizer.momentum=0.9"],
         ["data.validation=/held", "data.validation.weight=2"],
         ["data.test=/held", "data.test.weight=0"],

@@ -51,11 +51,20 @@ def test_adamw_runs_match(tmp_path, changes):
     assert result.val_bits_per_byte == pytest.approx(nats / math.log(2) / size, abs=1e-5)
 
 
-def test_muon_matches_torchs(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("changes", "momentum_at"),
+    [
+        ({}, lambda step: 0.8 + step / 10_000),
+        ({"optimizer.momentum_warmup_steps": 8}, lambda step: min(0.8 + step / 80, 0.9)),
+        ({"defaults": 2}, lambda step: 0.9),
+    ],
+)
+def test_muon_matches_torchs(tmp_path, monkeypatch, changes, momentum_at):
     monkeypatch.setattr(
         torch.Tensor, "bfloat16", torch.Tensor.clone
     )  # Or PyTorch's would leave fp32.
-    recipe = tiny_recipe(tmp_path, {"optimizer.name": "muon"})
+    recipe = tiny_recipe(tmp_path, {"optimizer.name": "muon"} | changes)
+    treadle.train(recipe, tmp_path / "run", stop_at=5)
     treadle.train(recipe, tmp_path / "run")
     reference = Reference(recipe)
     model, losses = reference.model(), []
@@ -66,6 +75,7 @@ def test_muon_matches_torchs(tmp_path, monkeypatch):
     adamw = reference.adamw(p for p in model.parameters() if p not in matrices)
     for step in range(1, 13):
         losses.append(reference.backward(model, reference.rows(step)))
+        muon.param_groups[0]["momentum"] = momentum_at(step)
         reference.update(muon, step)
         reference.update(adamw, step)
     assert metrics(tmp_path / "run", "loss") == pytest.approx(losses, abs=1e-5)

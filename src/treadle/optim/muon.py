@@ -13,6 +13,7 @@ from treadle.parallel.team import Team
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
 _ADAMW_UPDATE_RMS = 0.2
+_MOMENTUM_RISE = 0.1
 _STACK_ELEMENTS = 1 << 24
 
 
@@ -38,8 +39,14 @@ class Muon:
         decayed: set[str],
         dtype: torch.dtype,
         team: Team,
+        warmup_steps: int | None = None,
     ) -> None:
         self._momentum, self._decayed, self._dtype, self._team = momentum, decayed, dtype, team
+        self._warmup_steps = warmup_steps
+        self._updates = parts[0].weight.new_zeros(len(parts))
+        if warmup_steps:
+            for part, updates in zip(parts, self._updates, strict=True):
+                part.state["updates"] = updates
 
         def kind_of(part: ParameterSlice) -> Hashable:
             return part.size, team.boxes[part]
@@ -56,11 +63,12 @@ class Muon:
         self, lr: float | Tensor, weight_decay: float, divisor: Tensor, is_bad: Tensor
     ) -> None:
         is_good = (~is_bad).float()
-        uptake, kept = (1 - self._momentum) * is_good, 1 - lr * weight_decay * is_good
+        momentum = self._next_momentum(is_good)
+        uptake, kept = (1 - momentum) * is_good, 1 - lr * weight_decay * is_good
         for parts, momenta in self._stacks:
             # The gradients become Nesterov's directions, and then the updates, in place.
             stack = stack_or_view([part.grad for part in parts]).div_(divisor).nan_to_num_(0, 0, 0)
-            stack.lerp_(momenta.lerp_(stack, uptake), self._momentum)
+            stack.lerp_(momenta.lerp_(stack, uptake), momentum)
             if self._is_shared(parts[0]):
                 rounded = stack.to(self._dtype)
                 self._team.apply(self._orthogonalise, rounded, like=parts[0])
@@ -73,6 +81,15 @@ class Muon:
             if weight_decay and decaying:
                 torch._foreach_mul_(decaying, kept)
             torch._foreach_add_([part.master for part in parts], stack.unbind())
+
+    def _next_momentum(self, is_good: Tensor) -> float | Tensor:
+        """The updates are counted on the device, where a CUDA graph can follow them."""
+        if not self._warmup_steps:
+            return self._momentum
+        rise = min(_MOMENTUM_RISE, self._momentum)
+        updates = self._updates.add_(is_good).max()  # An empty slice's count is not restored.
+        risen = updates * (rise / self._warmup_steps)
+        return risen.add_(self._momentum - rise).clamp_(max=self._momentum)
 
     def _is_shared(self, part: ParameterSlice) -> bool:
         """Experts that are dealt out whole stay where they are."""

@@ -115,6 +115,7 @@ def _rules(
         if not is_muon:
             return AdamW(own, settings, decayed)
         assert settings.momentum is not None, "the recipe is not resolved"
-        return Muon(own, settings.momentum, decayed, dtype, Team(own, group, per_node))
+        team = Team(own, group, per_node)
+        return Muon(own, settings.momentum, decayed, dtype, team, settings.momentum_warmup_steps)
 
     return [(rule(own, is_muon=is_muon), rates) for (is_muon, rates), own in by_rates.items()]

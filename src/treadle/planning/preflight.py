@@ -21,6 +21,7 @@ from treadle.formats.find import StoredModel
 from treadle.hub import is_hub_id
 from treadle.optim.timeline import Timeline
 from treadle.planning.base_model import find_base, is_gone
+from treadle.planning.rates import refuse_idle_groups
 from treadle.planning.resolve import count_steps, resolve, with_warmup
 from treadle.planning.sampling import check_sampling
 from treadle.planning.second_model import SecondModel, find_second_model, refuse_outgrown
@@ -174,6 +175,7 @@ def preflight(
     if base and recipe.lora and recipe.lora.rows == "auto":
         pins["lora.rows"] = _lora_rows(recipe, tokenizer, corpus, base, saved)
     recipe = with_warmup(recipe.with_overrides(pins), steps)
+    refuse_idle_groups(recipe, shape)  # Only now are LoRA's rows known.
     prepared = ResolvedRun(recipe, shape, steps, tokenizer, corpus, base, base_fingerprint, second)
     prepared.timeline.at(steps)  # Refuses now what it would refuse late in the run.
     _check_row_lengths(prepared)
@@ -326,7 +328,7 @@ def _check_carry(recipe: Recipe, base: StoredModel) -> None:
         "optimizer": (
             *("optimizer.name", "gossip.workers", "model.vocab_size", "special_tokens"),
             *("diloco.workers", "diloco.outer_momentum", "diloco.bits", "diloco.density"),
-            *("gossip.bits", "gossip.density"),
+            *("gossip.bits", "gossip.density", "optimizer.momentum_warmup_steps"),
             *(["gossip.topology"] if gossip and not gossip.compression.is_exact else []),
             *("lora.rank", "lora.alpha", "lora.filter"),
             *(["lora.rows"] if recipe.lora and recipe.lora.rows != "auto" else []),

@@ -15,6 +15,8 @@ def optimizer_defaults(recipe: Recipe, shape: Shape) -> dict[str, Any]:
     changes: dict[str, Any] = {"optimizer.name": name}
     if name == "muon" and recipe.optimizer.momentum is None:
         changes["optimizer.momentum"] = 0.9
+        if recipe.defaults > 2 and not (from_model or recipe.optimizer.momentum_warmup_steps):
+            changes["optimizer.momentum_warmup_steps"] = 1000
     if recipe.optimizer.lr is None:
         from_scratch = float(f"{0.1 / math.sqrt(shape.width):.2g}")
         of_lora, of_model = (3e-5, 5e-6) if recipe.objective.name == "grpo" else (3e-4, 5e-5)

@@ -20,7 +20,7 @@ from treadle.planning.vocabulary import default_vocab_size, recipe_tokenizer
 from treadle.recipe.model import WRITTEN_OUT
 from treadle.recipe.plugin_uses import with_plugins_settled
 from treadle.recipe.schema import Recipe
-from treadle.recipe.training import LENGTH_KEYS
+from treadle.recipe.training import LENGTH_KEYS, MUON_KEYS
 from treadle.recipe.unused import refuse_unused
 from treadle.recipe.validation import validate
 from treadle.sections.fields import stated_values
@@ -114,7 +114,7 @@ def _with_carried_optimizer(recipe: Recipe, stored: StoredModel) -> Recipe:
     own, carried = recipe.optimizer, open_checkpoint(stored.checkpoint).recipe.optimizer
     if own.name not in ("auto", carried.name):
         return recipe  # `preflight` refuses it.
-    left_open = {key for key in ("name", "lr", "momentum") if getattr(own, key) in ("auto", None)}
+    left_open = {key for key in ("name", "lr", *MUON_KEYS) if getattr(own, key) in ("auto", None)}
     stated = own.model_dump(include=own.model_fields_set - left_open)
     return recipe.with_overrides({"optimizer": carried.model_dump() | stated})
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 from treadle.errors import RecipeError
-from treadle.recipe.training import LENGTH_KEYS
+from treadle.recipe.training import LENGTH_KEYS, MUON_KEYS
 from treadle.recipe.yaml_files import MAX_DEPTH, parse_yaml
 from treadle.sections.fields import OverrideText
 
@@ -70,8 +70,8 @@ def apply_overrides(values: Mapping[str, Any], overrides: Overrides) -> dict[str
             if section.get(last) != value:
                 dependents = _DEPENDENTS.get(last, ())
                 outdated += [d for d in dependents if not _is_set([*parents, d], parsed)]
-            if key == "optimizer.name" and value == "adamw" and "optimizer.momentum" not in parsed:
-                outdated.append("momentum")  # It is Muon's.
+            if key == "optimizer.name" and value == "adamw":
+                outdated += [own for own in MUON_KEYS if f"optimizer.{own}" not in parsed]
             for other in outdated:
                 section.pop(other, None)
         section[last] = _plain_copy(value, text=OverrideText)

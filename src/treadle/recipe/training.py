@@ -18,6 +18,7 @@ from treadle.sections.fields import (
 from treadle.sections.marks import Added, Role
 
 LENGTH_KEYS = ("steps", "tokens", "tokens_per_parameter", "epochs")
+MUON_KEYS = ("momentum", "momentum_warmup_steps")
 Beta = Annotated[float, Field(ge=0, lt=1)]
 ParameterKind = Literal["matrices", "embedding", "head", "norms", "biases", "routers"]
 
@@ -118,7 +119,7 @@ class Group(Section):
 class Optimizer(Choice):
     """How gradients become updates."""
 
-    built_in_keys = ("beta1", "beta2", "eps", "momentum")
+    built_in_keys = ("beta1", "beta2", "eps", *MUON_KEYS)
 
     name: Literal["auto", "adamw", "muon"] | PluginName = "auto"
     """`muon` orthogonalises the updates of the blocks' matrices, scaled to AdamW's size, and leaves
@@ -135,6 +136,9 @@ class Optimizer(Choice):
     """AdamW's guard against division by zero."""
     momentum: Beta | None = None
     """Muon's Nesterov momentum. Default: 0.9."""
+    momentum_warmup_steps: Annotated[Count | None, Added(3, before=None)] = None
+    """Muon's momentum starts 0.1 lower, and rises linearly over this many updates. Default:
+    [1,000](defaults.md) from scratch, unless `momentum` is stated."""
     weight_decay: Annotated[NonNegative, Role.TIMELINE] = 0.1
     """Decoupled decay, multiplied by the rate."""
     decayed: list[ParameterKind] = ["matrices", "embedding", "head"]

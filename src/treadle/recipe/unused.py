@@ -2,6 +2,7 @@
 
 from treadle.errors import RecipeError
 from treadle.recipe.schema import Recipe
+from treadle.recipe.training import MUON_KEYS
 
 
 def refuse_unused(recipe: Recipe) -> None:
@@ -12,10 +13,13 @@ def refuse_unused(recipe: Recipe) -> None:
     can_reach_zero = schedule.counts_from == 1 and schedule.name in ("wsd", "cosine", "linear")
     follows_length = schedule.name in ("wsd", "cosine", "linear") or schedule.warmup_fraction
     cases = [
-        (
-            "optimizer.momentum",
-            optimizer == "adamw" and recipe.optimizer.momentum is not None,
-            "momentum is Muon's; AdamW's is beta1",
+        *(
+            (
+                f"optimizer.{key}",
+                optimizer == "adamw" and getattr(recipe.optimizer, key) is not None,
+                "momentum is Muon's; AdamW's is beta1",
+            )
+            for key in MUON_KEYS
         ),
         *(
             (f"{key}.weight", spec.weight is not None, "only sources are mixed")

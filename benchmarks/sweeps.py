@@ -1,0 +1,219 @@
+"""The optimizer's defaults, measured by campaigns of tiny models on texts from Debian's packages.
+
+    python benchmarks/defaults.py choose    the candidates, on a manual and at one width
+    python benchmarks/defaults.py judge     the defaults against the last edition's, elsewhere
+    python benchmarks/defaults.py adamw     the defaults' steps and time to a tuned AdamW's loss
+    python benchmarks/defaults.py width     the best rate as the width changes
+    python benchmarks/defaults.py transfer  the same for the depth, the batch and the length
+
+A repeated command reuses the finished runs.
+"""
+
+import argparse
+import json
+import math
+import random
+import runpy
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import treadle
+from treadle.campaign.driver import run_campaign
+from treadle.campaign.grid.definition import Campaign
+from treadle.campaign.grid.stored_grid import StoredGrid
+from treadle.campaign.trials.folder import CampaignFolder
+from treadle.data.train_tokenizer import train_tokenizer
+from treadle.planning.resolve import resolve
+from treadle.recipe.overrides import apply_overrides
+
+DOMAINS = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "domains.py"))
+STEPS = 300
+HORIZONS = (150, 210, STEPS)
+JUDGING_TEXTS, JUDGING_WIDTHS, SEEDS = ("prose", "python"), (32, 64), (11, 12, 13)
+ADAMW_RATES = (0.004, 0.008, 0.016)
+LONG_DECAY = {"decay_fraction": 0.4, "decay_shape": "linear"}
+
+
+def text_folder(out, text):
+    """2,500 pieces of the text to train on, 100 others to score, and a tokenizer."""
+    folder = out / "texts" / text
+    if not (folder / "tokenizer").exists():
+        files = DOMAINS["package_texts"](*DOMAINS["PACKAGES"][text])
+        pieces = list(dict.fromkeys(piece for file in files for piece in DOMAINS["cut"](file)))
+        random.Random(0).shuffle(pieces)
+        DOMAINS["write_jsonl"](folder / "held-out.jsonl", pieces[:100])
+        DOMAINS["write_jsonl"](folder / "train.jsonl", pieces[100:2600])
+        train_tokenizer([str(folder / "train.jsonl")], 512, folder / "tokenizer")
+    return folder
+
+
+def model(width):
+    return {"width": width, "layers": 2, "heads": width // 16, "ffn": 3 * width}
+
+
+def recipe(out, text, width, changes=()):
+    folder = text_folder(out, text)
+    values = {
+        "model": model(width),
+        "tokenizer": str(folder / "tokenizer"),
+        "data": {
+            "seq_len": 64,
+            "sources": {"text": str(folder / "train.jsonl")},
+            "validation": str(folder / "held-out.jsonl"),
+        },
+        "train": {"steps": STEPS, "batch_size": 16, "precision": "fp32", "compile": False},
+        "schedule": {"warmup_steps": 30},
+        "eval": {"every": 100_000, "max_rows": 512},
+        "logging": {"every": 1000, "samples": 0, "report": False},
+    }
+    return apply_overrides(values, dict(changes))
+
+
+def campaign(path, values, grid, seeds, horizons=(STEPS,)):
+    """The losses by seed, under each setting's values (as JSON if they are sections) and length."""
+    file = path.with_suffix(".json")
+    definition = {"recipe": values, "grid": grid, "seeds": seeds, "horizons": {"steps": horizons}}
+    file.write_text(json.dumps(definition | {"pilot": False}))
+    run_campaign(Campaign.load(file), file, path, None)
+    folder, losses = CampaignFolder(path), defaultdict(list)
+    stored = StoredGrid.load(folder)
+    for point, receipt in stored.ended(folder.read_receipts()):
+        setting = stored.space.settings[point.setting].values()
+        key = (json.dumps(value) if isinstance(value, dict) else value for value in setting)
+        losses[*key, horizons[point.horizon]].append(receipt.val_loss)
+    return losses
+
+
+def row(*cells):
+    print("|", " | ".join(f"{c:.3f}" if isinstance(c, float) else str(c) for c in cells), "|")
+
+
+def steps_to(target, losses):
+    """Interpolated in the logarithm of the length, from the losses at HORIZONS."""
+    first = 0 if target > losses[1] else 1
+    share = (losses[first] - target) / (losses[first] - losses[first + 1])
+    return HORIZONS[first] * (HORIZONS[first + 1] / HORIZONS[first]) ** share
+
+
+def choose(out):
+    def groups(lr, kind, factor):
+        return {"lr": lr, "groups": {kind: {"lr_factor": factor}}}
+
+    schedules = [{}, LONG_DECAY, LONG_DECAY | {"decay_fraction": 0.8}]
+    single = [
+        *(groups(0.014, *each) for each in (("embedding", 3), ("norms", 3), ("matrices", 2))),
+        groups(0.028, "embedding", 0.25),
+        {"lr": 0.028, "momentum": 0.8},
+        {"lr": 0.028, "weight_decay": 0},
+    ]
+    crossed = {
+        "optimizer.momentum": [0.9, 0.8],
+        "model.init.std": [0.02, 0.08],
+        "schedule": schedules[:2],
+    }
+    for name, changes, grid, seed in (
+        ("schedules", {}, {"schedule": schedules, "optimizer.lr": [0.007, 0.014, 0.028]}, 1),
+        ("single", {"schedule": LONG_DECAY}, {"optimizer": single}, 1),
+        ("crossed", {"optimizer.lr": 0.02}, crossed, 2),
+    ):
+        values = recipe(out, "docs", 48, changes | {"defaults": 2})
+        for setting, losses in campaign(out / name, values, grid, [seed]).items():
+            row(*setting, *losses)
+
+
+def judged(out, text, width):
+    """The losses by edition and length."""
+    values = recipe(out, text, width)
+    grid = {"model": list(map(model, JUDGING_WIDTHS)), "optimizer.momentum": [0.9, None]}
+    losses = campaign(out / f"judge-{text}", values, grid, SEEDS, HORIZONS)
+    size = json.dumps(model(width))
+    return [[losses[size, momentum, steps] for steps in HORIZONS] for momentum in (0.9, None)]
+
+
+def judge(out):
+    row("Text", "Width", "Before", "Now", "Change by seed", "Steps to the earlier loss")
+    for text in JUDGING_TEXTS:
+        for width in JUDGING_WIDTHS:
+            before, now = judged(out, text, width)
+            target, means = statistics.mean(before[-1]), list(map(statistics.mean, now))
+            changes = ", ".join(f"{b - a:+.3f}" for a, b in zip(before[-1], now[-1], strict=True))
+            row(text, width, target, means[-1], changes, f"{steps_to(target, means) / STEPS:.0%}")
+
+
+class Clock(treadle.Hook):
+    def __init__(self):
+        self.times = []
+
+    def on_step(self, report):
+        self.times.append(time.process_time())
+
+
+def step_seconds(values, optimizer):
+    """The median CPU time of a step."""
+    clock, changes = Clock(), {"optimizer.name": optimizer, "train.steps": 40}
+    with tempfile.TemporaryDirectory() as scratch:
+        treadle.train(treadle.Recipe.from_dict(values, changes), scratch, hooks=[clock])
+    return statistics.median(b - a for a, b in zip(clock.times, clock.times[1:], strict=False))
+
+
+def adamw(out):
+    row("Text", "Width", "AdamW by rate", "The defaults", "Steps to its loss", "CPU time")
+    costs = {}
+    for text in JUDGING_TEXTS:
+        values = recipe(out, text, JUDGING_WIDTHS[0], {"optimizer.name": "adamw"})
+        grid = {"model": list(map(model, JUDGING_WIDTHS)), "optimizer.lr": ADAMW_RATES}
+        losses = campaign(out / f"adamw-{text}", values, grid, SEEDS[:1])
+        for width in JUDGING_WIDTHS:
+            if width not in costs:
+                own = recipe(out, text, width)
+                costs[width] = step_seconds(own, "muon") / step_seconds(own, "adamw")
+            by_rate = [losses[json.dumps(model(width)), rate, STEPS][0] for rate in ADAMW_RATES]
+            ours = [by_seed[0] for by_seed in judged(out, text, width)[1]]
+            share = steps_to(min(by_rate), ours) / STEPS
+            theirs = ", ".join(f"{loss:.3f}" for loss in by_rate)
+            row(text, width, theirs, ours[-1], f"{share:.0%}", f"{share * costs[width]:.0%}")
+
+
+def sweep(out, name, width, multiples, grid=None, horizons=(STEPS,)):
+    """Print the losses at multiples of the default rate, and the low point of a parabola."""
+    values = recipe(out, "docs", width)
+    default = resolve(treadle.Recipe.from_dict(values)).optimizer.lr
+    rates = [round(multiple * default, 6) for multiple in multiples]
+    losses = campaign(out / name, values, {"optimizer.lr": rates} | (grid or {}), [1], horizons)
+    for setting in dict.fromkeys(key[1:] for key in losses):
+        curve = [losses[rate, *setting][0] for rate in rates]
+        best, low = curve.index(min(curve)), "on the edge"
+        if 0 < best < len(curve) - 1:
+            left, middle, right = curve[best - 1 : best + 2]
+            shift = (left - right) / (2 * (left - 2 * middle + right))
+            low = f"{multiples[best] * math.pow(2, shift):.1f}"
+        row(name, *setting, *(f"x{m}: {x:.3f}" for m, x in zip(multiples, curve, strict=True)), low)
+
+
+def widths(out):
+    for width in (16, 128):
+        sweep(out, f"width-{width}", width, (0.5, 1, 2, 4))
+
+
+def transfer(out):
+    sweep(out, "layers", 32, (1, 2, 4), {"model.layers": [1, 4]})
+    sweep(out, "batch", 32, (1, 2, 4), {"train.batch_size": [8, 32]})
+    sweep(out, "length", 32, (1, 2, 4), horizons=(150, 600))
+
+
+def main():
+    studies = {"choose": choose, "judge": judge, "adamw": adamw, "width": widths}
+    studies["transfer"] = transfer
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("studies", nargs="+", choices=studies)
+    parser.add_argument("--out", type=Path, default=Path("runs/defaults"))
+    options = parser.parse_args()
+    for name in options.studies:
+        studies[name](options.out.absolute())
+
+
+if __name__ == "__main__":
+    main()
