@@ -3,6 +3,7 @@
     python benchmarks/defaults.py choices    one change at a time, at the same number of steps
     python benchmarks/defaults.py race       the time to the loss of AdamW at its best rate
 
+Muon has a constant momentum here.
 A repeated command reuses the finished runs that it does not time.
 """
 
@@ -51,6 +52,7 @@ def default_recipe(out):
             "tokenizer": values["tokenizer"],
             "data": values["data"],
             "train": {"steps": DEFAULT_STEPS, "batch_size": 16},
+            "optimizer": {"momentum": 0.9},
             "eval": {"every": 10_000},
             "logging": {"every": 100, "samples": 0, "report": False},
         }

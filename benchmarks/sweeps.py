@@ -1,10 +1,11 @@
 """The optimizer's defaults, measured by campaigns of tiny models on texts from Debian's packages.
 
-    python benchmarks/defaults.py choose    the candidates, on a manual and at one width
-    python benchmarks/defaults.py judge     the defaults against the last edition's, elsewhere
-    python benchmarks/defaults.py adamw     the defaults' steps and time to a tuned AdamW's loss
-    python benchmarks/defaults.py width     the best rate as the width changes
-    python benchmarks/defaults.py transfer  the same for the depth, the batch and the length
+    python benchmarks/sweeps.py choose    the candidates, on a manual and at one width
+    python benchmarks/sweeps.py judge     the momentum's warm-up, on other texts and widths
+    python benchmarks/sweeps.py doubled   the same at twice the default rate
+    python benchmarks/sweeps.py adamw     the defaults' steps and time to a tuned AdamW's loss
+    python benchmarks/sweeps.py widths    the best rate as the width changes
+    python benchmarks/sweeps.py transfer  the same for the depth, the batch and the length
 
 A repeated command reuses the finished runs.
 """
@@ -34,6 +35,7 @@ STEPS = 300
 HORIZONS = (150, 210, STEPS)
 JUDGING_TEXTS, JUDGING_WIDTHS, SEEDS = ("prose", "python"), (32, 64), (11, 12, 13)
 ADAMW_RATES = (0.004, 0.008, 0.016)
+MOMENTA = {"optimizer.momentum": [0.9, None]}
 LONG_DECAY = {"decay_fraction": 0.4, "decay_shape": "linear"}
 
 
@@ -125,12 +127,16 @@ def choose(out):
 
 
 def judged(out, text, width):
-    """The losses by edition and length."""
+    """The losses with a constant momentum and with the default, by length and seed."""
     values = recipe(out, text, width)
-    grid = {"model": list(map(model, JUDGING_WIDTHS)), "optimizer.momentum": [0.9, None]}
+    grid = {"model": list(map(model, JUDGING_WIDTHS))} | MOMENTA
     losses = campaign(out / f"judge-{text}", values, grid, SEEDS, HORIZONS)
     size = json.dumps(model(width))
     return [[losses[size, momentum, steps] for steps in HORIZONS] for momentum in (0.9, None)]
+
+
+def changes_by_seed(before, now):
+    return ", ".join(f"{b - a:+.3f}" for a, b in zip(before, now, strict=True))
 
 
 def judge(out):
@@ -139,8 +145,17 @@ def judge(out):
         for width in JUDGING_WIDTHS:
             before, now = judged(out, text, width)
             target, means = statistics.mean(before[-1]), list(map(statistics.mean, now))
-            changes = ", ".join(f"{b - a:+.3f}" for a, b in zip(before[-1], now[-1], strict=True))
+            changes = changes_by_seed(before[-1], now[-1])
             row(text, width, target, means[-1], changes, f"{steps_to(target, means) / STEPS:.0%}")
+
+
+def doubled(out):
+    row("Text", "Before", "Now", "Change by seed")
+    for text in JUDGING_TEXTS:
+        values = recipe(out, text, 64, {"optimizer.lr": 0.025})
+        losses = campaign(out / f"doubled-{text}", values, MOMENTA, SEEDS)
+        before, now = losses[0.9, STEPS], losses[None, STEPS]
+        row(text, statistics.mean(before), statistics.mean(now), changes_by_seed(before, now))
 
 
 class Clock(treadle.Hook):
@@ -205,8 +220,7 @@ def transfer(out):
 
 
 def main():
-    studies = {"choose": choose, "judge": judge, "adamw": adamw, "width": widths}
-    studies["transfer"] = transfer
+    studies = {each.__name__: each for each in (choose, judge, doubled, adamw, widths, transfer)}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("studies", nargs="+", choices=studies)
     parser.add_argument("--out", type=Path, default=Path("runs/defaults"))

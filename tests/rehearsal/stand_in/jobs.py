@@ -44,7 +44,10 @@ JOBS = {
 }
 UPDATES = {
     "AdamW, 20M": ("20M campaign", {"gossip": None}),
-    "Muon, 20M": ("20M campaign", {"gossip": None, "optimizer.name": "muon"}),
+    "Muon, 20M": (
+        "20M campaign",
+        {"gossip": None, "optimizer.name": "muon", "optimizer.momentum": 0.9},
+    ),
     "Eight gossiping workers, 20M": ("20M campaign", {}),
     "17 levels, 1.1B": ("1.1B low-bit", {}),
 }
