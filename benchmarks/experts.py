@@ -96,7 +96,7 @@ def speed(options):
 
 
 def loss(options):
-    """One epoch over the files' bytes, with the defaults."""
+    """One epoch over the files' bytes, with the defaults and a constant momentum."""
     sources = {file.stem: str(file.resolve()) for file in options.files}
     for seed in range(options.seeds):
         for name, sizes in RIVALS.items():
@@ -106,6 +106,7 @@ def loss(options):
                 "tokenizer": "bytes",
                 "data": {"seq_len": 128, "sources": sources, "validation_fraction": 0.05},
                 "train": {"epochs": 1, "batch_size": 16},
+                "optimizer": {"momentum": 0.9},
                 "logging": {"samples": 0, "report": False},
             }
             with tempfile.TemporaryDirectory() as scratch:
