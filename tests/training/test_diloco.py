@@ -230,7 +230,9 @@ def test_workers_that_diverge_keep_their_lines(tmp_path):
         ({"diloco": {"bits": 32, "error_decay": 0.9}}, "error_decay has no effect"),
         ({"diloco.workers": 3}, r"diloco.workers \(3\) must divide train.batch_size"),
         ({"diloco.workers": 4, "stages": [{"from": 0.5, "batch_size": 6}]}, "stages.0.batch_size"),
-        ({"diloco.workers": 4, "parallel.shard": 2}, "needs 8 processes, not 1"),
+        ({"diloco.every": 2, "parallel.shard": 2}, "needs 8 processes, not 1"),
+        ({"diloco": {"every": 10, "overlap": 3}}, "ends at step 12, before the workers' first"),
+        ({"gossip": {"workers": 2, "every": 13}}, "gossip.every is 13, and training ends"),
         ({"gossip": {"workers": 1, "bits": 4}}, "a lone worker sends nothing"),
     ],
 )

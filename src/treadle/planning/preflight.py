@@ -339,8 +339,10 @@ def _check_carry(recipe: Recipe, base: StoredModel) -> None:
         if not getattr(carry, carried):
             continue
         for key in keys:
-            if earlier.get(key) != (now := recipe.identity().get(key)):
+            if (then := earlier.get(key)) != (now := recipe.identity().get(key)):
+                then, now = ("none" if value is None else value for value in (then, now))
                 raise RecipeError(
                     f"model.carry.{carried} needs the same {key} as {base.name}, which has "
-                    f"{earlier.get(key)}; this recipe has {now}."
+                    f"{then}; this recipe has {now}. Make them agree, or go on without "
+                    f"model.carry.{carried}."
                 )

@@ -65,3 +65,9 @@ def refuse_unreached(recipe: Recipe, steps: int) -> None:
             f"ends at step {steps}. Lower it. To train only the first part now, give the whole "
             "length and --stop-at."
         )
+    if recipe.exchange and not recipe.exchange.exchanges_by(steps):
+        raise RecipeError(
+            f"{recipe.exchange.key}.every is {recipe.exchange.every}, and training ends at step "
+            f"{steps}, before the workers' first exchange does. Lower it. To train only the first "
+            "part now, give the whole length and --stop-at."
+        )
