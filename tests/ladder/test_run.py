@@ -35,7 +35,7 @@ def write_ladder(folder, overrides=(), **keys):
 
 
 def tiny_ladder(folder, **keys):
-    sizes = {"widths": [8, 16, 24, 32], "horizons": [0.1, 0.2], "depth_exponent": 0}
+    sizes = {"widths": [16, 24, 32, 40], "horizons": [0.12, 0.2], "depth_exponent": 0}
     return write_ladder(folder, **sizes | {"target": {"width": 64, "tokens": 15_000}} | keys)
 
 
@@ -98,10 +98,10 @@ def test_repeating_trains_nothing_and_a_further_horizon_only_itself(finished, cl
     assert "nothing was trained" in again.err
     assert "Self-test FAILED" in again.out
     assert "failed its self-test" in (tmp_path / "out/target.yaml").read_text()
-    assert len(cli(*command, "horizons=[0.1,0.2,0.25]", "--json").json["rungs"]) == 12
+    assert len(cli(*command, "horizons=[0.12,0.2,0.25]", "--json").json["rungs"]) == 12
     audit = cli("campaign", "audit", tmp_path / "out", "--json").json
     assert (audit["runs"], audit["continuations"], audit["passed"]) == (12, 8, True)
-    assert warmup_horizon(CampaignFolder(tmp_path / "out")) == 0.1
+    assert warmup_horizon(CampaignFolder(tmp_path / "out")) == 0.12
 
 
 def test_another_recipe_or_other_data_is_refused(finished, cli, tmp_path):

@@ -137,7 +137,7 @@ def stand_ins(tmp_path_factory):
     write_csv(folder / "mixtures.csv", shares, header=("run", "web", "code"))
     write_csv(folder / "scores.csv", shares, header=("run", "wiki", "code"))
     write_csv(folder / "sizes.csv", [("web", "1T"), ("code", "1T")], header=("source", "tokens"))
-    runs = [(n, d, 2 + 1 / n + 1 / d) for n in (1, 2, 4, 8) for d in (1, 2, 4)]
+    runs = [(f"{n}M", f"{d}B", 2 + 1 / n + 1 / d) for n in (1, 2, 4, 8) for d in (1, 2, 4)]
     for name in ("results.csv", "planned.csv"):
         write_csv(folder / name, runs, header=("parameters", "tokens", "loss"))
     places = {"model_name_or_path": "./model", "train_file": "/old/data/train.jsonl"}

@@ -44,7 +44,7 @@ def test_json_results_keep_their_keys(cli, tmp_path, monkeypatch, command):
     Path("table.csv").write_text("optimizer.lr,seed,horizon,val_loss\n0.01,1,4,3\n0.03,1,4,2\n")
     Path("mixtures.csv").write_text("run,a,b\n" + "".join(f"r{n},{n},{9 - n}\n" for n in range(9)))
     Path("scores.csv").write_text("run,loss\n" + "".join(f"r{n},{n * n}\n" for n in range(9)))
-    runs = (f"{n},{d},{2 + 1 / n + 1 / d}\n" for n in (1, 2, 4, 8) for d in (1, 2, 4))
+    runs = (f"{n}M,{d}B,{2 + 1 / n + 1 / d}\n" for n in (1, 2, 4, 8) for d in (1, 2, 4))
     Path("sizes.csv").write_text("parameters,tokens,loss\n" + "".join(runs))
     start = f"json: {command}: "
     pinned = {line.removeprefix(start) for line in LISTED if line.startswith(start)}

@@ -176,9 +176,9 @@ def _self_test(runs: Runs, tolerance: float) -> SelfTest | None:
     places = list(zip(large.parameters, large.tokens, strict=True))
     if len(rest) < FEWEST_RUNS or any(_why_unknown(rest, *place) for place in places):
         return None
-    distance = max(np.mean([_distance(rest, *place) for place in places]), _ALIKE)
+    distance = max(float(np.mean([_distance(rest, *place) for place in places])), _ALIKE)
     reach = compute.max() / rest.compute.max()
-    return SelfTest(large, fit_law(rest), float(reach), float(distance), tolerance)
+    return SelfTest(large, fit_law(rest), float(reach), distance, tolerance)
 
 
 def _distance(runs: Runs, parameters: float, tokens: float) -> float:
