@@ -69,9 +69,10 @@ LAST_STEP = {"All-reduce": WARM_UP + 2 * WINDOW, "Gossip": WARM_UP + 2 * WINDOW,
 def base_recipe(out):
     data = prepare_demo(out).recipe.data
     sources = {name: source.path for name, source in data.sources.items()}
-    train_tokenizer(list(sources.values()), VOCAB_SIZE, out / "tokenizer")
+    tokenizer = out / f"tokenizer-{VOCAB_SIZE}"
+    train_tokenizer(list(sources.values()), VOCAB_SIZE, tokenizer)
     text = {"seq_len": 128, "sources": sources, "validation": data.validation.path}
-    return treadle.Recipe.from_dict(SETTINGS | {"tokenizer": str(out / "tokenizer"), "data": text})
+    return treadle.Recipe.from_dict(SETTINGS | {"tokenizer": str(tokenizer), "data": text})
 
 
 def with_rates(base, method, rates, seed=SEEDS[0]):
