@@ -58,7 +58,7 @@ GRIDS = {
 STARTS = {
     "All-reduce": {"optimizer.lr": 0.008},
     "Gossip": {"optimizer.lr": 0.016},
-    "DiLoCo": {"diloco.outer_lr": 1.0, "optimizer.lr": 0.008},
+    "DiLoCo": {"diloco.outer_lr": 0.7, "optimizer.lr": 0.008},
 }
 WINDOW = 60
 """Steps. Each window holds whole exchanges, and one line of metrics."""
