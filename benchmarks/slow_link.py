@@ -166,7 +166,9 @@ def serve_as_rank(folder, megabits):
 def run_ranks(folder, megabits):
     command = [sys.executable, __file__, "rank", f"--out={folder}", f"--megabits={megabits}"]
     shared = {"WORLD_SIZE": str(HOSTS), "MASTER_ADDR": "192.0.2.1", "MASTER_PORT": "29500"}
-    shared |= {"GLOO_SOCKET_IFNAME": "wire", "OMP_NUM_THREADS": "1", "LOCAL_RANK": "0"}
+    shared |= {"GLOO_SOCKET_IFNAME": "wire", "OMP_NUM_THREADS": "1"}
+    # Ranks that took themselves for one node would share Muon's work, over the links.
+    shared |= {"LOCAL_WORLD_SIZE": "1", "LOCAL_RANK": "0"}
     with network(HOSTS) as hosts, ExitStack() as cleanup:
         ranks = []
         for rank, host in enumerate(hosts):
