@@ -171,6 +171,8 @@ def write_small(path, text):
         )
         if "from" not in values["model"]:
             values["model"] |= {"width": 32, "layers": 1}
+        if "diloco" in values:
+            values["diloco"] |= {"every": 5}
     Path(path).write_text(dump_yaml(values))
 
 
