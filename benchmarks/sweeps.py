@@ -3,7 +3,7 @@
     python benchmarks/sweeps.py choose    the candidates, on a manual and at one width
     python benchmarks/sweeps.py judge     the momentum's warm-up, on other texts and widths
     python benchmarks/sweeps.py doubled   the same at twice the default rate
-    python benchmarks/sweeps.py adamw     the defaults' steps and time to a tuned AdamW's loss
+    python benchmarks/sweeps.py adamw     the defaults against AdamW with twice the steps
     python benchmarks/sweeps.py widths    the best rate as the width changes
     python benchmarks/sweeps.py transfer  the same for the depth, the batch and the length
 
@@ -34,7 +34,7 @@ DOMAINS = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "domains.p
 STEPS = 300
 HORIZONS = (150, 210, STEPS)
 JUDGING_TEXTS, JUDGING_WIDTHS, SEEDS = ("prose", "python"), (32, 64), (11, 12, 13)
-ADAMW_RATES = (0.004, 0.008, 0.016)
+ADAMW_RATES = (0.002, 0.004, 0.008, 0.016)
 MOMENTA = {"optimizer.momentum": [0.9, None]}
 LONG_DECAY = {"decay_fraction": 0.4, "decay_shape": "linear"}
 
@@ -95,6 +95,7 @@ def row(*cells):
 
 def steps_to(target, losses):
     """Interpolated in the logarithm of the length, from the losses at HORIZONS."""
+    assert losses[0] >= target >= losses[-1], "the target lies outside the runs"
     first = 0 if target > losses[1] else 1
     share = (losses[first] - target) / (losses[first] - losses[first + 1])
     return HORIZONS[first] * (HORIZONS[first + 1] / HORIZONS[first]) ** share
@@ -175,7 +176,7 @@ def step_seconds(values, optimizer):
 
 
 def adamw(out):
-    row("Text", "Width", "AdamW by rate", "The defaults", "Steps to its loss", "CPU time")
+    row("Text", "Width", "AdamW by rate", "The defaults in half the steps", "Their CPU time")
     costs = {}
     for text in JUDGING_TEXTS:
         values = recipe(out, text, JUDGING_WIDTHS[0], {"optimizer.name": "adamw"})
@@ -186,10 +187,9 @@ def adamw(out):
                 own = recipe(out, text, width)
                 costs[width] = step_seconds(own, "muon") / step_seconds(own, "adamw")
             by_rate = [losses[json.dumps(model(width)), rate, STEPS][0] for rate in ADAMW_RATES]
-            ours = [by_seed[0] for by_seed in judged(out, text, width)[1]]
-            share = steps_to(min(by_rate), ours) / STEPS
+            _, (halfway, *_) = judged(out, text, width)
             theirs = ", ".join(f"{loss:.3f}" for loss in by_rate)
-            row(text, width, theirs, ours[-1], f"{share:.0%}", f"{share * costs[width]:.0%}")
+            row(text, width, theirs, halfway[0], f"{costs[width] * HORIZONS[0] / STEPS:.0%}")
 
 
 def sweep(out, name, width, multiples, grid=None, horizons=(STEPS,)):
