@@ -98,7 +98,8 @@ def test_plan_divides_the_activations_and_the_weights(tmp_path):
 
 def test_plan_names_it_for_rows_that_fit_no_device(tmp_path):
     sizes = {"model": {"width": 4096, "layers": 32}, "data.seq_len": 131_072}
-    (note,) = plan(tiny_recipe(tmp_path, sizes | {"train.precision": "bf16"}), 8).notes
+    settings = {"train.precision": "bf16", "train.batch_size": 8}
+    (note,) = plan(tiny_recipe(tmp_path, sizes | settings), 8).notes
     assert note.endswith("set train.recompute_every=1 parallel.context=2.")
 
 

@@ -2,7 +2,11 @@
 
 import json
 import shutil
+import socket
 import subprocess
+import time
+from contextlib import closing, suppress
+from http.client import HTTPConnection
 
 import torch
 
@@ -164,14 +168,37 @@ def llama_cpp(program, *arguments):
 
 
 def llama_cpp_reply(file, question):
-    """The greedy answer under the file's own chat template, which must end by itself."""
-    options = ("--jinja", "--single-turn", "--no-display-prompt", "--temp", 0, "-n", 60, "-t", 1)
-    for _ in range(8):  # On a busy host it sometimes exits without having written its output.
-        reply = llama_cpp("llama-completion", "-m", file, "-p", question, *options).strip()
-        if reply.endswith("[end of text]"):
-            break
-    assert reply.endswith("[end of text]"), reply
-    return reply.removesuffix("[end of text]").strip()
+    """The greedy answer under the file's own chat template, which must end by itself.
+
+    It is the server's, since on a busy host llama-completion exits before its output is written.
+    """
+    need_llama_cpp()
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = ["llama-server", "-m", file, "--host", "127.0.0.1", "--port", port, "--jinja"]
+    command += ["-t", 1, "--parallel", 1, "--reasoning-format", "none"]
+
+    def ask(method, path, body=None):
+        with closing(HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request(method, path, body and json.dumps(body))
+            return json.load(connection.getresponse())
+
+    with subprocess.Popen(list(map(str, command)), stdin=subprocess.DEVNULL) as server:
+        try:
+            while True:
+                assert server.poll() is None, "llama-server failed"
+                with suppress(ConnectionError):
+                    if ask("GET", "/health").get("status") == "ok":
+                        break
+                time.sleep(0.05)
+            chat = {"messages": [{"role": "user", "content": question}]}
+            answer = ask(
+                "POST", "/v1/chat/completions", chat | {"temperature": 0, "max_tokens": 60}
+            )
+        finally:
+            server.kill()
+    assert [choice["finish_reason"] for choice in answer.get("choices", [])] == ["stop"], answer
+    return answer["choices"][0]["message"]["content"].strip()
 
 
 def verified_gguf(source, out, **options):

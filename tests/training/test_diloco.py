@@ -91,9 +91,10 @@ VARIANTS = {
 def test_diloco_matches_its_equations(tmp_path, monkeypatch, variant):
     optimizer, changes = VARIANTS[variant]
     asked = DENSE | changes
-    recipe = tiny_recipe(
-        tmp_path, SMALL | {"optimizer.name": optimizer, "diloco": asked | {"workers": WORKERS}}
-    )
+    inner = {"optimizer.name": optimizer}
+    if optimizer == "muon":
+        inner["optimizer.momentum"] = 0.9  # Constant, as in PyTorch's Muon.
+    recipe = tiny_recipe(tmp_path, SMALL | inner | {"diloco": asked | {"workers": WORKERS}})
     treadle.train(recipe, tmp_path / "run")
 
     monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)  # For PyTorch's Muon.
