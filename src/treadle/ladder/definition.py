@@ -6,13 +6,13 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from treadle.campaign.grid.definition import Execution, plain_number
+from treadle.campaign.grid.definition import Execution, plain_number, recipe_keys
 from treadle.errors import RecipeError
 from treadle.recipe.overrides import Overrides, apply_overrides, parse_overrides
 from treadle.recipe.schema import Recipe
 from treadle.recipe.validation import validate
 from treadle.recipe.yaml_files import read_yaml
-from treadle.sections.fields import Count, LocalPath, Positive, Section, Share, stated_values
+from treadle.sections.fields import Count, LocalPath, Positive, Section, Share
 
 FEWEST_RUNGS = 4
 """The self-test fits all but one, and a law in the size takes three."""
@@ -119,9 +119,4 @@ class Ladder(Execution):
         of_recipe = {k: v for k, v in given.items() if k.partition(".")[0] in Recipe.model_fields}
         values = apply_overrides(values, {k: v for k, v in given.items() if k not in of_recipe})
         ladder = validate(cls, values, folder=file.parent, origin=str(file))
-        if isinstance(ladder.recipe, str):
-            recipe = Recipe.load(ladder.recipe, of_recipe)
-        else:
-            origin = f"{file}: recipe"
-            recipe = Recipe.from_dict(ladder.recipe, of_recipe, folder=file.parent, origin=origin)
-        return ladder.model_copy(update={"recipe": stated_values(recipe)})
+        return ladder.model_copy(update={"recipe": recipe_keys(ladder.recipe, of_recipe, file)})

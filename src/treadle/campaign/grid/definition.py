@@ -194,13 +194,15 @@ class Campaign(Execution):
         if isinstance(values.get("grid"), dict):
             values["grid"] = _dotted(values["grid"])
         campaign = validate(cls, values, folder=file.parent, origin=str(file))
-        if isinstance(campaign.recipe, str):
-            recipe = campaign.base_recipe(of_recipe)
-        else:
-            recipe = Recipe.from_dict(
-                campaign.recipe, of_recipe, folder=file.parent, origin=f"{file}: recipe"
-            )
-        return campaign.model_copy(update={"recipe": stated_values(recipe)})
+        return campaign.model_copy(update={"recipe": recipe_keys(campaign.recipe, of_recipe, file)})
+
+
+def recipe_keys(stated: str | dict[str, Any], overrides: Overrides, file: Path) -> dict[str, Any]:
+    """Of the recipe that `file` names or holds, checked and with the overrides in place."""
+    if isinstance(stated, str):
+        return stated_values(Recipe.load(stated, overrides))
+    origin = f"{file}: recipe"
+    return stated_values(Recipe.from_dict(stated, overrides, folder=file.parent, origin=origin))
 
 
 def read_definition(file: Path, kind: Literal["campaign", "search"]) -> dict[str, Any]:
